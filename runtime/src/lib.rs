@@ -1,1 +1,15 @@
-//! Internal to keopsc.
+//! Devices, buffers, compilers, loading and launching. Internal to keopsc, with no stable API.
+//!
+//! The crate knows nothing of formulas. It opens the CUDA driver and NVRTC at run time, so it builds with no
+//! toolkit, and a library that is missing is an [`Error`].
+
+pub mod cc;
+pub mod cpu;
+pub mod cuda;
+mod environment;
+mod error;
+mod library;
+pub mod native;
+pub mod nvrtc;
+
+pub use error::Error;

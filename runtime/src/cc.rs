@@ -1,0 +1,163 @@
+//! Finds and runs the system's C compiler.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::OnceLock;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use tempfile::TempDir;
+
+use crate::{Error, environment};
+
+const COMPILE_TIMEOUT: Duration = Duration::from_secs(300);
+const VERSION_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A compiler that takes gcc's options.
+#[derive(Clone, Debug)]
+pub struct CCompiler {
+    path: PathBuf,
+    timeout: Duration,
+    version: OnceLock<String>,
+}
+
+impl CCompiler {
+    /// Takes `KEOPSC_CC` if that is set, or else the first of `cc`, `gcc` and `clang` on `PATH`. Runs nothing.
+    pub fn find() -> Result<Self, Error> {
+        match environment::setting("KEOPSC_CC") {
+            Some(program) => Self::named(&program).ok_or_else(|| Error::NoCCompiler {
+                reason: format!("KEOPSC_CC is {program:?}, which is not a program"),
+            }),
+            None => ["cc", "gcc", "clang"].into_iter().find_map(Self::named).ok_or_else(|| {
+                Error::NoCCompiler { reason: "none of cc, gcc and clang is on PATH".to_owned() }
+            }),
+        }
+    }
+
+    /// The program at this path or, for a bare name, on `PATH`.
+    pub fn named(program: impl AsRef<Path>) -> Option<Self> {
+        let program = program.as_ref();
+        let places = if program.components().count() > 1 {
+            vec![std::path::absolute(program).ok()?]
+        } else {
+            environment::folders("PATH").iter().map(|folder| folder.join(program)).collect()
+        };
+        let path = places.into_iter().find(|path| is_executable(path))?;
+        Some(Self { path, timeout: COMPILE_TIMEOUT, version: OnceLock::new() })
+    }
+
+    /// Sets how long the compiler may run before it is killed, in place of five minutes.
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Where the program is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The first line that `--version` prints, or `unknown`. The compiler is asked once.
+    pub fn version(&self) -> String {
+        let ask = || {
+            let folder = private_folder().ok()?;
+            let log = self.run(folder.path(), &["--version"], self.timeout.min(VERSION_TIMEOUT)).ok()?;
+            log.lines().next().map(str::to_owned)
+        };
+        self.version.get_or_init(|| ask().unwrap_or_else(|| "unknown".to_owned())).clone()
+    }
+
+    /// Runs the compiler with these flags, the input, the output and `-lm`, and returns the output's bytes.
+    pub fn compile(&self, source: &str, flags: &[String]) -> Result<Vec<u8>, Error> {
+        let folder = private_folder()?;
+        fs::write(folder.path().join("kernel.c"), source)
+            .map_err(|cause| Error::system(format!("write in {}", folder.path().display()), cause))?;
+        // Relative names keep the folder's random name out of the library and the log.
+        let arguments: Vec<&str> =
+            flags.iter().map(String::as_str).chain(["kernel.c", "-o", "kernel.so", "-lm"]).collect();
+        let log = self.run(folder.path(), &arguments, self.timeout)?;
+        match fs::read(folder.path().join("kernel.so")) {
+            Ok(image) if !image.is_empty() => Ok(image),
+            _ => {
+                Err(Error::Compile { compiler: self.path.clone(), status: "it wrote no output".into(), log })
+            }
+        }
+    }
+
+    /// Runs the compiler in `folder`, and returns what it printed.
+    fn run(&self, folder: &Path, arguments: &[&str], timeout: Duration) -> Result<String, Error> {
+        // A file, since a pipe could be held open by a daemon that the compiler starts.
+        let log_path = folder.join("log");
+        let run = || {
+            let log = File::create(&log_path)?;
+            let child = Command::new(&self.path)
+                .args(arguments)
+                .current_dir(folder)
+                .env("TMPDIR", folder)
+                .stdin(Stdio::null())
+                .stdout(log.try_clone()?)
+                .stderr(log)
+                .process_group(0)
+                .spawn()?;
+            Ok((wait_or_kill(child, timeout)?, fs::read(&log_path)?))
+        };
+        let (status, log) =
+            run().map_err(|cause| Error::system(format!("run {}", self.path.display()), cause))?;
+        let log = String::from_utf8_lossy(&log).trim().to_owned();
+        match status {
+            Some(status) if status.success() => Ok(log),
+            Some(status) => {
+                Err(Error::Compile { compiler: self.path.clone(), status: status.to_string(), log })
+            }
+            None => Err(Error::CompileTimeout { compiler: self.path.clone(), timeout }),
+        }
+    }
+}
+
+fn is_executable(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+}
+
+/// A temporary folder that only the user can enter.
+pub(crate) fn private_folder() -> Result<TempDir, Error> {
+    let made =
+        tempfile::Builder::new().prefix("keopsc-").permissions(Permissions::from_mode(0o700)).tempdir();
+    made.map_err(|cause| Error::system("make a temporary folder (TMPDIR says where)", cause))
+}
+
+/// Waits for the leader of a process group. At the timeout it kills the group, and gives no status.
+fn wait_or_kill(mut child: Child, timeout: Duration) -> io::Result<Option<ExitStatus>> {
+    let id = child.id();
+    let kill_group = move || {
+        // SAFETY: `killpg` touches no memory. The leader is not reaped yet, so the group is still ours.
+        unsafe { libc::killpg(id as libc::pid_t, libc::SIGKILL) };
+    };
+    let (running, ended) = mpsc::channel::<()>();
+    let watchdog = thread::Builder::new().spawn(move || {
+        let timed_out = ended.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout);
+        if timed_out {
+            kill_group();
+        }
+        timed_out
+    });
+    match watchdog {
+        Ok(_) => wait_without_reaping(id),
+        Err(_) => kill_group(),
+    }
+    drop(running);
+    let timed_out = watchdog.map(|watchdog| watchdog.join().unwrap_or(false));
+    let status = child.wait()?;
+    Ok((!timed_out?).then_some(status))
+}
+
+fn wait_without_reaping(id: u32) {
+    let mut info = std::mem::MaybeUninit::<libc::siginfo_t>::uninit();
+    // SAFETY: `waitid` only writes to `info`.
+    while unsafe { libc::waitid(libc::P_PID, id, info.as_mut_ptr(), libc::WEXITED | libc::WNOWAIT) } != 0
+        && io::Error::last_os_error().kind() == io::ErrorKind::Interrupted
+    {}
+}

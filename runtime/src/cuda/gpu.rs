@@ -1,0 +1,164 @@
+//! A device with its context and its stream.
+
+use std::ffi::{CStr, c_int};
+use std::ptr;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+
+use super::driver::{self, check};
+use super::{Buffer, Module};
+use crate::Error;
+
+/// One GPU. Any thread may use it: each call makes its primary context current first.
+#[derive(Debug)]
+pub struct Gpu {
+    ordinal: usize,
+    name: String,
+    arch: u32,
+    multiprocessors: usize,
+    has_watchdog: bool,
+    device: sys::CUdevice,
+    context: sys::CUcontext,
+    pub(super) stream: sys::CUstream,
+}
+
+// SAFETY: the driver's handles are not tied to a thread, and its calls are thread-safe.
+unsafe impl Send for Gpu {}
+// SAFETY: as above.
+unsafe impl Sync for Gpu {}
+
+impl Gpu {
+    /// Opens a device. All who hold it at the same time share one `Gpu`, so their work is ordered.
+    pub fn open(ordinal: usize) -> Result<Arc<Self>, Error> {
+        static OPEN: Mutex<Vec<Weak<Gpu>>> = Mutex::new(Vec::new());
+        let count = driver::device_count()?;
+        if ordinal >= count {
+            return Err(Error::NoDevice { ordinal, count });
+        }
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        open.resize(count, Weak::new());
+        if let Some(gpu) = open[ordinal].upgrade() {
+            return Ok(gpu);
+        }
+        let gpu = Arc::new(Self::new(ordinal)?);
+        open[ordinal] = Arc::downgrade(&gpu);
+        Ok(gpu)
+    }
+
+    fn new(ordinal: usize) -> Result<Self, Error> {
+        let mut device = 0;
+        let mut name = [0_u8; 256];
+        // SAFETY: the pointers are to locals, and the name's last byte is left for its NUL.
+        unsafe {
+            check("cuDeviceGet", sys::cuDeviceGet(&mut device, ordinal as c_int))?;
+            check("cuDeviceGetName", sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        let attribute = |attribute| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a local.
+            let status = unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) };
+            check("cuDeviceGetAttribute", status).map(|()| value.unsigned_abs())
+        };
+        let arch = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+        let has_watchdog = attribute(Attribute::CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0;
+
+        let (mut context, mut stream) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the pointer is to a local.
+        check("cuDevicePrimaryCtxRetain", unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, device) })?;
+        // From here on, a failure releases the context by dropping `gpu`.
+        let mut gpu = Self { ordinal, name, arch, multiprocessors, has_watchdog, device, context, stream };
+        gpu.enter()?;
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the pointer is to a local.
+        check("cuStreamCreate", unsafe { sys::cuStreamCreate(&mut stream, flags) })?;
+        gpu.stream = stream;
+        Ok(gpu)
+    }
+
+    /// The device's number.
+    pub fn ordinal(&self) -> usize {
+        self.ordinal
+    }
+
+    /// The name of the model.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The compute capability, as 90 for `sm_90`.
+    pub fn arch(&self) -> u32 {
+        self.arch
+    }
+
+    /// The number of streaming multiprocessors.
+    pub fn multiprocessors(&self) -> usize {
+        self.multiprocessors
+    }
+
+    /// Whether the system kills kernels that run for long, as on a GPU that drives a display.
+    pub fn has_watchdog(&self) -> bool {
+        self.has_watchdog
+    }
+
+    /// The free and the total bytes of device memory.
+    pub fn memory(&self) -> Result<(usize, usize), Error> {
+        self.enter()?;
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        check("cuMemGetInfo", unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
+        Ok((free, total))
+    }
+
+    /// Waits for all work given so far, and reports a fault in any of it.
+    pub fn synchronize(&self) -> Result<(), Error> {
+        self.enter()?;
+        self.wait()
+    }
+
+    /// Allocates device memory, whose contents are undefined.
+    pub fn alloc(self: &Arc<Self>, bytes: usize) -> Result<Buffer, Error> {
+        Buffer::new(self, bytes)
+    }
+
+    /// Loads a cubin, or PTX text, which the caller has compiled or verified.
+    pub fn load(self: &Arc<Self>, image: &[u8]) -> Result<Module, Error> {
+        Module::new(self, image)
+    }
+
+    /// Makes the context current. Another library may have changed it since the last call.
+    pub(super) fn enter(&self) -> Result<(), Error> {
+        driver::check_not_forked()?;
+        // SAFETY: `self` retains the context.
+        check("cuCtxSetCurrent", unsafe { sys::cuCtxSetCurrent(self.context) })
+    }
+
+    /// Waits for the stream, once the context is current.
+    pub(super) fn wait(&self) -> Result<(), Error> {
+        // SAFETY: `self` owns the stream.
+        check("cuStreamSynchronize", unsafe { sys::cuStreamSynchronize(self.stream) })
+    }
+
+    /// Frees something once no queued work can be using it. A forked child leaves it to the parent.
+    pub(super) fn release(&self, call: &'static str, free: impl FnOnce() -> CUresult) {
+        if let Err(error) = self.enter().and_then(|()| self.wait().and(check(call, free()))) {
+            tracing::debug!(%error, "error while freeing a GPU resource");
+        }
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        if !self.stream.is_null() {
+            // SAFETY: `self` owns the stream, and does not use it again.
+            self.release("cuStreamDestroy", || unsafe { sys::cuStreamDestroy_v2(self.stream) });
+        }
+        if driver::check_not_forked().is_ok() {
+            // SAFETY: this pairs with the retain in `new`, and every buffer and module is gone.
+            unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Finds NVRTC, and compiles CUDA source with it.
+
+mod program;
+mod search;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use cudarc::nvrtc::sys;
+use libloading::Library;
+
+use crate::{Error, environment, library};
+use program::Program;
+
+/// Every function that this module calls.
+const FUNCTIONS: [&str; 12] = [
+    "nvrtcVersion",
+    "nvrtcGetNumSupportedArchs",
+    "nvrtcGetSupportedArchs",
+    "nvrtcCreateProgram",
+    "nvrtcCompileProgram",
+    "nvrtcDestroyProgram",
+    "nvrtcGetProgramLogSize",
+    "nvrtcGetProgramLog",
+    "nvrtcGetPTXSize",
+    "nvrtcGetPTX",
+    "nvrtcGetCUBINSize",
+    "nvrtcGetCUBIN",
+];
+
+/// From this version on, NVRTC starts the driver for the sake of its own cache, unless given `--no-cache`.
+const FIRST_WITH_CACHE: (u32, u32) = (12, 9);
+
+/// The copy of NVRTC that this process uses. `cudarc` can reach only one.
+#[derive(Debug)]
+pub struct Nvrtc {
+    path: PathBuf,
+    displaced: Option<PathBuf>,
+    version: (u32, u32),
+    supported_archs: Vec<u32>,
+    _builtins: Option<Library>,
+}
+
+/// What NVRTC made of a source.
+#[derive(Clone, Debug)]
+pub struct Compiled {
+    /// Machine code: present for `-arch=sm_NN`, and absent for `-arch=compute_NN`.
+    pub cubin: Option<Vec<u8>>,
+    /// The PTX text.
+    pub ptx: String,
+    /// Warnings, and whatever the flags asked to have reported.
+    pub log: String,
+}
+
+impl Nvrtc {
+    /// Loads NVRTC, unless an earlier call has. Its major version is no later than the driver's, if one is given.
+    ///
+    /// `KEOPSC_NVRTC` names a library or a folder, and then nothing else is tried. Without it the search covers
+    /// CUDA toolkits, the system's library path, and conda and Python environments, in that order.
+    pub fn find(driver_version: Option<u32>) -> Result<&'static Self, Error> {
+        static LOADED: Mutex<Option<&'static Nvrtc>> = Mutex::new(None);
+        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        let nvrtc = match *loaded {
+            Some(nvrtc) => nvrtc,
+            None => *loaded.insert(Box::leak(Box::new(Self::search(driver_version)?))),
+        };
+        check_not_too_new(&nvrtc.path, nvrtc.version.0, driver_version)?;
+        Ok(nvrtc)
+    }
+
+    /// The major and minor version.
+    pub fn version(&self) -> (u32, u32) {
+        self.version
+    }
+
+    /// The library in use.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The library that was chosen, if `cudarc` took another copy from the system's library path instead.
+    pub fn displaced(&self) -> Option<&Path> {
+        self.displaced.as_deref()
+    }
+
+    /// The architectures that it compiles for, in rising order, as 90 for `sm_90`.
+    pub fn supported_archs(&self) -> &[u32] {
+        &self.supported_archs
+    }
+
+    /// Compiles a source with these flags, without touching the driver.
+    pub fn compile(&self, source: &str, flags: &[String]) -> Result<Compiled, Error> {
+        let no_cache = (self.version >= FIRST_WITH_CACHE).then_some("--no-cache");
+        let program = Program::new(self, source)?;
+        program.compile(flags.iter().map(String::as_str).chain(no_cache))?;
+        Ok(Compiled { cubin: program.cubin()?, ptx: program.ptx()?, log: program.log() })
+    }
+
+    fn search(driver_version: Option<u32>) -> Result<Self, Error> {
+        let setting = environment::setting("KEOPSC_NVRTC");
+        let candidates: Box<dyn Iterator<Item = PathBuf>> = match &setting {
+            Some(place) => Box::new(search::at(Path::new(place)).into_iter()),
+            None => Box::new(search::everywhere()),
+        };
+        let mut first_refusal = None;
+        for candidate in candidates {
+            // Judge by the name, because `cudarc` could take any copy that has once been loaded.
+            let major = search::declared_major(&candidate).unwrap_or(0);
+            let attempt = check_not_too_new(&candidate, major, driver_version).and_then(|()| {
+                Self::load(&candidate).map_err(|reason| Error::NoNvrtc {
+                    reason: format!("{} cannot be used: {reason}", candidate.display()),
+                    driver_version,
+                    not_loaded: None,
+                })
+            });
+            match attempt {
+                Ok(nvrtc) => return Ok(nvrtc),
+                Err(error) if candidate.is_absolute() => {
+                    tracing::debug!(%error, "passed over a copy of NVRTC");
+                    first_refusal.get_or_insert(error);
+                }
+                // A bare name was only a guess.
+                Err(_) => {}
+            }
+        }
+        Err(first_refusal.unwrap_or_else(|| {
+            let (reason, not_loaded) = match setting {
+                Some(place) => {
+                    (format!("KEOPSC_NVRTC is {place:?}, and there is no such library there"), None)
+                }
+                None => (
+                    "it is in no CUDA toolkit, system folder, conda environment or Python environment"
+                        .to_owned(),
+                    search::in_current_folder(),
+                ),
+            };
+            Error::NoNvrtc { reason, driver_version, not_loaded }
+        }))
+    }
+
+    /// `cudarc` takes no path, but it finds a library that is already open by the name inside it.
+    fn load(candidate: &Path) -> Result<Self, String> {
+        // SAFETY: the library is one that the user installed or named as NVRTC.
+        let chosen = unsafe { library::open(candidate) }?;
+        library::require(&chosen, &FUNCTIONS)?;
+        // SAFETY: as above. The test comes first because `culib` panics when it finds nothing.
+        let used = unsafe { sys::is_culib_present().then(|| sys::culib()) }
+            .ok_or("only NVRTC 12 and 13 are supported")?;
+        let file_of =
+            |library| library::file_of(library, FUNCTIONS[0]).unwrap_or_else(|| candidate.to_owned());
+        let path = file_of(used);
+        library::require(used, &FUNCTIONS)
+            .map_err(|reason| format!("{} is loaded in its place, and {reason}", path.display()))?;
+        let displaced = Some(file_of(&chosen)).filter(|chosen| *chosen != path);
+        if let Some(chosen) = &displaced {
+            let (used, chosen) = (path.display(), chosen.display());
+            tracing::warn!(
+                "using NVRTC at {used} and not {chosen}, as the system's library path comes first"
+            );
+        }
+        let (version, supported_archs) = describe().map_err(|error| error.to_string())?;
+        let _builtins = open_builtins(&path, version);
+        Ok(Self { path, displaced, version, supported_archs, _builtins })
+    }
+}
+
+fn check_not_too_new(path: &Path, major: u32, driver_version: Option<u32>) -> Result<(), Error> {
+    match driver_version {
+        Some(driver_version) if major > driver_version / 1000 => {
+            Err(Error::NvrtcTooNew { path: path.to_owned(), major, driver_version })
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The version and the architectures of the library that `cudarc` holds.
+fn describe() -> Result<((u32, u32), Vec<u32>), cudarc::nvrtc::result::NvrtcError> {
+    let (mut major, mut minor, mut count) = (0, 0, 0);
+    // SAFETY: each pointer is to a local integer.
+    unsafe {
+        sys::nvrtcVersion(&mut major, &mut minor).result()?;
+        sys::nvrtcGetNumSupportedArchs(&mut count).result()?;
+    }
+    let mut archs = vec![0_u32; usize::try_from(count).unwrap_or(0)];
+    // SAFETY: the list has the length that NVRTC asked for.
+    unsafe { sys::nvrtcGetSupportedArchs(archs.as_mut_ptr().cast()) }.result()?;
+    Ok(((major.unsigned_abs(), minor.unsigned_abs()), archs))
+}
+
+/// NVRTC opens its built-in headers by a bare name, which some builds cannot find beside themselves.
+fn open_builtins(nvrtc: &Path, (major, minor): (u32, u32)) -> Option<Library> {
+    let name = format!("libnvrtc-builtins.so.{major}.{minor}");
+    [Some(nvrtc.to_owned()), nvrtc.canonicalize().ok()].into_iter().flatten().find_map(|nvrtc| {
+        // SAFETY: the library is a part of the NVRTC that is already loaded.
+        unsafe { library::open(&nvrtc.with_file_name(&name)) }.ok()
+    })
+}
