@@ -1,0 +1,39 @@
+//! Running totals of work, for the driver and for the calling thread.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+#[derive(Clone, Copy)]
+pub enum Counter {
+    Launches,
+    Instructions,
+    BytesToDevice,
+    BytesToHost,
+    Reports,
+}
+
+/// In the order of [`Counter`].
+const NAMES: [&str; 5] = ["launches", "instructions", "bytes_to_device", "bytes_to_host", "reports"];
+
+thread_local! {
+    static THREAD_TOTALS: [Cell<u64>; NAMES.len()] = const { [const { Cell::new(0) }; NAMES.len()] };
+}
+
+#[derive(Default)]
+pub struct Counters([AtomicU64; NAMES.len()]);
+
+impl Counters {
+    pub fn add(&self, counter: Counter, amount: u64) {
+        self.0[counter as usize].fetch_add(amount, Relaxed);
+        THREAD_TOTALS.with(|totals| totals[counter as usize].update(|total| total + amount));
+    }
+
+    /// The total called `name`, or the calling thread's part of it for `thread_name`.
+    pub fn get(&self, name: &str) -> Option<u64> {
+        let index = |name| NAMES.iter().position(|known| *known == name);
+        match name.strip_prefix("thread_") {
+            Some(name) => index(name).map(|i| THREAD_TOTALS.with(|totals| totals[i].get())),
+            None => index(name).map(|i| self.0[i].load(Relaxed)),
+        }
+    }
+}

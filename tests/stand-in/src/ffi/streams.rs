@@ -1,0 +1,62 @@
+//! Entry points for streams and events.
+
+use super::{Out, current, current_handle, driver, owner};
+use crate::{Context, Handle, Status};
+
+fn stream_owner(stream: Handle) -> Result<Context<'static>, Status> {
+    driver()?.enter_stream(stream, current_handle())
+}
+
+fn milliseconds(start: Handle, end: Handle) -> Result<f32, Status> {
+    Ok(owner(start)?.elapsed(start, end)?.as_secs_f32() * 1e3)
+}
+
+entry_points! {
+    fn cuStreamCreate(stream: Out<Handle>, _flags: u32) {
+        stream.set_with(|| Ok(current()?.create_stream()))
+    }
+
+    fn cuStreamDestroy_v2(stream: Handle) {
+        owner(stream)?.destroy_stream(stream)
+    }
+
+    fn cuStreamSynchronize(stream: Handle) {
+        stream_owner(stream)?.synchronize_stream(stream)
+    }
+
+    fn cuStreamQuery(stream: Handle) {
+        stream_owner(stream)?.synchronize_stream(stream)
+    }
+
+    fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) {
+        stream_owner(stream)?.wait_for_event(stream, event)
+    }
+
+    fn cuEventCreate(event: Out<Handle>, _flags: u32) {
+        event.set_with(|| Ok(current()?.create_event()))
+    }
+
+    fn cuEventDestroy_v2(event: Handle) {
+        owner(event)?.destroy_event(event)
+    }
+
+    fn cuEventRecord(event: Handle, stream: Handle) {
+        stream_owner(stream)?.record_event(event, stream)
+    }
+
+    fn cuEventSynchronize(event: Handle) {
+        owner(event)?.synchronize_event(event).map(drop)
+    }
+
+    fn cuEventQuery(event: Handle) {
+        owner(event)?.synchronize_event(event).map(drop)
+    }
+
+    fn cuEventElapsedTime(time: Out<f32>, start: Handle, end: Handle) {
+        time.set(milliseconds(start, end)?)
+    }
+
+    fn cuEventElapsedTime_v2(time: Out<f32>, start: Handle, end: Handle) {
+        time.set(milliseconds(start, end)?)
+    }
+}

@@ -1,0 +1,43 @@
+//! The driver API's error codes.
+
+use std::ffi::CStr;
+
+macro_rules! statuses {
+    ($($variant:ident = $code:literal, $name:literal, $text:literal;)*) => {
+        /// A `CUresult` other than success.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Status {
+            $($variant = $code,)*
+        }
+
+        /// The name and the description of a `CUresult`.
+        pub fn describe(code: u32) -> Option<(&'static CStr, &'static CStr)> {
+            match code {
+                0 => Some((c"CUDA_SUCCESS", c"no error")),
+                $($code => Some(($name, $text)),)*
+                _ => None,
+            }
+        }
+    };
+}
+
+statuses! {
+    InvalidValue = 1, c"CUDA_ERROR_INVALID_VALUE", c"invalid argument";
+    OutOfMemory = 2, c"CUDA_ERROR_OUT_OF_MEMORY", c"out of memory";
+    NotInitialized = 3, c"CUDA_ERROR_NOT_INITIALIZED", c"initialization error";
+    NoDevice = 100, c"CUDA_ERROR_NO_DEVICE", c"no CUDA-capable device is detected";
+    InvalidDevice = 101, c"CUDA_ERROR_INVALID_DEVICE", c"invalid device ordinal";
+    InvalidImage = 200, c"CUDA_ERROR_INVALID_IMAGE", c"device kernel image is invalid";
+    InvalidContext = 201, c"CUDA_ERROR_INVALID_CONTEXT", c"invalid device context";
+    NoBinaryForGpu = 209, c"CUDA_ERROR_NO_BINARY_FOR_GPU", c"no kernel image is available for execution on the device";
+    InvalidPtx = 218, c"CUDA_ERROR_INVALID_PTX", c"a PTX JIT compilation failed";
+    UnsupportedPtxVersion = 222, c"CUDA_ERROR_UNSUPPORTED_PTX_VERSION", c"the PTX was compiled with an unsupported toolchain";
+    InvalidHandle = 400, c"CUDA_ERROR_INVALID_HANDLE", c"invalid resource handle";
+    NotFound = 500, c"CUDA_ERROR_NOT_FOUND", c"named symbol not found";
+    IllegalAddress = 700, c"CUDA_ERROR_ILLEGAL_ADDRESS", c"an illegal memory access was encountered";
+    LaunchOutOfResources = 701, c"CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES", c"too many resources requested for launch";
+    ContextIsDestroyed = 709, c"CUDA_ERROR_CONTEXT_IS_DESTROYED", c"context is destroyed";
+    MisalignedAddress = 716, c"CUDA_ERROR_MISALIGNED_ADDRESS", c"misaligned address";
+    LaunchFailed = 719, c"CUDA_ERROR_LAUNCH_FAILED", c"unspecified launch failure";
+    NotSupported = 801, c"CUDA_ERROR_NOT_SUPPORTED", c"operation not supported";
+}
