@@ -85,7 +85,12 @@ impl<'a> Decoder<'a> {
                 let zero = if mode == Rounding::Down { 0.0 } else { -0.0 };
                 self.arithmetic(form, 2, move |a: F, b, _| mode.fma(a, b, F::nearest(zero)))
             }
-            _ => self.arithmetic(form, 3, move |a: F, b, c| mode.fma(a, b, c)),
+            _ => self.arithmetic(
+                form,
+                3,
+                #[inline(always)]
+                move |a: F, b, c| mode.fma(a, b, c),
+            ),
         }
     }
 

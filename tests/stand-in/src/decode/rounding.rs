@@ -126,7 +126,7 @@ impl Rounding {
     }
 
     /// `a * b + c`, rounded once.
-    #[inline]
+    #[inline(always)]
     pub fn fma<F: Float>(self, a: F, b: F, c: F) -> F {
         // An exact zero from cancellation is negative when rounding down.
         let nearest = if self == Self::Down { -(-a).fma(b, -c) } else { a.fma(b, c) };

@@ -45,15 +45,18 @@ pub fn lanewise(
     f: impl Fn(u64, u64, u64) -> u64 + Send + Sync + 'static,
 ) -> Compute {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
-        // SAFETY: the processor has both features.
+    if is_x86_feature_detected!("avx2")
+        && is_x86_feature_detected!("fma")
+        && is_x86_feature_detected!("popcnt")
+    {
+        // SAFETY: the processor has these features.
         return Box::new(move |registers, mask| unsafe { apply_avx2(registers, mask, result, inputs, &f) });
     }
     Box::new(move |registers, mask| apply(registers, mask, result, inputs, &f))
 }
 
 #[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2,fma")]
+#[target_feature(enable = "avx2,fma,popcnt")]
 fn apply_avx2(
     registers: &mut [Lanes],
     mask: Mask,
@@ -72,11 +75,16 @@ fn apply(
     [a, b, c]: [Reg; 3],
     f: &impl Fn(u64, u64, u64) -> u64,
 ) {
-    let (a, b, c) = (&registers[a], &registers[b], &registers[c]);
     // Computing every lane is faster than skipping some, unless nearly all are idle.
-    let span = if mask < 1 << 4 { 4 } else { WARP };
+    if mask.count_ones() <= 4 {
+        for lane in lanes_of(mask) {
+            registers[result][lane] = f(registers[a][lane], registers[b][lane], registers[c][lane]);
+        }
+        return;
+    }
+    let (a, b, c) = (&registers[a], &registers[b], &registers[c]);
     let mut values = [0; WARP];
-    for lane in 0..span {
+    for lane in 0..WARP {
         values[lane] = f(a[lane], b[lane], c[lane]);
     }
     let result = &mut registers[result];

@@ -92,6 +92,7 @@ fn divergent_barriers() {
     check("if (t + bug < 64) __syncthreads(); out[t] = 1;", &["63 of 64 threads", "bar.sync"]);
     check("for (int i = 0; i <= bug * (t / 32); i++) __syncthreads();", &["32 of 64 threads"]);
     check("if (t + bug < 64) out[t] = __shfl_xor_sync(~0u, t, 1); __syncthreads();", &[]);
+    check("if (t < bug) __syncwarp(); else out[t] = __shfl_xor_sync(~0u, t, 1);", &["never arrive"]);
     check("__syncwarp(~0u - bug);", &["omits its own thread"]);
 }
 
