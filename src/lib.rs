@@ -1,1 +1,58 @@
-//! Kernel reductions.
+//! A compiler for KeOps-style kernel reductions.
+//!
+//! keopsc computes `a[i] = Reduce over j of F(x[i], y[j], p)` for a formula F, without storing the N×M matrix. The
+//! formula is compiled to tiled CUDA or to CPU vector code, and kept in an on-disk cache.
+//!
+//! ```
+//! use keopsc::ndarray::array;
+//! use keopsc::{Args, Reduction};
+//!
+//! let x = array![[0.0, 0.0], [1.0, 0.0]];
+//! let y = array![[0.0, 0.0], [0.0, 1.0], [3.0, 4.0]];
+//! let b = [1.0, 2.0, 3.0];
+//!
+//! let conv = Reduction::sum("Exp(-SqDist(x,y)/l)*b")?;
+//! let args = Args::new().i("x", &x).j("y", &y).j("b", &b).param("l", 0.5);
+//! let a = conv.run(&args)?; // dimensions come from the arrays
+//! assert_eq!(a.shape(), [2, 1]);
+//! assert!((a[[0, 0]] - (1.0 + 2.0 * f64::exp(-2.0))).abs() < 1e-12);
+//!
+//! let [dx, dl] = conv.vjp(["x", "l"], &args, 1.0)?;
+//! assert_eq!((dx.shape(), dl.ndim()), (x.shape(), 0));
+//! # Ok::<(), keopsc::Error>(())
+//! ```
+//!
+//! A [`Reduction`] says what to compute, and [`Args`] binds its variables. An [`Engine`] chooses the device. A
+//! [`Plan`] states its memory before it runs, and writes into the caller's arrays.
+
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod api;
+mod body;
+mod compile;
+mod cpu;
+mod cuda;
+mod emit;
+mod error;
+mod float;
+mod function;
+mod graph;
+mod language;
+mod lower;
+mod math;
+mod run;
+mod schedule;
+
+pub use ndarray;
+
+pub use api::{
+    Args, Destination, Device, DeviceArray, Emit, Engine, EngineBuilder, EngineKind, Operand, Output, Plan,
+    Reduction, Report, Target,
+};
+pub use error::{Error, ErrorKind, Result};
+pub use float::{Dtype, Float};
+pub use graph::Axis;
+pub use language::Reduce;
+pub use lower::SumScheme;
+pub use run::Progress;

@@ -132,6 +132,15 @@ impl Error {
         matches!(self, Self::BadSetting { .. })
     }
 
+    /// Whether a driver, a device or a compiler is missing.
+    pub fn is_missing(&self) -> bool {
+        use Error::*;
+        matches!(
+            self,
+            NoCCompiler { .. } | NoNvrtc { .. } | NvrtcTooNew { .. } | NoDriver { .. } | NoDevice { .. }
+        )
+    }
+
     pub(crate) fn system(action: impl Into<String>, cause: std::io::Error) -> Self {
         Self::System { action: action.into(), reason: cause.to_string() }
     }

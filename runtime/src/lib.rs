@@ -11,5 +11,6 @@ mod error;
 mod library;
 pub mod native;
 pub mod nvrtc;
+pub mod strided;
 
 pub use error::Error;

@@ -1,0 +1,167 @@
+//! The arrays of one call.
+
+use keopsc_runtime::strided::Strided;
+use ndarray::{ArrayBase, ArrayView, ArrayView1, Data as ArrayData, Dimension};
+
+use super::DeviceArray;
+use crate::float::Float;
+use crate::graph::Varies;
+use crate::run::{Data, Dims, Strides, compact_strides};
+
+/// A borrowed array, or a number.
+///
+/// It is made with `into` from an `ndarray` array or view of any strides, a slice, a `Vec`, a number or a
+/// [`DeviceArray`]. A slice is one column, unless its variable is declared wider: then it holds row after row.
+#[derive(Clone, Debug)]
+pub struct Operand<'a, T> {
+    storage: Storage<'a, T>,
+    pub(crate) shape: Dims,
+    pub(crate) strides: Strides,
+    /// Whether it is a slice, which has no shape of its own.
+    pub(crate) is_flat: bool,
+}
+
+#[derive(Clone, Debug)]
+enum Storage<'a, T> {
+    Number(T),
+    Borrowed(Data<'a, T>),
+}
+
+impl<T: Float> Operand<'_, T> {
+    pub(crate) fn data(&self) -> Data<'_, T> {
+        match &self.storage {
+            Storage::Number(number) => {
+                Data::Values(Strided::of(&ArrayView1::from(std::slice::from_ref(number))))
+            }
+            Storage::Borrowed(data) => *data,
+        }
+    }
+}
+
+impl<T: Float> From<T> for Operand<'_, T> {
+    fn from(number: T) -> Self {
+        Self { storage: Storage::Number(number), shape: Dims::new(), strides: Strides::new(), is_flat: false }
+    }
+}
+
+impl<'a, T: Float, D: Dimension> From<ArrayView<'a, T, D>> for Operand<'a, T> {
+    fn from(view: ArrayView<'a, T, D>) -> Self {
+        let storage = Storage::Borrowed(Data::Values(Strided::of(&view)));
+        Self { storage, shape: view.shape().into(), strides: view.strides().into(), is_flat: false }
+    }
+}
+
+impl<'a, T: Float, S: ArrayData<Elem = T>, D: Dimension> From<&'a ArrayBase<S, D>> for Operand<'a, T> {
+    fn from(array: &'a ArrayBase<S, D>) -> Self {
+        array.view().into()
+    }
+}
+
+impl<'a, T: Float> From<&'a [T]> for Operand<'a, T> {
+    fn from(slice: &'a [T]) -> Self {
+        Self { is_flat: true, ..ArrayView1::from(slice).into() }
+    }
+}
+
+impl<'a, T: Float, const N: usize> From<&'a [T; N]> for Operand<'a, T> {
+    fn from(array: &'a [T; N]) -> Self {
+        array.as_slice().into()
+    }
+}
+
+impl<'a, T: Float> From<&'a Vec<T>> for Operand<'a, T> {
+    fn from(vector: &'a Vec<T>) -> Self {
+        vector.as_slice().into()
+    }
+}
+
+impl<'a, T: Float> From<&'a DeviceArray<T>> for Operand<'a, T> {
+    fn from(array: &'a DeviceArray<T>) -> Self {
+        let storage = Storage::Borrowed(Data::Device(array.buffer()));
+        Self { storage, shape: array.shape().into(), strides: compact_strides(array.shape()), is_flat: false }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Entry<'a, T> {
+    pub name: &'a str,
+    pub role: Option<Varies>,
+    pub operand: Operand<'a, T>,
+}
+
+/// Binds the variables of a formula to arrays, and says which pairs are kept. Nothing is copied.
+///
+/// Axes before those named below are batch axes, which broadcast as in NumPy. A variable with no name goes by its
+/// position, as `"0"`. An array that the formula does not use still sets N or M.
+///
+/// ```
+/// # use keopsc::{Args, Reduction, ndarray::array};
+/// // Two molecules, of two points and one: a point meets only those of its own molecule.
+/// let x = array![1.0, 2.0, 5.0];
+/// let args = Args::new().i("x", &x).j("y", &x).blocks(&[[2, 2], [1, 1]]);
+/// assert_eq!(Reduction::sum("x*y")?.run(&args)?, array![[3.0], [6.0], [25.0]].into_dyn());
+/// # Ok::<(), keopsc::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Args<'a, T> {
+    pub(crate) entries: Vec<Entry<'a, T>>,
+    pub(crate) ranges: Option<&'a [[usize; 4]]>,
+    pub(crate) blocks: Option<&'a [[usize; 2]]>,
+}
+
+impl<T: Float> Default for Args<'_, T> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<'a, T: Float> Args<'a, T> {
+    /// No arrays, and every pair.
+    pub fn new() -> Self {
+        Self { entries: Vec::new(), ranges: None, blocks: None }
+    }
+
+    fn bind(mut self, name: &'a str, role: Option<Varies>, operand: Operand<'a, T>) -> Self {
+        self.entries.push(Entry { name, role, operand });
+        self
+    }
+
+    /// A variable of i: an (N, d) array, or an (N) one for d = 1.
+    pub fn i(self, name: &'a str, array: impl Into<Operand<'a, T>>) -> Self {
+        self.bind(name, Some(Varies::I), array.into())
+    }
+
+    /// A variable of j: an (M, d) array, or an (M) one for d = 1.
+    pub fn j(self, name: &'a str, array: impl Into<Operand<'a, T>>) -> Self {
+        self.bind(name, Some(Varies::J), array.into())
+    }
+
+    /// A variable of the pair: an (N, M, d) array, or an (N, M) one for d = 1.
+    pub fn ij(self, name: &'a str, array: impl Into<Operand<'a, T>>) -> Self {
+        self.bind(name, Some(Varies::PAIR), array.into())
+    }
+
+    /// A parameter: a (d) array, or a number.
+    pub fn param(self, name: &'a str, array: impl Into<Operand<'a, T>>) -> Self {
+        self.bind(name, Some(Varies::ONCE), array.into())
+    }
+
+    /// A variable whose role the reduction knows: one that is declared, a tangent or a cotangent.
+    ///
+    /// A tangent has the shape of its variable, and a cotangent that of its output. A number stands for all entries.
+    pub fn with(self, name: &'a str, array: impl Into<Operand<'a, T>>) -> Self {
+        self.bind(name, None, array.into())
+    }
+
+    /// Keeps only the pairs in these disjoint, half-open rectangles `[i0, i1, j0, j1]`, in every batch element.
+    pub fn ranges(self, ranges: &'a [[usize; 4]]) -> Self {
+        Self { ranges: Some(ranges), ..self }
+    }
+
+    /// Keeps only diagonal blocks of these sizes `[rows, columns]`, which must add up to N and M. With ranges as
+    /// well, a pair must be in both.
+    pub fn blocks(self, blocks: &'a [[usize; 2]]) -> Self {
+        Self { blocks: Some(blocks), ..self }
+    }
+}

@@ -1,0 +1,262 @@
+//! Matches the arrays of a call with the variables of a reduction, and checks their shapes.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::args::{Args, Entry};
+use super::instance::{Derived, Instance};
+use super::reduction::Reduction;
+use crate::error::{Error, Result};
+use crate::float::Float;
+use crate::graph::{Axis, Varies};
+use crate::language::{Recipe, Shape, Variable, describe_role};
+use crate::run::{Bound, Dims, Geometry, Kept, compact_strides};
+
+/// What the compiler sees of an array: its role and its dimension. A seed has neither of its own.
+type Kind = Option<(Varies, usize)>;
+
+/// The names and kinds of a call's arrays.
+pub struct Signature(Vec<(String, Kind)>);
+
+/// An instance, and for each of its variables, which array of the call binds it.
+pub struct Matched {
+    pub instance: Instance,
+    entries: Vec<usize>,
+}
+
+pub struct Binding<'a, T> {
+    pub matched: Arc<Matched>,
+    pub geometry: Geometry,
+    pub variables: Vec<Bound<'a, T>>,
+}
+
+pub fn describe_shape(shape: &[usize]) -> String {
+    format!("({})", shape.iter().map(usize::to_string).collect::<Vec<_>>().join(", "))
+}
+
+fn indices_of(varies: Varies) -> usize {
+    usize::from(varies.with(Axis::I)) + usize::from(varies.with(Axis::J))
+}
+
+fn kind_of<T>(entry: &Entry<'_, T>, recipe: &Recipe) -> Result<Kind> {
+    let (name, shape) = (entry.name, &entry.operand.shape);
+    if recipe.is_seed(name) {
+        return Ok(None);
+    }
+    let declared = recipe.declarations.variables.iter().find(|variable| variable.answers_to(name));
+    let role = entry.role.or(declared.map(|variable| variable.varies)).ok_or_else(|| {
+        Error::input(format!("`{name}` is not declared, so its role is unknown"))
+            .advise("bind it with `i`, `j`, `ij` or `param`, or declare it")
+    })?;
+    let dim = match (shape.len().checked_sub(indices_of(role)), declared) {
+        (None, _) => {
+            let expected = ["", "(points, dimension)", "(N, M, dimension)"][indices_of(role)];
+            return Err(Error::input(format!(
+                "`{name}` has shape {}, and a `{}` needs {expected}",
+                describe_shape(shape),
+                describe_role(role)
+            )));
+        }
+        (Some(0), Some(declared)) if entry.operand.is_flat && shape[0].is_multiple_of(declared.dim) => {
+            declared.dim
+        }
+        (Some(0), _) => 1,
+        _ => shape[shape.len() - 1],
+    };
+    match declared {
+        Some(declared) if (declared.varies, declared.dim) != (role, dim) => Err(Error::input(format!(
+            "`{name}` is declared as `{declared}`, but is given as a `{}` of dimension {dim}, with shape {}",
+            describe_role(role),
+            describe_shape(shape),
+        ))),
+        _ => Ok(Some((role, dim))),
+    }
+}
+
+impl Matched {
+    fn new(reduction: &Reduction, Signature(arrays): &Signature) -> Result<Self> {
+        let mut given = reduction.recipe().declarations.variables.clone();
+        let declared = given.len();
+        for (name, kind) in arrays {
+            if let Some((varies, dim)) =
+                kind.filter(|_| !given.iter().any(|variable| variable.answers_to(name)))
+            {
+                let position = name.parse().ok();
+                given.push(Variable {
+                    name: position.is_none().then(|| name.clone()),
+                    position,
+                    varies,
+                    dim,
+                    shape: None,
+                });
+            }
+        }
+        given[declared..].iter().try_for_each(Variable::check_dim)?;
+        let instance = reduction.instantiate(&given)?;
+        let entry_of = |variable: &Variable| {
+            let mut found = (0..arrays.len()).filter(|&entry| variable.answers_to(&arrays[entry].0));
+            match (found.next(), found.next()) {
+                (Some(entry), None) => Ok(entry),
+                (Some(_), Some(_)) => Err(Error::input(format!("`{}` is given twice", variable.label()))),
+                (None, _) => Err(Error::input(format!("missing variable `{}`", variable.label()))
+                    .advise(format!("give an array for `{variable}`"))),
+            }
+        };
+        Ok(Self { entries: instance.variables.iter().map(entry_of).collect::<Result<_>>()?, instance })
+    }
+}
+
+impl<'a, T: Float> Binding<'a, T> {
+    pub fn new(reduction: &Reduction, args: &'a Args<'_, T>) -> Result<Self> {
+        let kinds = args
+            .entries
+            .iter()
+            .map(|entry| kind_of(entry, reduction.recipe()))
+            .collect::<Result<SmallVec<[Kind; 8]>>>()?;
+        let arrays = || args.entries.iter().map(|entry| entry.name).zip(kinds.iter().copied());
+        let is_same = |Signature(known): &Signature| {
+            known.len() == kinds.len()
+                && known.iter().zip(arrays()).all(|(known, (name, kind))| known.0 == name && known.1 == kind)
+        };
+        let matched = match reduction.matches().find(is_same) {
+            Some(matched) => matched,
+            None => {
+                let signature = Signature(arrays().map(|(name, kind)| (name.to_owned(), kind)).collect());
+                let matched = Arc::new(Matched::new(reduction, &signature)?);
+                reduction.matches().insert(signature, matched)
+            }
+        };
+        let all = || {
+            matched.instance.variables.iter().zip(matched.entries.iter().map(|&entry| &args.entries[entry]))
+        };
+        let mut variables = Vec::with_capacity(matched.entries.len());
+        variables.extend(
+            all()
+                .filter(|(variable, _)| variable.shape.is_none())
+                .map(|(variable, entry)| given(variable, entry)),
+        );
+        let geometry = geometry_of(&matched.instance.variables, &variables)?;
+        let mut binding = Self { matched: Arc::clone(&matched), geometry, variables };
+        for (variable, entry) in all() {
+            if let Some(shape) = variable.shape {
+                let seed = binding.seed(
+                    Derived { extent: variable.varies, shape, dim: variable.dim, is_indices: false },
+                    entry,
+                )?;
+                binding.variables.push(seed);
+            }
+        }
+        Ok(binding)
+    }
+
+    pub fn instance(&self) -> &Instance {
+        &self.matched.instance
+    }
+
+    /// The shape of an output or a seed, and how many of its axes are components.
+    pub fn shape_of(&self, derived: Derived) -> (Dims, usize) {
+        let mut shape = self.geometry.leading_shape(derived.extent);
+        match derived.shape {
+            Shape::Vector => shape.push(derived.dim),
+            Shape::Ranked(k) => shape.extend([k, derived.dim / k]),
+            Shape::Like(id) => {
+                return (self.variables[id.0].shape.clone(), self.variables[id.0].component_axes);
+            }
+        }
+        (shape, if derived.shape == Shape::Vector { 1 } else { 2 })
+    }
+
+    pub fn output_shapes(&self) -> Vec<Vec<usize>> {
+        self.instance().outputs.iter().map(|&output| self.shape_of(output).0.to_vec()).collect()
+    }
+
+    fn seed(&self, derived: Derived, Entry { name, operand, .. }: &'a Entry<'_, T>) -> Result<Bound<'a, T>> {
+        let (shape, component_axes) = self.shape_of(derived);
+        let strides = match () {
+            _ if operand.shape == shape => operand.strides.clone(),
+            _ if operand.shape.is_empty() => shape.iter().map(|_| 0).collect(),
+            _ if operand.is_flat && len_of(&shape) == Some(operand.shape[0]) => compact_strides(&shape),
+            _ => {
+                let message = format!(
+                    "`{name}` has shape {}, and must have shape {}",
+                    describe_shape(&operand.shape),
+                    describe_shape(&shape)
+                );
+                return Err(Error::input(message)
+                    .advise("a cotangent has the shape of its output, and a tangent that of its variable"));
+            }
+        };
+        Ok(Bound { data: operand.data(), shape, strides, varies: derived.extent, component_axes })
+    }
+
+    pub fn kept(&self, args: &Args<'_, T>) -> Result<Kept> {
+        let ranges = args.ranges.map_or(Ok(Kept::All), |ranges| Kept::ranges(ranges, &self.geometry))?;
+        args.blocks
+            .map_or(Ok(Kept::All), |blocks| Kept::diagonal(blocks, &self.geometry))
+            .map(|diagonal| ranges.within(diagonal))
+    }
+}
+
+pub fn len_of(shape: &[usize]) -> Option<usize> {
+    // Zeros count as ones in the check, as in `ndarray`: strides must not overflow either.
+    let bound = shape.iter().try_fold(1usize, |len, &extent| len.checked_mul(extent.max(1)))?;
+    (bound <= isize::MAX as usize / 8).then(|| shape.iter().product())
+}
+
+fn given<'a, T: Float>(variable: &Variable, Entry { operand, .. }: &'a Entry<'_, T>) -> Bound<'a, T> {
+    let (mut shape, mut strides) = (operand.shape.clone(), operand.strides.clone());
+    if shape.len() == indices_of(variable.varies) && variable.dim > 1 {
+        shape = Dims::from_slice(&[shape[0] / variable.dim, variable.dim]);
+        strides = compact_strides(&shape);
+    }
+    let component_axes = usize::from(shape.len() > indices_of(variable.varies));
+    Bound { data: operand.data(), shape, strides, varies: variable.varies, component_axes }
+}
+
+fn geometry_of<T>(variables: &[Variable], arrays: &[Bound<'_, T>]) -> Result<Geometry> {
+    let describe = |number: usize| {
+        format!("`{}` has shape {}", variables[number].label(), describe_shape(&arrays[number].shape))
+    };
+    let len = |axis: Axis| {
+        let mut lens =
+            arrays.iter().enumerate().filter_map(|(number, array)| Some((number, array.len(axis)?)));
+        let Some((first, len)) = lens.next() else { return Ok(1) };
+        match lens.find(|&(_, other)| other != len) {
+            None => Ok(len),
+            Some((second, other)) => {
+                let name = if axis == Axis::I { "N" } else { "M" };
+                Err(Error::input(format!(
+                    "the arrays disagree on {name}, {len} against {other}: {}, and {}",
+                    describe(first),
+                    describe(second)
+                )))
+            }
+        }
+    };
+    let rank = arrays.iter().map(Bound::batch_rank).max().unwrap_or(0);
+    let mut geometry = Geometry { batch: smallvec::smallvec![1; rank], n: len(Axis::I)?, m: len(Axis::J)? };
+    for axis in 0..rank {
+        let own = |array: &Bound<'_, T>| {
+            (axis + array.batch_rank()).checked_sub(rank).map_or(1, |own| array.shape[own])
+        };
+        let mut sized = (0..arrays.len()).filter(|&number| own(&arrays[number]) != 1);
+        let Some(first) = sized.next() else { continue };
+        geometry.batch[axis] = own(&arrays[first]);
+        if let Some(second) = sized.find(|&number| own(&arrays[number]) != geometry.batch[axis]) {
+            return Err(Error::input(format!(
+                "the batch axes do not broadcast: {}, and {}",
+                describe(first),
+                describe(second)
+            ))
+            .advise("counting from the last batch axis, lengths must be equal or 1"));
+        }
+    }
+    if [Varies::I, Varies::J].into_iter().any(|varies| len_of(&geometry.leading_shape(varies)).is_none()) {
+        return Err(Error::input(format!(
+            "the batch {} has more points than can be counted",
+            describe_shape(&geometry.batch)
+        )));
+    }
+    Ok(geometry)
+}

@@ -1,0 +1,149 @@
+//! Shows what a reduction compiles to, for any target.
+
+use std::fmt::{self, Write};
+use std::str::FromStr;
+
+use keopsc_runtime::cpu::Level;
+
+use super::Reduction;
+use super::instance::Instance;
+use crate::error::{Error, Result};
+use crate::float::Dtype;
+use crate::lower::Program;
+use crate::schedule::Machine;
+use crate::{compile, emit};
+
+/// A kind of machine to compile for, read from its name: `sm_90` and so on, `x86-64-v1` to `x86-64-v4`, `aarch64`,
+/// or `host` for this machine's CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Target(pub(super) Architecture);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Architecture {
+    Cpu(Level),
+    Cuda(u32),
+}
+
+impl Target {
+    /// Whether it is a GPU.
+    pub fn is_cuda(self) -> bool {
+        matches!(self.0, Architecture::Cuda(_))
+    }
+
+    fn machine(self) -> Machine {
+        match self.0 {
+            Architecture::Cpu(level) => Machine::Native(level),
+            Architecture::Cuda(_) => Machine::Gpu,
+        }
+    }
+}
+
+impl FromStr for Target {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let level = if name == "host" { Some(Level::host()?) } else { Level::from_name(name) };
+        let gpu = || {
+            name.strip_prefix("sm_")?
+                .parse()
+                .ok()
+                .filter(|number| (10..1000).contains(number))
+                .map(Architecture::Cuda)
+        };
+        level.map(Architecture::Cpu).or_else(gpu).map(Self).ok_or_else(|| {
+            Error::input(format!("unknown target `{name}`"))
+                .advise("use `host`, a GPU such as `sm_90`, `x86-64-v1` to `x86-64-v4`, or `aarch64`")
+        })
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Architecture::Cpu(level) => f.write_str(level.name()),
+            Architecture::Cuda(number) => write!(f, "sm_{number}"),
+        }
+    }
+}
+
+/// A stage of compilation. Its content is for reading, and may change from release to release.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Emit {
+    /// The graph, and the bodies of every pass.
+    Ir,
+    /// CUDA or C.
+    Source,
+    /// PTX, which needs NVRTC.
+    Ptx,
+    /// GPU machine code, which needs NVRTC.
+    Cubin,
+}
+
+impl Reduction {
+    /// A stage of compilation for the declared variables. Past the IR, it is the kernel that does the most work when
+    /// N is large.
+    pub fn emit(&self, stage: Emit, target: Target, dtype: Dtype) -> Result<Vec<u8>> {
+        let instance = self.as_declared()?;
+        let program = instance.lower(dtype, target.machine());
+        if stage == Emit::Ir {
+            return Ok(format!("graph:\n{}{program}", instance.listing()).into());
+        }
+        let over_pairs = program.passes.iter().filter(|pass| pass.columns.is_some());
+        let pass = over_pairs
+            .max_by_key(|pass| (pass.rows.is_some() && pass.support.is_none(), pass.cost))
+            .ok_or_else(|| {
+            Error::input("the result does not depend on the pairs, so there is no pair kernel")
+        })?;
+        match (target.0, stage) {
+            (Architecture::Cpu(level), Emit::Source) => Ok(emit::c::source(pass, level).into()),
+            (Architecture::Cpu(_), _) => {
+                Err(Error::input(format!("PTX and cubins are for GPUs, not for {target}"))
+                    .advise("choose a target such as `sm_90`"))
+            }
+            (Architecture::Cuda(_), Emit::Source) => Ok(emit::cuda::tall_source(pass).into()),
+            (Architecture::Cuda(number), _) => {
+                let compiled = compile::compile_cuda(&emit::cuda::tall_source(pass), number)?;
+                Ok(compiled.cubin.filter(|_| stage == Emit::Cubin).unwrap_or(compiled.ptx.into()))
+            }
+        }
+    }
+
+    /// Describes, for a person, how the declared variables would be reduced on a target.
+    pub fn explain(&self, target: Target, dtype: Dtype) -> Result<String> {
+        let instance = self.as_declared()?;
+        Ok(format!(
+            "target: {target}\n{}",
+            explanation(&instance, &instance.lower(dtype, target.machine()), |_| None)
+        ))
+    }
+}
+
+/// `sizes` gives a further line for a pass.
+pub(super) fn explanation(
+    instance: &Instance,
+    program: &Program,
+    sizes: impl Fn(usize) -> Option<String>,
+) -> String {
+    let variables: Vec<String> = instance.variables.iter().map(ToString::to_string).collect();
+    let mut text = format!(
+        "reduction: {}\ntype: {}\nvariables: {}\ngraph:\n{}",
+        instance.summary,
+        program.dtype,
+        variables.join(", "),
+        instance.listing()
+    );
+    for (number, pass) in program.passes.iter().enumerate() {
+        let _ = writeln!(text, "pass {}: {}", number + 1, pass.summary());
+        if pass.columns.is_some() {
+            let crate::body::Panels { params, rows, columns, state } = pass.panels;
+            let _ = writeln!(text, "  about {} operations for each pair, in {}", pass.cost, pass.schedule);
+            let _ = writeln!(
+                text,
+                "  packs {params} values once, {rows} for each row and {columns} for each column; {state} of state for each row"
+            );
+        }
+        text.extend(sizes(number).map(|line| format!("  {line}\n")));
+    }
+    text
+}

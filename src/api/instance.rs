@@ -1,0 +1,62 @@
+//! A reduction at one choice of dimensions.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::recent::lock;
+use crate::error::Result;
+use crate::float::{Dtype, Ty};
+use crate::graph::{self, Graph, Root, Varies};
+use crate::language::{Meaning, Recipe, Shape, Variable};
+use crate::lower::{self, Options, Program, SumScheme};
+use crate::schedule::Machine;
+
+/// An output, or a seed: an array whose shape follows from those of the inputs.
+#[derive(Clone, Copy, Debug)]
+pub struct Derived {
+    pub extent: Varies,
+    pub shape: Shape,
+    pub dim: usize,
+    pub is_indices: bool,
+}
+
+pub struct Instance {
+    /// Unique in the process. Engines know its executables by this.
+    pub id: u64,
+    /// The given variables, then the seeds.
+    pub variables: Vec<Variable>,
+    pub outputs: Vec<Derived>,
+    pub summary: String,
+    graph: Mutex<Graph>,
+    roots: Vec<Root>,
+    scheme: SumScheme,
+}
+
+impl Instance {
+    pub fn new(recipe: &Recipe, scheme: SumScheme, given: &[Variable]) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let Meaning { graph, roots, shapes, variables } = recipe.meaning(given)?;
+        let outputs = roots.iter().zip(shapes).map(|(root, shape)| {
+            let node = graph.node(root.node);
+            Derived { extent: root.extent, shape, dim: node.dim, is_indices: node.ty == Ty::Double }
+        });
+        let (id, outputs) = (NEXT_ID.fetch_add(1, Relaxed), outputs.collect());
+        Ok(Self {
+            id,
+            variables,
+            outputs,
+            summary: recipe.summary(),
+            graph: Mutex::new(graph),
+            roots,
+            scheme,
+        })
+    }
+
+    pub fn lower(&self, dtype: Dtype, machine: Machine) -> Program {
+        lower::lower(&lock(&self.graph), &self.roots, Options { dtype, machine, scheme: self.scheme })
+    }
+
+    pub fn listing(&self) -> String {
+        graph::listing(&lock(&self.graph), &self.roots, |id| self.variables[id.0].label())
+    }
+}

@@ -1,0 +1,243 @@
+//! What to compute.
+
+use std::fmt;
+use std::sync::Arc;
+
+use ndarray::ArrayD;
+
+use super::binding::{Binding, Matched, Signature};
+use super::instance::Instance;
+use super::recent::Recent;
+use super::{Args, Engine, Operand, Output};
+use crate::error::{Error, Result};
+use crate::float::Float;
+use crate::graph::Axis;
+use crate::language::{Clause, Declarations, Derivation, Formula, Recipe, Reduce, Variable};
+use crate::lower::SumScheme;
+
+/// Formulas, and what is made of their terms. It is cheap to clone, and can be shared by threads.
+///
+/// Dimensions come from the arrays of each call. A reduction remembers what it has compiled, so keep it between
+/// calls. The formula language is described in `docs/language.md`.
+///
+/// ```
+/// use keopsc::ndarray::array;
+/// use keopsc::{Args, Reduce, Reduction};
+///
+/// let (x, y) = (array![[0.0f32, 0.0]], array![[3.0, 4.0], [0.0, 1.0], [2.0, 0.0]]);
+/// let nearest = Reduction::new(Reduce::ArgKMin(2), "SqDist(x,y)")?;
+/// let outputs = nearest.run_all(&Args::new().i("x", &x).j("y", &y))?;
+/// assert_eq!(outputs[0].clone().into_indices(), Some(array![[1, 2]].into_dyn()));
+/// # Ok::<(), keopsc::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Reduction(Arc<Shared>);
+
+struct Shared {
+    recipe: Recipe,
+    scheme: SumScheme,
+    matches: Recent<Signature, Arc<Matched>, 32>,
+    derivatives: Recent<Derivation, Reduction, 16>,
+}
+
+impl fmt::Debug for Reduction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Reduction").field(&self.recipe().summary()).finish()
+    }
+}
+
+impl Reduction {
+    fn of(recipe: Recipe, scheme: SumScheme) -> Self {
+        Self(Arc::new(Shared { recipe, scheme, matches: Recent::default(), derivatives: Recent::default() }))
+    }
+
+    fn parse(reduce: Reduce, formula: &str, weight: Option<&str>) -> Result<Self> {
+        reduce.check(weight.is_some())?;
+        let mut declarations = Declarations::default();
+        let formula = Formula::parse(formula, &mut declarations)?;
+        let weight = weight.map(|weight| Formula::parse(weight, &mut declarations)).transpose()?;
+        let clauses = vec![Clause { reduce, over: Axis::J, formula, weight }];
+        Ok(Self::of(Recipe { clauses, declarations, derivations: Vec::new() }, SumScheme::default()))
+    }
+
+    /// A reduction of the formula over j.
+    pub fn new(reduce: Reduce, formula: &str) -> Result<Self> {
+        Self::parse(reduce, formula, None)
+    }
+
+    /// The sum of the formula over j.
+    pub fn sum(formula: &str) -> Result<Self> {
+        Self::new(Reduce::Sum, formula)
+    }
+
+    /// An exponential reduction with a weight, which can use the formula's named intermediates.
+    pub fn weighted(reduce: Reduce, formula: &str, weight: &str) -> Result<Self> {
+        Self::parse(reduce, formula, Some(weight))
+    }
+
+    /// Sets the index that is reduced.
+    pub fn over(self, axis: Axis) -> Self {
+        let mut recipe = self.recipe().clone();
+        recipe.clauses.iter_mut().for_each(|clause| clause.over = axis);
+        Self::of(recipe, self.0.scheme)
+    }
+
+    /// Sets how terms are added up.
+    pub fn sum_scheme(self, scheme: SumScheme) -> Self {
+        Self::of(self.recipe().clone(), scheme)
+    }
+
+    /// Declares variables by KeOps aliases such as `x=Vi(3)`. Arrays are then checked against them.
+    ///
+    /// Running needs no declarations. Precompiling does, since it sees no arrays.
+    pub fn declare(self, aliases: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        let mut recipe = self.recipe().clone();
+        aliases.into_iter().try_for_each(|alias| recipe.declarations.add_alias(alias.as_ref()))?;
+        Ok(Self::of(recipe, self.0.scheme))
+    }
+
+    /// Computes another reduction of the same variables as well. Its outputs come after this one's.
+    ///
+    /// Reductions over the same index share one pass over the pairs, and every part that their formulas have in
+    /// common.
+    ///
+    /// ```
+    /// # use keopsc::{Args, Reduce, Reduction};
+    /// let both = Reduction::sum("Exp(-SqDist(x,y))")?.and(Reduction::new(Reduce::Min, "SqDist(x,y)")?)?;
+    /// let outputs = both.run_all(&Args::new().i("x", &[0.0]).j("y", &[2.0, 3.0]))?;
+    /// assert_eq!(outputs[1].clone().into_values().unwrap()[[0, 0]], 4.0);
+    /// # Ok::<(), keopsc::Error>(())
+    /// ```
+    pub fn and(self, other: Self) -> Result<Self> {
+        if !self.recipe().derivations.is_empty() || !other.recipe().derivations.is_empty() {
+            return Err(Error::input("a derivative cannot be joined to another reduction")
+                .advise("join the reductions, then differentiate"));
+        }
+        if self.0.scheme != other.0.scheme {
+            return Err(Error::input("reductions that share a pass must have one sum scheme")
+                .advise("join them, then set the scheme"));
+        }
+        let mut recipe = self.recipe().clone();
+        recipe.declarations.merge(&other.recipe().declarations)?;
+        recipe.clauses.extend_from_slice(&other.recipe().clauses);
+        Ok(Self::of(recipe, self.0.scheme))
+    }
+
+    fn derive(&self, derivation: Derivation) -> Result<Self> {
+        if derivation.by.is_empty() {
+            return Err(Error::input("a derivative needs at least one variable"));
+        }
+        Ok(self.0.derivatives.find(|known| *known == derivation).unwrap_or_else(|| {
+            let mut recipe = self.recipe().clone();
+            recipe.derivations.push(derivation.clone());
+            self.0.derivatives.insert(derivation, Self::of(recipe, self.0.scheme))
+        }))
+    }
+
+    /// The reduction whose outputs are the gradients by these variables, each in the shape of its variable.
+    ///
+    /// `cotangent` names a new variable in the shape of the values, to be bound by [`Args::with`]. All the gradients
+    /// together take at most one pass over the pairs for each index, after the forward pass if they need its result.
+    /// The result can be differentiated again, by the cotangent too.
+    ///
+    /// ```
+    /// # use keopsc::{Args, Reduction};
+    /// let first = Reduction::sum("Pow(x-y,3)")?.gradient(["x"], "e")?;
+    /// let second = first.gradient(["x"], "u")?;
+    /// let args = Args::new().i("x", &[2.0]).j("y", &[0.0, 1.0]).with("e", 1.0);
+    /// assert_eq!(first.run(&args)?[[0]], 15.0);
+    /// assert_eq!(second.run(&args.with("u", 1.0))?[[0]], 18.0);
+    /// # Ok::<(), keopsc::Error>(())
+    /// ```
+    pub fn gradient(&self, by: impl IntoIterator<Item = impl AsRef<str>>, cotangent: &str) -> Result<Self> {
+        self.gradient_of_all(by, [cotangent])
+    }
+
+    /// As [`Self::gradient`], with one cotangent for each output of values. Indices have none.
+    pub fn gradient_of_all(
+        &self,
+        by: impl IntoIterator<Item = impl AsRef<str>>,
+        cotangents: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self> {
+        self.derive(Derivation { reverse: true, by: owned(by), seeds: owned(cotangents) })
+    }
+
+    /// The reduction whose outputs are the derivatives of the values, as variables move along tangents.
+    ///
+    /// Each pair names a variable, and a new one of its shape, to be bound by [`Args::with`].
+    pub fn directional(
+        &self,
+        tangents: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
+    ) -> Result<Self> {
+        let (by, seeds): (Vec<_>, Vec<_>) = tangents.into_iter().unzip();
+        self.derive(Derivation { reverse: false, by: owned(by), seeds: owned(seeds) })
+    }
+
+    /// The shape of each output. It checks the arrays, and compiles nothing.
+    ///
+    /// Tangents and cotangents must be bound, if only to a number.
+    pub fn output_shapes<T: Float>(&self, args: &Args<'_, T>) -> Result<Vec<Vec<usize>>> {
+        Ok(Binding::new(self, args)?.output_shapes())
+    }
+
+    /// Runs on the default engine, and returns the one output of values.
+    pub fn run<T: Float>(&self, args: &Args<'_, T>) -> Result<ArrayD<T>> {
+        Engine::shared()?.run(self, args)
+    }
+
+    /// Runs on the default engine, and returns every output, values before indices.
+    pub fn run_all<T: Float>(&self, args: &Args<'_, T>) -> Result<Vec<Output<T>>> {
+        Engine::shared()?.run_all(self, args)
+    }
+
+    /// Runs [`Self::gradient`] on the default engine.
+    pub fn vjp<'a, T: Float, const N: usize>(
+        &self,
+        by: [&str; N],
+        args: &Args<'a, T>,
+        cotangent: impl Into<Operand<'a, T>>,
+    ) -> Result<[ArrayD<T>; N]> {
+        const NAME: &str = "the cotangent";
+        let outputs = self.gradient(by, NAME)?.run_all(&args.clone().with(NAME, cotangent))?;
+        let mut gradients = outputs.into_iter().filter_map(Output::into_values);
+        Ok(std::array::from_fn(|_| gradients.next().expect("each variable has a gradient")))
+    }
+
+    /// Runs [`Self::directional`] on the default engine. Each pair is a variable and its tangent.
+    pub fn jvp<'a, T: Float>(
+        &self,
+        tangents: impl IntoIterator<Item = (&'a str, impl Into<Operand<'a, T>>)>,
+        args: &Args<'a, T>,
+    ) -> Result<ArrayD<T>> {
+        let (by, tangents): (Vec<&str>, Vec<Operand<'a, T>>) =
+            tangents.into_iter().map(|(name, tangent)| (name, tangent.into())).unzip();
+        let names: Vec<String> = by.iter().map(|name| format!("the tangent of {name}")).collect();
+        let args = names
+            .iter()
+            .zip(tangents)
+            .fold(args.clone(), |args: Args<'_, T>, (name, tangent)| args.with(name, tangent));
+        self.directional(by.iter().zip(&names))?.run(&args)
+    }
+
+    pub(crate) fn recipe(&self) -> &Recipe {
+        &self.0.recipe
+    }
+
+    pub(super) fn matches(&self) -> &Recent<Signature, Arc<Matched>, 32> {
+        &self.0.matches
+    }
+
+    pub(super) fn instantiate(&self, given: &[Variable]) -> Result<Instance> {
+        Instance::new(self.recipe(), self.0.scheme, given)
+    }
+
+    /// The instance that the declarations alone describe.
+    pub(super) fn as_declared(&self) -> Result<Instance> {
+        self.instantiate(&self.recipe().declarations.variables)
+    }
+}
+
+fn owned(names: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
+    names.into_iter().map(|name| name.as_ref().to_owned()).collect()
+}

@@ -1,0 +1,248 @@
+//! Bodies: the scalar programs that all engines share.
+//!
+//! A body describes the work of one *lane*: one row of a pair kernel, or one point of a pack or finish step.
+//! An engine runs many lanes at once, in SIMD registers or in threads. No lane's result depends on another's.
+
+mod builder;
+mod index;
+mod print;
+mod tidy;
+
+use std::hash::{Hash, Hasher};
+
+use smallvec::SmallVec;
+
+pub use builder::{Builder, Dialect};
+pub use index::{Counter, Index};
+
+use crate::float::Dtype;
+pub use crate::float::Ty;
+use crate::function::Function;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Reg(u32);
+
+impl Reg {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct RegInfo {
+    pub ty: Ty,
+    /// Whether lanes can differ. An engine computes a uniform value once for all the rows that it holds.
+    pub varying: bool,
+    /// Whether [`Instr::Assign`] writes it. Every other register is written once.
+    pub mutable: bool,
+}
+
+/// Polynomial coefficients, highest degree first.
+#[derive(Clone, Copy, Debug)]
+pub struct Coefficients(pub &'static [f64]);
+
+impl PartialEq for Coefficients {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl Eq for Coefficients {}
+
+impl Hash for Coefficients {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.len().hash(state);
+    }
+}
+
+/// A pure operation. Engines never fuse or reorder them, so a pair has the same value wherever it is computed.
+///
+/// `Double` operands are allowed from `Neg` to `Div`, and in `Select` and `Narrow`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    Neg,
+    Abs,
+    Floor,
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Sqrt,
+    /// Division and root within 2 ulp, which is cheaper on a GPU.
+    LooseDiv,
+    LooseSqrt,
+    /// a·b + c, rounded once. Very slow on a CPU without the instruction.
+    Fma,
+    /// a·b + c, rounded once where the machine has the instruction, and twice elsewhere.
+    MulAdd,
+    /// Gives b if a is NaN. Unspecified if b is NaN.
+    Min,
+    Max,
+    Less,
+    LessEq,
+    Equal,
+    NotEqual,
+    And,
+    Or,
+    /// b where the mask a is set, else c.
+    Select,
+    Widen,
+    Narrow,
+    /// A call to the scalar math library: on a GPU the usual way, on a CPU for rare arguments only.
+    Call(Function),
+    // The rest serve the CPU's vector math.
+    CopySign,
+    /// Horner's rule, by `MulAdd`.
+    Poly(Coefficients),
+    /// a - ⌊a⌋, in [0, 1], where 2^a is in range. Beyond that, anything in [0, 1]. NaN stays NaN.
+    Fract,
+    /// a·2^⌊b⌋ where 2^⌊b⌋ is a normal number. For a in [1, 2], a larger b gives infinity and a smaller b zero or
+    /// a subnormal number. If b is NaN, a must be too.
+    Scale,
+    /// ⌊log2 |a|⌋ of a normal number.
+    Exponent,
+    /// |a| / 2^⌊log2 |a|⌋ of a normal number.
+    Mantissa,
+}
+
+/// The memory that a body sees. Indices count slots of the working precision, but in ports, elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Space {
+    /// What the once-body packed. The same for every lane.
+    Params,
+    /// What the row body packed for this lane.
+    Rows,
+    /// What the column body packed for the current column. The same for every lane.
+    Columns,
+    /// Where a pack body writes.
+    Packed,
+    /// The running reduction of this lane.
+    State,
+    /// The state that a merge takes in.
+    Other,
+    /// Wide intermediates. The number tells arrays apart until they are laid out, and is 0 afterwards.
+    Scratch(u32),
+    /// A port: an array outside the workspace, at this lane's point or pair.
+    Input(u32),
+    Output(u32),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub space: Space,
+    /// The column within a [`Scope::Columns`] group, for `Columns` and ports.
+    pub column: usize,
+    pub index: Index,
+}
+
+impl Place {
+    pub fn new(space: Space, index: impl Into<Index>) -> Self {
+        Self { space, column: 0, index: index.into() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scope {
+    /// Runs for each value of the counter below the extent, which is at least 1.
+    Count(Counter, usize),
+    /// Runs if the mask is set in this lane or a neighbour. It must change nothing in lanes where it is clear.
+    Any(Reg),
+    /// Runs for each tile of columns. A tile is short enough for a plain sum.
+    Tiles,
+    /// Takes this many columns at a time from the tile, as long as it has them.
+    Columns(usize),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Instr {
+    Const(Reg, f64),
+    Op(Reg, Op, SmallVec<[Reg; 3]>),
+    /// The value of an index, as a number.
+    Count(Reg, Index),
+    Load(Reg, Place),
+    Store(Place, Reg),
+    Assign(Reg, Reg),
+    Begin(Scope),
+    End,
+    /// Where the mask is set and (value, index) is below the root of the lane's max-heap, replaces that root.
+    /// The heap is in the state: `len` entries, each a value and then its index.
+    Offer {
+        heap: Index,
+        len: usize,
+        mask: Reg,
+        value: Reg,
+        index: Reg,
+    },
+}
+
+impl Instr {
+    pub fn written(&self) -> Option<Reg> {
+        match *self {
+            Self::Const(reg, _)
+            | Self::Op(reg, ..)
+            | Self::Count(reg, _)
+            | Self::Load(reg, _)
+            | Self::Assign(reg, _) => Some(reg),
+            Self::Store(..) | Self::Begin(_) | Self::End | Self::Offer { .. } => None,
+        }
+    }
+
+    pub fn read(&self) -> SmallVec<[Reg; 3]> {
+        match *self {
+            Self::Op(_, _, ref args) => args.clone(),
+            Self::Store(_, reg) | Self::Assign(_, reg) | Self::Begin(Scope::Any(reg)) => {
+                smallvec::smallvec![reg]
+            }
+            Self::Offer { mask, value, index, .. } => smallvec::smallvec![mask, value, index],
+            Self::Const(..) | Self::Count(..) | Self::Load(..) | Self::Begin(_) | Self::End => {
+                SmallVec::new()
+            }
+        }
+    }
+}
+
+/// The shape of one element of an array that a body reads or writes. `Double` stands for `i64` in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Port {
+    pub dim: usize,
+    pub ty: Ty,
+}
+
+/// Slots for each row, for each column, and in all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Panels {
+    pub params: usize,
+    pub rows: usize,
+    pub columns: usize,
+    pub state: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Body {
+    pub dtype: Dtype,
+    pub regs: Vec<RegInfo>,
+    pub instrs: Vec<Instr>,
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+    /// Slots of scratch memory for each lane.
+    pub scratch: usize,
+}
+
+impl Body {
+    pub fn reg(&self, reg: Reg) -> RegInfo {
+        self.regs[reg.index()]
+    }
+
+    /// Where each port starts when they are laid end to end in a panel, and last, the slots of them all.
+    pub fn port_offsets(&self, ports: &[Port]) -> Vec<usize> {
+        let mut offsets = vec![0];
+        for port in ports {
+            offsets.push(offsets[offsets.len() - 1] + port.dim * port.ty.slots(self.dtype));
+        }
+        offsets
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.instrs.is_empty()
+    }
+}

@@ -1,0 +1,76 @@
+//! A body as text, for `explain` and for snapshots.
+
+use std::fmt;
+
+use super::{Body, Instr, Op, Place, Reg, Scope, Space};
+
+impl fmt::Display for Reg {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "v{}", self.0)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.space {
+            Space::Scratch(_) => write!(f, "scratch")?,
+            Space::Input(port) => write!(f, "input{port}")?,
+            Space::Output(port) => write!(f, "output{port}")?,
+            space => write!(f, "{}", format!("{space:?}").to_lowercase())?,
+        }
+        if self.column > 0 {
+            write!(f, "+{}", self.column)?;
+        }
+        write!(f, "[{}]", self.index)
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Call(function) => f.write_str(function.name()),
+            Self::Poly(coefficients) => write!(f, "poly{}", coefficients.0.len() - 1),
+            _ => f.write_str(&format!("{self:?}").to_lowercase()),
+        }
+    }
+}
+
+impl fmt::Display for Instr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Const(reg, value) => write!(f, "{reg} = {value:?}"),
+            Self::Op(reg, op, args) => {
+                write!(f, "{reg} = {op}")?;
+                args.iter().try_for_each(|arg| write!(f, " {arg}"))
+            }
+            Self::Count(reg, index) => write!(f, "{reg} = {index}"),
+            Self::Load(reg, place) => write!(f, "{reg} = {place}"),
+            Self::Store(place, reg) => write!(f, "{place} := {reg}"),
+            Self::Assign(reg, value) => write!(f, "{reg} := {value}"),
+            Self::Begin(Scope::Count(counter, extent)) => write!(f, "for {counter} < {extent}"),
+            Self::Begin(Scope::Any(mask)) => write!(f, "if any {mask}"),
+            Self::Begin(Scope::Tiles) => write!(f, "for each tile"),
+            Self::Begin(Scope::Columns(group)) => write!(f, "for columns, {group} at a time"),
+            Self::End => Ok(()),
+            Self::Offer { heap, len, mask, value, index } => {
+                write!(f, "where {mask}, offer {value} {index} to the {len} best at state[{heap}]")
+            }
+        }
+    }
+}
+
+impl fmt::Display for Body {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut indent = 4;
+        for instr in &self.instrs {
+            match instr {
+                Instr::End => indent -= 2,
+                _ => writeln!(f, "{:indent$}{instr}", "")?,
+            }
+            if let Instr::Begin(_) = instr {
+                indent += 2;
+            }
+        }
+        Ok(())
+    }
+}

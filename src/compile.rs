@@ -1,0 +1,300 @@
+//! Gets each pass's kernels from the cache or from a compiler, and loads them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use keopsc_cache::{Cache, Origin, Request};
+use keopsc_runtime::Error as RuntimeError;
+use keopsc_runtime::cc::CCompiler;
+use keopsc_runtime::cpu::Level;
+use keopsc_runtime::cuda::{Gpu, driver_version};
+use keopsc_runtime::native::Kernel;
+use keopsc_runtime::nvrtc::{Compiled, Nvrtc};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::lower::{Pass, Program};
+use crate::schedule::Machine;
+use crate::{cpu, cuda, emit};
+
+type RuntimeResult<T> = std::result::Result<T, RuntimeError>;
+
+/// A compiler takes minutes over more instructions than this, and the interpreter starts at once.
+const MOST_COMPILED_INSTRUCTIONS: usize = 40_000;
+
+pub enum Code {
+    Interpreter(Vec<cpu::PassCode>),
+    Native(Vec<cpu::PassCode>),
+    Cuda(Arc<Gpu>, Vec<cuda::PassCode>),
+}
+
+/// A program, ready to run on one engine.
+pub struct Executable {
+    pub program: Program,
+    pub code: Code,
+}
+
+/// What a cache entry is made from.
+struct Unit {
+    source: String,
+    target: String,
+    flags: Vec<String>,
+}
+
+impl Unit {
+    fn native(pass: &Pass, level: Level) -> Self {
+        Self {
+            source: emit::c::source(pass, level),
+            target: level.name().into(),
+            flags: emit::c::flags(level),
+        }
+    }
+
+    fn cuda(pass: &Pass, target: String) -> Self {
+        Self { source: emit::cuda::source(pass), flags: emit::cuda::flags(&target), target }
+    }
+
+    fn request(&self) -> Request<'_> {
+        Request { source: &self.source, target: &self.target, flags: &self.flags }
+    }
+}
+
+enum Tool {
+    C(CCompiler),
+    Nvrtc(&'static Nvrtc),
+}
+
+impl Tool {
+    fn compile(&self, unit: &Unit) -> RuntimeResult<Vec<u8>> {
+        match self {
+            Self::C(compiler) => compiler.compile(&unit.source, &unit.flags),
+            Self::Nvrtc(nvrtc) => nvrtc
+                .compile(&unit.source, &unit.flags)
+                .map(|compiled| compiled.cubin.unwrap_or(compiled.ptx.into())),
+        }
+    }
+
+    fn version(&self) -> String {
+        match self {
+            Self::C(compiler) => compiler.version(),
+            Self::Nvrtc(nvrtc) => format!("NVRTC {}.{}", nvrtc.version().0, nvrtc.version().1),
+        }
+    }
+}
+
+fn find_nvrtc() -> RuntimeResult<&'static Nvrtc> {
+    Nvrtc::find(driver_version().ok())
+}
+
+/// NVRTC, if it can make machine code for this architecture.
+fn nvrtc_for(architecture: u32) -> Result<&'static Nvrtc> {
+    let nvrtc = find_nvrtc()?;
+    if nvrtc.supported_archs().contains(&architecture) {
+        return Ok(nvrtc);
+    }
+    let known: Vec<String> = nvrtc.supported_archs().iter().map(|known| format!("sm_{known}")).collect();
+    Err(Error::input(format!("{} does not know the target sm_{architecture}", Tool::Nvrtc(nvrtc).version()))
+        .advise(format!("it knows {}", known.join(", "))))
+}
+
+pub fn compile_cuda(source: &str, architecture: u32) -> Result<Compiled> {
+    Ok(nvrtc_for(architecture)?.compile(source, &emit::cuda::flags(&format!("sm_{architecture}")))?)
+}
+
+fn check_size(program: &Program) -> Result<()> {
+    let largest = program.passes.iter().map(|pass| pass.pairs.body.instrs.len()).max().unwrap_or(0);
+    if largest <= MOST_COMPILED_INSTRUCTIONS {
+        return Ok(());
+    }
+    let message = format!(
+        "the formula needs {largest} instructions, and at most {MOST_COMPILED_INSTRUCTIONS} are compiled"
+    );
+    Err(Error::input(message).advise("the interpreter runs formulas of any size"))
+}
+
+/// The compiles that one reduction needs.
+pub struct Builder<'a> {
+    /// Opens it on first use: the interpreter needs none.
+    pub cache: &'a dyn Fn() -> &'a Cache,
+    pub lower: &'a dyn Fn(Machine) -> Program,
+    /// Describes the entries to a person.
+    pub label: String,
+    pub compiled: AtomicUsize,
+}
+
+impl Builder<'_> {
+    pub fn interpreter(&self, level: Level) -> Executable {
+        let program = (self.lower)(Machine::Interpreter);
+        let code = program.passes.iter().map(|pass| cpu::PassCode::new(pass, None, level)).collect();
+        Executable { program, code: Code::Interpreter(code) }
+    }
+
+    pub fn native(&self, host: Level) -> Result<Executable> {
+        let load = |level: Level, tool: Option<&Tool>| -> Result<Option<Executable>> {
+            let program = (self.lower)(Machine::Native(level));
+            check_size(&program)?;
+            let units: Vec<Unit> = program
+                .passes
+                .iter()
+                .filter(|pass| pass.columns.is_some())
+                .map(|pass| Unit::native(pass, level))
+                .collect();
+            let Some(mut kernels) =
+                self.obtain(&units, tool, |_, image| Kernel::load(image))?.map(Vec::into_iter)
+            else {
+                return Ok(None);
+            };
+            let code = program
+                .passes
+                .iter()
+                .map(|pass| cpu::PassCode::new(pass, pass.columns.and_then(|_| kernels.next()), host))
+                .collect();
+            Ok(Some(Executable { program, code: Code::Native(code) }))
+        };
+        match CCompiler::find() {
+            Ok(compiler) => {
+                Ok(load(host, Some(&Tool::C(compiler)))?.expect("the compiler makes what is missing"))
+            }
+            Err(missing) => host
+                .compatible()
+                .into_iter()
+                .find_map(|level| load(level, None).transpose())
+                .unwrap_or(Err(missing.into())),
+        }
+    }
+
+    pub fn cuda(&self, gpu: &Arc<Gpu>) -> Result<Executable> {
+        let program = (self.lower)(Machine::Gpu);
+        check_size(&program)?;
+        let load = |target: String, tool: Option<&Tool>| {
+            let units: Vec<Unit> =
+                program.passes.iter().map(|pass| Unit::cuda(pass, target.clone())).collect();
+            self.obtain(&units, tool, |number, image| {
+                cuda::PassCode::new(&program.passes[number], &gpu.load(image)?)
+            })
+        };
+        // NVRTC takes a while to load, so it is not even looked for while the cache has what is needed.
+        let own = gpu.arch();
+        let mut code = load(format!("sm_{own}"), None)?;
+        if code.is_none() {
+            code = match find_nvrtc() {
+                Ok(nvrtc) => load(target_for(nvrtc, own)?, Some(&Tool::Nvrtc(nvrtc)))?,
+                // A cubin runs on the later minor versions of its architecture.
+                Err(missing) => Some(
+                    (own / 10 * 10..own)
+                        .rev()
+                        .find_map(|lower| load(format!("sm_{lower}"), None).transpose())
+                        .unwrap_or(Err(missing.into()))?,
+                ),
+            };
+        }
+        Ok(Executable {
+            code: Code::Cuda(Arc::clone(gpu), code.expect("NVRTC makes what is missing")),
+            program,
+        })
+    }
+
+    /// Compiles what the cache lacks for a target that need not be this machine's, and pins it all.
+    pub fn precompile(&self, machine: Machine, architecture: u32) -> Result<()> {
+        if let Some(problem) = (self.cache)().problem() {
+            return Err(Error::new(
+                ErrorKind::Failed,
+                format!("the cache would not keep the kernels: {problem}"),
+            )
+            .advise("set KEOPSC_CACHE to a folder that only you can write"));
+        }
+        let program = (self.lower)(machine);
+        check_size(&program)?;
+        let unit = |pass: &Pass| match machine {
+            Machine::Native(level) => pass.columns.map(|_| Unit::native(pass, level)),
+            _ => Some(Unit::cuda(pass, format!("sm_{architecture}"))),
+        };
+        let units: Vec<Unit> = program.passes.iter().filter_map(unit).collect();
+        if self.obtain(&units, None, |_, _| Ok(()))?.is_none() {
+            let tool = if machine == Machine::Gpu {
+                Tool::Nvrtc(nvrtc_for(architecture)?)
+            } else {
+                Tool::C(CCompiler::find()?)
+            };
+            self.obtain(&units, Some(&tool), |_, _| Ok(()))?;
+        }
+        let pinned = units.iter().try_for_each(|unit| (self.cache)().pin(unit.request().key()));
+        pinned.map_err(|error| Error::new(ErrorKind::Failed, format!("cannot store the kernels: {error}")))
+    }
+
+    /// Loads every unit. Those that the cache lacks are compiled side by side; with no tool, the answer is `None`.
+    fn obtain<K>(
+        &self,
+        units: &[Unit],
+        tool: Option<&Tool>,
+        load: impl Fn(usize, &[u8]) -> RuntimeResult<K>,
+    ) -> Result<Option<Vec<K>>> {
+        let mut loaded = Vec::new();
+        for (number, unit) in units.iter().enumerate() {
+            let key = unit.request().key();
+            loaded.push(match (self.cache)().get(key).map(|image| load(number, &image)) {
+                Some(Err(error)) if error.is_rejected_image() => {
+                    tracing::warn!("a cached kernel is dropped: {error}");
+                    (self.cache)().remove(key);
+                    None
+                }
+                found => found.transpose()?,
+            });
+        }
+        let missing: Vec<usize> = (0..units.len()).filter(|&number| loaded[number].is_none()).collect();
+        let Some(tool) = tool.filter(|_| !missing.is_empty()) else {
+            return Ok(loaded.into_iter().collect());
+        };
+        for (&number, image) in
+            missing.iter().zip(side_by_side(&missing, |&number| tool.compile(&units[number])))
+        {
+            let (image, unit, compiler) = (image?, &units[number], tool.version());
+            tracing::debug!("compiled {} for {} with {compiler}", self.label, unit.target);
+            self.compiled.fetch_add(1, Relaxed);
+            let kernel = load(number, &image).map_err(|error| {
+                Error::new(
+                    ErrorKind::Failed,
+                    format!("{error} (it was compiled for {} by {compiler})", unit.target),
+                )
+                .with_help(error.help())
+            })?;
+            loaded[number] = Some(kernel);
+            if let Err(error) = (self.cache)().put(
+                &unit.request(),
+                &image,
+                &Origin { compiler: &compiler, label: &self.label, pinned: false },
+            ) {
+                tracing::warn!("the kernel will have to be compiled again: {error}");
+            }
+        }
+        Ok(loaded.into_iter().collect())
+    }
+}
+
+/// Machine code if NVRTC knows the GPU. For a newer one, PTX, which its driver compiles.
+fn target_for(nvrtc: &'static Nvrtc, architecture: u32) -> Result<String> {
+    match nvrtc.supported_archs().iter().filter(|&&known| known <= architecture).max() {
+        Some(known) if known / 10 == architecture / 10 => Ok(format!("sm_{known}")),
+        Some(known) => Ok(format!("compute_{known}")),
+        None => Err(Error::new(
+            ErrorKind::Unavailable,
+            format!("{} no longer supports this GPU (sm_{architecture})", Tool::Nvrtc(nvrtc).version()),
+        )
+        .advise("use NVRTC 12: `pip install nvidia-cuda-nvrtc-cu12`, or set KEOPSC_NVRTC")),
+    }
+}
+
+/// Maps each item on a thread of its own, where one can be had.
+fn side_by_side<I: Sync, O: Send>(items: &[I], work: impl Fn(&I) -> O + Sync) -> Vec<O> {
+    let work = &work;
+    std::thread::scope(|scope| {
+        let spawn = |item| {
+            std::thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, move || work(item)).ok()
+        };
+        let threads: Vec<_> = items.iter().map(spawn).collect();
+        let finish = |(item, thread): (&I, Option<std::thread::ScopedJoinHandle<'_, O>>)| match thread {
+            Some(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            None => work(item),
+        };
+        items.iter().zip(threads).map(finish).collect()
+    })
+}

@@ -1,0 +1,34 @@
+//! The interpreter's form of [`Instr::Offer`](crate::body::Instr::Offer).
+
+use super::frame::LANES;
+use crate::body::Ty;
+use crate::float::Float;
+
+/// Replaces the root of one lane's max-heap by the candidate, if that is lower.
+pub fn offer<T: Float>(slots: &mut [[T; LANES]], lane: usize, candidate: (T, f64)) {
+    let words = Ty::Double.slots(T::DTYPE);
+    let len = slots.len() / (1 + words);
+    let entry = |slots: &[[T; LANES]], at: usize| {
+        let first = at * (1 + words);
+        (slots[first][lane], T::from_words([slots[first + 1][lane], slots[first + words][lane]]))
+    };
+    let put = |slots: &mut [[T; LANES]], at: usize, (value, index): (T, f64)| {
+        let first = at * (1 + words);
+        slots[first][lane] = value;
+        [slots[first + 1][lane], slots[first + words][lane]] = T::to_words(index);
+    };
+    if candidate < entry(slots, 0) {
+        let mut hole = 0;
+        while 2 * hole + 1 < len {
+            let left = 2 * hole + 1;
+            let child = left + usize::from(left + 1 < len && entry(slots, left) < entry(slots, left + 1));
+            let larger = entry(slots, child);
+            if larger <= candidate {
+                break;
+            }
+            put(slots, hole, larger);
+            hole = child;
+        }
+        put(slots, hole, candidate);
+    }
+}

@@ -1,0 +1,377 @@
+//! Runs a tape over a block of lanes. Each step is a short SIMD loop, so dispatch costs little for each lane.
+//!
+//! Everything is inlined into one function for each CPU level, where the fixed-size loops become vector code.
+
+use std::array::from_fn;
+use std::cell::Cell;
+
+use keopsc_runtime::cpu::Level;
+
+use super::frame::{Frame, LANES, MAX_GROUPS, TILE};
+use super::heap;
+use super::tape::{Address, Memory, Slot, Step, Tape};
+use crate::body::{Index, Op, Ty};
+use crate::float::{Float, Lane};
+
+/// The extra group keeps the registers from all starting in the same cache sets.
+const REGISTER_GROUPS: usize = MAX_GROUPS + 1;
+/// Loops nest as deep as a contraction has axes, and each of those has an extent of 2 or more.
+const MAX_COUNTERS: usize = 64;
+
+type Group<T> = [T; LANES];
+
+/// Bytes of registers that [`run`] needs for this tape.
+pub fn register_bytes<T>(tape: &Tape) -> usize {
+    (tape.registers[0] * size_of::<T>() + tape.registers[1] * size_of::<f64>()) * REGISTER_GROUPS * LANES
+}
+
+pub fn run<T: Float>(tape: &Tape, level: Level, frame: Frame<'_, T>, registers: &mut [u8]) {
+    if tape.steps.is_empty() {
+        return;
+    }
+    let (doubles, reals) = registers[..register_bytes::<T>(tape)]
+        .split_at_mut(tape.registers[1] * size_of::<[Group<f64>; REGISTER_GROUPS]>());
+    let groups = frame.lanes.div_ceil(LANES);
+    let machine =
+        Machine { tape, reals: File::new(reals, groups), doubles: File::new(doubles, groups), frame };
+    #[cfg(target_arch = "x86_64")]
+    {
+        use pulp::x86::{V3, V4};
+        if let Some(simd) = V4::try_new().filter(|_| level == Level::X86V4) {
+            return pulp::Simd::vectorize(simd, machine);
+        }
+        if let Some(simd) = V3::try_new().filter(|_| matches!(level, Level::X86V3 | Level::X86V4)) {
+            return pulp::Simd::vectorize(simd, machine);
+        }
+    }
+    if level == Level::Aarch64 { machine.run::<true>() } else { machine.run::<false>() }
+}
+
+/// The registers of one type.
+#[derive(Clone, Copy)]
+struct File<'a, T> {
+    registers: &'a [[Cell<Group<T>>; REGISTER_GROUPS]],
+    groups: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Register<'a, T> {
+    groups: &'a [Cell<Group<T>>; REGISTER_GROUPS],
+    mask: usize,
+}
+
+impl<T: Copy> Register<'_, T> {
+    #[inline(always)]
+    fn get(self, group: usize) -> Group<T> {
+        self.groups[group & self.mask].get()
+    }
+
+    #[inline(always)]
+    fn set(self, group: usize, value: Group<T>) {
+        self.groups[group % MAX_GROUPS].set(value);
+    }
+}
+
+impl<'a, T: Float> File<'a, T> {
+    fn new(bytes: &'a mut [u8], groups: usize) -> Self {
+        let cells = Cell::from_mut(bytemuck::cast_slice_mut::<u8, Group<T>>(bytes)).as_slice_of_cells();
+        Self { registers: cells.as_chunks().0, groups }
+    }
+
+    #[inline(always)]
+    fn register(self, slot: Slot) -> Register<'a, T> {
+        let mask = usize::from(slot.group_mask) % MAX_GROUPS;
+        Register { groups: &self.registers[slot.number as usize], mask }
+    }
+
+    #[inline(always)]
+    fn fill(self, slot: Slot, value: impl Fn(usize) -> Group<T>) {
+        let result = self.register(slot);
+        for group in 0..if slot.group_mask == 0 { 1 } else { self.groups } {
+            result.set(group, value(group));
+        }
+    }
+
+    #[inline(always)]
+    fn map(self, result: Slot, args: [Slot; 3], f: impl Fn(T, T, T) -> T) {
+        let [a, b, c] = [self.register(args[0]), self.register(args[1]), self.register(args[2])];
+        self.fill(
+            result,
+            #[inline(always)]
+            |group| {
+                let (mut a, b, c) = (a.get(group), b.get(group), c.get(group));
+                for lane in 0..LANES {
+                    a[lane] = f(a[lane], b[lane], c[lane]);
+                }
+                a
+            },
+        );
+    }
+
+    /// The operations that both files have.
+    #[inline(always)]
+    fn arithmetic(self, result: Slot, op: Op, args: [Slot; 3]) {
+        match op {
+            Op::Neg => self.map(result, args, |a, _, _| -a),
+            Op::Abs => self.map(result, args, |a, _, _| a.lane_abs()),
+            Op::Floor => self.map(result, args, |a, _, _| a.lane_floor()),
+            Op::Add => self.map(result, args, |a, b, _| a + b),
+            Op::Sub => self.map(result, args, |a, b, _| a - b),
+            Op::Mul => self.map(result, args, |a, b, _| a * b),
+            Op::Div | Op::LooseDiv => self.map(result, args, |a, b, _| a / b),
+            _ => unreachable!("{op} is not arithmetic"),
+        }
+    }
+
+    #[inline(always)]
+    fn polynomial<const FUSED: bool>(self, result: Slot, x: Slot, coefficients: &[f64]) {
+        let (x, out) = (self.register(x), self.register(result));
+        // Several groups at once hide the latency of each step.
+        const AT_ONCE: usize = 2;
+        for first in (0..if result.group_mask == 0 { 1 } else { self.groups }).step_by(AT_ONCE) {
+            let x: [Group<T>; AT_ONCE] = from_fn(|k| x.get(first + k));
+            let mut sum = [[T::from_f64(coefficients[0]); LANES]; AT_ONCE];
+            for &coefficient in &coefficients[1..] {
+                let coefficient = T::from_f64(coefficient);
+                for (sum, &x) in sum.as_flattened_mut().iter_mut().zip(x.as_flattened()) {
+                    *sum = mul_add::<T, FUSED>(*sum, x, coefficient);
+                }
+            }
+            for (k, sum) in sum.into_iter().enumerate() {
+                out.set(first + k, sum);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn mul_add<T: Lane, const FUSED: bool>(a: T, b: T, c: T) -> T {
+    if FUSED { a.lane_fma(b, c) } else { a * b + c }
+}
+
+/// Limits an exponent to where powers of two run from 0 to infinity. NaN passes.
+#[inline(always)]
+fn clamp_exponent<T: Float>(exponent: T) -> T {
+    let (low, high) = (T::from_f64(-T::BIAS), T::from_f64(T::BIAS + 1.0));
+    let above = if low > exponent { low } else { exponent };
+    if high < above { high } else { above }
+}
+
+struct Machine<'a, 'f, T> {
+    tape: &'a Tape,
+    reals: File<'a, T>,
+    doubles: File<'a, f64>,
+    frame: Frame<'f, T>,
+}
+
+impl<T: Float> pulp::WithSimd for Machine<'_, '_, T> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: pulp::Simd>(self, _: S) {
+        self.run::<true>();
+    }
+}
+
+impl<T: Float> Machine<'_, '_, T> {
+    #[inline(always)]
+    fn run<const FUSED: bool>(mut self) {
+        let mut counters = [0; MAX_COUNTERS];
+        let (mut next, mut column, mut tile_end) = (0, 0, 0);
+        while let Some(step) = self.tape.steps.get(next) {
+            next += 1;
+            match *step {
+                Step::Const(slot, value) if slot.double => self.doubles.fill(slot, |_| [value; LANES]),
+                Step::Const(slot, value) => self.reals.fill(slot, |_| [T::from_f64(value); LANES]),
+                Step::Op(slot, op, args) if slot.double => self.double_operation(slot, op, args),
+                Step::Op(slot, op, args) => self.operation::<FUSED>(slot, op, args),
+                Step::Count(slot, ref index) => {
+                    self.reals.fill(slot, |_| [T::from_f64(value_of(index, &counters) as f64); LANES]);
+                }
+                Step::Load(slot, ref address) => {
+                    self.load(slot, address, value_of(&address.index, &counters), column)
+                }
+                Step::Store(ref address, slot) => {
+                    self.store(address, value_of(&address.index, &counters), column, slot)
+                }
+                Step::Copy(slot, from) if slot.double => self.doubles.map(slot, [from; 3], |a, _, _| a),
+                Step::Copy(slot, from) => self.reals.map(slot, [from; 3], |a, _, _| a),
+                Step::Offer { ref heap, len, mask, value, index } => {
+                    self.offer(heap, value_of(&heap.index, &counters), len, [mask, value, index]);
+                }
+                Step::ZeroCounter(counter) => counters[counter] = 0,
+                Step::Repeat { counter, extent, back } => {
+                    counters[counter] += 1;
+                    if counters[counter] < extent {
+                        next = back;
+                    }
+                }
+                Step::SkipUnlessAny(mask, after) => {
+                    let mask = self.reals.register(mask);
+                    if !(0..self.reals.groups).any(|group| any_set(mask.get(group))) {
+                        next = after;
+                    }
+                }
+                Step::NextTile(after) if column == self.frame.columns => next = after,
+                Step::NextTile(_) => tile_end = (column + TILE).min(self.frame.columns),
+                Step::NeedColumns(group, after) => {
+                    if column + group > tile_end {
+                        next = after;
+                    }
+                }
+                Step::Advance(group, back) => (column, next) = (column + group, back),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn operation<const FUSED: bool>(&self, result: Slot, op: Op, args: [Slot; 3]) {
+        let file = self.reals;
+        match op {
+            Op::Neg | Op::Abs | Op::Floor | Op::Add | Op::Sub | Op::Mul | Op::Div | Op::LooseDiv => {
+                file.arithmetic(result, op, args);
+            }
+            Op::Sqrt | Op::LooseSqrt => file.map(result, args, |a, _, _| a.lane_sqrt()),
+            Op::Fma => file.map(result, args, T::lane_fma),
+            Op::MulAdd => file.map(result, args, mul_add::<T, FUSED>),
+            Op::Min => file.map(result, args, |a, b, _| if a < b { a } else { b }),
+            Op::Max => file.map(result, args, |a, b, _| if a > b { a } else { b }),
+            Op::Less => file.map(result, args, |a, b, _| T::mask(a < b)),
+            Op::LessEq => file.map(result, args, |a, b, _| T::mask(a <= b)),
+            Op::Equal => file.map(result, args, |a, b, _| T::mask(a == b)),
+            Op::NotEqual => file.map(result, args, |a, b, _| T::mask(a != b)),
+            Op::And => file.map(result, args, |a, b, _| T::mask(a.is_set() & b.is_set())),
+            Op::Or => file.map(result, args, |a, b, _| T::mask(a.is_set() | b.is_set())),
+            Op::Select => file.map(result, args, |a, b, c| if a.is_set() { b } else { c }),
+            Op::Narrow => {
+                let wide = self.doubles.register(args[0]);
+                file.fill(result, |group| wide.get(group).map(T::from_f64));
+            }
+            Op::Call(function) => {
+                file.map(result, args, |a, b, _| T::from_f64(function.eval(a.to_f64(), b.to_f64())))
+            }
+            Op::CopySign => file.map(result, args, |a, b, _| a.lane_copysign(b)),
+            Op::Poly(coefficients) => file.polynomial::<FUSED>(result, args[0], coefficients.0),
+            Op::Fract => file.map(result, args, |a, _, _| clamp_exponent(a) - clamp_exponent(a).lane_floor()),
+            Op::Scale => {
+                file.map(result, args, |a, b, _| a * clamp_exponent(b).lane_floor().lane_power_of_two())
+            }
+            Op::Exponent => file.map(result, args, |a, _, _| a.lane_exponent()),
+            Op::Mantissa => file.map(result, args, |a, _, _| a.lane_mantissa()),
+            Op::Widen => unreachable!("its result is a double"),
+        }
+    }
+
+    #[inline(always)]
+    fn double_operation(&self, result: Slot, op: Op, args: [Slot; 3]) {
+        let file = self.doubles;
+        match op {
+            Op::Widen => {
+                let narrow = self.reals.register(args[0]);
+                file.fill(result, |group| narrow.get(group).map(T::to_f64));
+            }
+            Op::Select => {
+                let (mask, set, clear) =
+                    (self.reals.register(args[0]), file.register(args[1]), file.register(args[2]));
+                file.fill(result, |group| {
+                    let (mask, set, clear) = (mask.get(group), set.get(group), clear.get(group));
+                    from_fn(|lane| if mask[lane].is_set() { set[lane] } else { clear[lane] })
+                });
+            }
+            _ => file.arithmetic(result, op, args),
+        }
+    }
+
+    /// The first group's position in a panel, and the distance to the next group's.
+    #[inline(always)]
+    fn locate(&self, address: &Address, index: usize, column: usize) -> (usize, usize) {
+        match address.memory {
+            Memory::Params => (index, 0),
+            Memory::Columns => (index + column * address.slots, 0),
+            Memory::Input | Memory::Output => {
+                (index + column * address.slots, self.frame.columns * address.slots)
+            }
+            Memory::Rows | Memory::State | Memory::Scratch => (index, address.slots),
+        }
+    }
+
+    #[inline(always)]
+    fn load(&self, result: Slot, address: &Address, index: usize, column: usize) {
+        let (first, stride) = self.locate(address, index, column);
+        let frame = &self.frame;
+        let memory: &[T] = match address.memory {
+            Memory::Params => frame.params,
+            Memory::Columns => frame.column_panel,
+            Memory::Rows => frame.rows,
+            Memory::Input => frame.input,
+            Memory::Output => frame.output,
+            Memory::State => frame.state,
+            Memory::Scratch => frame.scratch,
+        };
+        let groups = memory.as_chunks::<LANES>().0;
+        match (stride, result.double) {
+            (0, false) => self.reals.fill(result, |_| [memory[first]; LANES]),
+            (0, true) => {
+                self.doubles.fill(result, |_| [T::from_words([memory[first], memory[first + 1]]); LANES])
+            }
+            (_, false) => self.reals.fill(result, |group| groups[first + group * stride]),
+            (_, true) => self.doubles.fill(result, |group| {
+                let (low, high) = (groups[first + group * stride], groups[first + group * stride + 1]);
+                from_fn(|lane| T::from_words([low[lane], high[lane]]))
+            }),
+        }
+    }
+
+    #[inline(always)]
+    fn store(&mut self, address: &Address, index: usize, column: usize, value: Slot) {
+        let (first, stride) = self.locate(address, index, column);
+        let memory = match address.memory {
+            Memory::Output => &mut *self.frame.output,
+            Memory::State => &mut *self.frame.state,
+            Memory::Scratch => &mut *self.frame.scratch,
+            memory => unreachable!("{memory:?} is read-only"),
+        };
+        let groups = memory.as_chunks_mut::<LANES>().0;
+        for group in 0..self.reals.groups {
+            let at = first + group * stride;
+            if value.double {
+                let words = self.doubles.register(value).get(group).map(T::to_words);
+                groups[at] = words.map(|words| words[0]);
+                groups[at + 1] = words.map(|words| words[1]);
+            } else {
+                groups[at] = self.reals.register(value).get(group);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn offer(&mut self, heap: &Address, first: usize, len: usize, [mask, value, index]: [Slot; 3]) {
+        let entry = 1 + Ty::Double.slots(T::DTYPE);
+        for group in 0..self.reals.groups {
+            let mask = self.reals.register(mask).get(group);
+            if !any_set(mask) {
+                continue;
+            }
+            let values = self.reals.register(value).get(group);
+            let indices = match index.double {
+                true => self.doubles.register(index).get(group),
+                false => self.reals.register(index).get(group).map(T::to_f64),
+            };
+            let slots = &mut self.frame.state.as_chunks_mut().0[group * heap.slots + first..][..len * entry];
+            for lane in (0..LANES).filter(|&lane| mask[lane].is_set()) {
+                heap::offer(slots, lane, (values[lane], indices[lane]));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn any_set<T: Lane>(mask: Group<T>) -> bool {
+    mask.iter().fold(false, |any, lane| any | lane.is_set())
+}
+
+#[inline(always)]
+fn value_of(index: &Index, counters: &[usize]) -> usize {
+    let terms = index.terms.iter().map(|&(counter, step)| counters[counter.0 as usize] as isize * step);
+    (index.offset + terms.sum::<isize>()) as usize
+}

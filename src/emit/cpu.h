@@ -1,0 +1,133 @@
+/* No header is included: <immintrin.h> alone would double the compile time. */
+#define INLINE static inline __attribute__((always_inline, unused))
+#define OUTLINE static __attribute__((noinline))
+#define LOOP _Pragma("GCC unroll 1")
+#define INFINITE __builtin_inff()
+#define NOT_A_NUMBER __builtin_nanf("")
+#define WIDTH (BYTES * WORDS / 8)
+typedef long counter;
+
+#if WORDS == 2
+typedef float scalar;
+typedef int bits;
+typedef unsigned unsigned_bits;
+#define BY_TYPE(single, double) single
+#define FRACTION_BITS 23
+#define BIAS 127
+#else
+typedef double scalar;
+typedef long long bits;
+typedef unsigned long long unsigned_bits;
+#define BY_TYPE(single, double) double
+#define FRACTION_BITS 52
+#define BIAS 1023
+#endif
+
+typedef scalar real __attribute__((vector_size(BYTES)));
+typedef double wide __attribute__((vector_size(8 * WIDTH)));
+typedef __typeof__((real){0} < (real){0}) mask;
+typedef unsigned_bits word __attribute__((vector_size(BYTES)));
+typedef unsigned long long wide_word __attribute__((vector_size(8 * WIDTH)));
+typedef long long wide_mask __attribute__((vector_size(8 * WIDTH)));
+typedef scalar stored __attribute__((vector_size(BYTES), aligned(sizeof(scalar)), may_alias));
+
+#define EACH(type, value) ({ type each; for (int lane = 0; lane < WIDTH; lane++) each[lane] = (value); each; })
+#define IN_LANE(vector) vector[lane]
+#define CALL(function, a) EACH(real, __builtin_##function(a[lane]))
+
+INLINE real splat(scalar a) { return a - (real){0}; }
+INLINE real load(const scalar *from) { return *(const stored *)from; }
+INLINE void store(scalar *to, real a) { *(stored *)to = a; }
+
+#if defined(__AVX512DQ__) && BYTES == 64 && !defined(__clang__)
+#define AVX512(name, ...) BY_TYPE(__builtin_ia32_##name##ps512_mask, __builtin_ia32_##name##pd512_mask)(__VA_ARGS__)
+#define HAS_SCALE
+INLINE real fused(real a, real b, real c) { return AVX512(vfmadd, a, b, c, -1, 4); }
+INLINE real lesser(real a, real b) { return AVX512(min, a, b, a, -1, 4); }
+INLINE real greater(real a, real b) { return AVX512(max, a, b, a, -1, 4); }
+INLINE real root(real a) { return AVX512(sqrt, a, a, -1, 4); }
+INLINE real fraction(real a) { return AVX512(reduce, a, 9, a, -1); }
+INLINE real scale(real a, real b) { return AVX512(scalef, a, b, a, -1, 4); }
+INLINE real round_down(real a) { return BY_TYPE(__builtin_ia32_rndscaleps_mask, __builtin_ia32_rndscalepd_mask)(a, 9, a, -1, 4); }
+typedef bits signed_word __attribute__((vector_size(BYTES)));
+INLINE unsigned set_lanes(mask a) { return BY_TYPE(__builtin_ia32_cvtd2mask512, __builtin_ia32_cvtq2mask512)((signed_word)a); }
+#elif defined(__AVX2__) && defined(__FMA__) && BYTES == 32 && !defined(__clang__)
+#define AVX(name, ...) BY_TYPE(__builtin_ia32_##name##ps256, __builtin_ia32_##name##pd256)(__VA_ARGS__)
+#define HAS_PICK
+INLINE real fused(real a, real b, real c) { return AVX(vfmadd, a, b, c); }
+INLINE real lesser(real a, real b) { return AVX(min, a, b); }
+INLINE real greater(real a, real b) { return AVX(max, a, b); }
+INLINE real root(real a) { return AVX(sqrt, a); }
+INLINE real round_down(real a) { return AVX(round, a, 9); }
+INLINE real pick(mask m, real a, real b) { return AVX(blendv, b, a, (real)m); }
+INLINE unsigned set_lanes(mask a) { return AVX(movmsk, (real)a); }
+#else
+/* Compilers turn most of these loops back into single instructions. */
+INLINE real fused(real a, real b, real c) { return EACH(real, BY_TYPE(__builtin_fmaf, __builtin_fma)(a[lane], b[lane], c[lane])); }
+INLINE real lesser(real a, real b) { return (real)(((a < b) & (mask)a) | (~(a < b) & (mask)b)); }
+INLINE real greater(real a, real b) { return (real)(((a > b) & (mask)a) | (~(a > b) & (mask)b)); }
+INLINE real root(real a) { return EACH(real, BY_TYPE(__builtin_sqrtf, __builtin_sqrt)(a[lane])); }
+INLINE real round_down(real a) { return EACH(real, BY_TYPE(__builtin_floorf, __builtin_floor)(a[lane])); }
+INLINE unsigned set_lanes(mask a) {
+  unsigned set = 0;
+  for (int lane = 0; lane < WIDTH; lane++) set |= a[lane] & 1 << lane;
+  return set;
+}
+#endif
+
+#ifndef HAS_PICK
+INLINE real pick(mask m, real a, real b) { return (real)((m & (mask)a) | (~m & (mask)b)); }
+#endif
+
+#if defined(__FMA__) || defined(__aarch64__)
+#define mul_add fused
+#else
+INLINE real mul_add(real a, real b, real c) { return a * b + c; }
+#endif
+
+/* Adding this to a small whole number leaves that number in the low bits. */
+#define WHOLE ((scalar)(1ULL << FRACTION_BITS))
+
+#ifndef HAS_SCALE
+INLINE real in_range(real a) { return lesser(splat(BIAS + 1), greater(splat(-BIAS), a)); }
+INLINE real fraction(real a) { return in_range(a) - round_down(in_range(a)); }
+INLINE real scale(real a, real b) { return a * (real)((word)(round_down(in_range(b)) + (WHOLE + BIAS)) << FRACTION_BITS); }
+#endif
+
+#define SIGN ((word)splat(-0.0f))
+#define loose_root root
+#define any_lane set_lanes
+#define EACH_SET_LANE(m, statement) \
+  for (unsigned set = set_lanes(m), lane; set && (lane = __builtin_ctz(set), 1); set &= set - 1) statement
+INLINE real loose_divide(real a, real b) { return a / b; }
+INLINE real absolute(real a) { return (real)((word)a & ~SIGN); }
+INLINE real with_sign(real a, real b) { return (real)(((word)a & ~SIGN) | ((word)b & SIGN)); }
+INLINE real exponent(real a) { return (real)((word)absolute(a) >> FRACTION_BITS | (word)splat(WHOLE)) - (WHOLE + BIAS); }
+INLINE real mantissa(real a) { return (real)(((word)a & ((((unsigned_bits)1) << FRACTION_BITS) - 1)) | (word)splat(1)); }
+
+/* A double takes WORDS slots, low word first. These are macros, as a `wide` may not fit in a register. */
+#define splat_d(a) ((double)(a) - (wide){0})
+#define widen_d(a) __builtin_convertvector(a, wide)
+#define narrow(a) __builtin_convertvector(a, real)
+#define absolute_d(a) ((wide)((wide_word)(a) << 1 >> 1))
+#define round_down_d(a) EACH(wide, __builtin_floor(a[lane]))
+#define WIDE_MASK(m) __builtin_convertvector(m, wide_mask)
+#define pick_d(m, a, b) ((wide)((WIDE_MASK(m) & (wide_mask)(a)) | (~WIDE_MASK(m) & (wide_mask)(b))))
+#define WIDE_WORD(from) __builtin_convertvector((word)load(from), wide_word)
+#define load_d(from, next) ((wide)(WIDE_WORD(from) | WIDE_WORD((from) + (next)) << 32))
+#define store_d(to, next, a) \
+  store(to, (real)__builtin_convertvector((wide_word)(a), word)), \
+  store((to) + (next), (real)__builtin_convertvector((wide_word)(a) >> 32, word))
+
+typedef union { double whole; scalar words[WORDS]; } words;
+
+INLINE double join_at(const scalar *from, long next) {
+  words parts;
+  for (int k = 0; k < WORDS; k++) parts.words[k] = from[k * next];
+  return parts.whole;
+}
+
+INLINE void split_at(scalar *to, long next, double a) {
+  words parts = {a};
+  for (int k = 0; k < WORDS; k++) to[k * next] = parts.words[k];
+}

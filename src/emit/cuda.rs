@@ -1,0 +1,293 @@
+//! The kernels of one pass, in CUDA. Each thread of a pair kernel owns a few rows, and its block shares tiles of
+//! columns. `cuda::launch` supplies the arguments, and the tables that they point to.
+
+use super::statements::{self, Nest, Text, load_from_panel, panel_name, store_to_panel};
+use crate::body::{Body, Place, Port, Scope, Space, Ty};
+use crate::lower::{Array, Pass, Stage};
+
+/// Lanes in a group of a panel: one warp.
+pub const LANES: usize = 32;
+pub const POINT_THREADS: usize = 128;
+/// The most terms in a plain partial sum.
+const TILE: usize = 256;
+/// Tiles stay this small, so that several blocks fit on a multiprocessor.
+const TILE_BYTES: usize = 24 << 10;
+/// With fewer columns in a tile, barriers cost more than shared memory saves.
+const SMALLEST_TILE: usize = 16;
+
+/// The two pair kernels. Which one runs depends on the sizes, and both are always compiled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Variant {
+    Tall,
+    Short,
+}
+
+impl Variant {
+    pub fn name(self) -> &'static str {
+        if self == Self::Tall { "pairs_tall" } else { "pairs_short" }
+    }
+
+    pub fn threads(self) -> usize {
+        if self == Self::Tall { 128 } else { 64 }
+    }
+
+    fn rows(self, pass: &Pass) -> usize {
+        if self == Self::Tall { pass.schedule.rows } else { 1 }
+    }
+
+    pub fn band(self, pass: &Pass) -> usize {
+        self.threads() * self.rows(pass)
+    }
+}
+
+/// The kernels that run for each point.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PointKernel {
+    Once,
+    PackRows,
+    PackColumns,
+    Finish,
+}
+
+impl PointKernel {
+    pub const ALL: [Self; 4] = [Self::Once, Self::PackRows, Self::PackColumns, Self::Finish];
+
+    pub fn name(self) -> &'static str {
+        ["once", "pack_rows", "pack_columns", "finish"][self as usize]
+    }
+
+    pub fn stage(self, pass: &Pass) -> &Stage {
+        [&pass.once, &pass.pack_rows, &pass.pack_columns, &pass.finish][self as usize]
+    }
+
+    pub fn exists(self, pass: &Pass) -> bool {
+        !self.stage(pass).body.is_empty() || self == Self::PackRows && !pass.start.is_empty()
+    }
+}
+
+/// The stages, in the order in which the table of ports lists their sources and sinks.
+pub fn stages(pass: &Pass) -> [&Stage; 5] {
+    [&pass.pairs, &pass.once, &pass.pack_rows, &pass.pack_columns, &pass.finish]
+}
+
+/// `-lineinfo` lets profilers and compute-sanitizer name source lines; it does not change the code. The engines write
+/// each fused multiply-add themselves, so the compiler must add none.
+pub fn flags(architecture: &str) -> Vec<String> {
+    [&format!("-arch={architecture}"), "--fmad=false", "-lineinfo", "-w"].map(String::from).into()
+}
+
+/// Columns in a tile, and whether the tile is in shared memory.
+pub fn tile(pass: &Pass) -> (usize, bool) {
+    let fit = TILE_BYTES.checked_div(pass.panels.columns * pass.pairs.body.dtype.bytes()).unwrap_or(0);
+    if fit < SMALLEST_TILE { (TILE, false) } else { (fit.min(TILE) / SMALLEST_TILE * SMALLEST_TILE, true) }
+}
+
+/// Every kernel of the pass.
+pub fn source(pass: &Pass) -> String {
+    let mut text = prelude(pass);
+    for kernel in PointKernel::ALL.into_iter().filter(|kernel| kernel.exists(pass)) {
+        point_kernel(&mut text, pass, kernel);
+    }
+    if pass.columns.is_some() {
+        [Variant::Tall, Variant::Short].into_iter().for_each(|variant| pair_kernel(&mut text, pass, variant));
+    }
+    text.finish()
+}
+
+/// The kernel that does the work when N is large.
+pub fn tall_source(pass: &Pass) -> String {
+    let mut text = prelude(pass);
+    pair_kernel(&mut text, pass, Variant::Tall);
+    text.finish()
+}
+
+fn prelude(pass: &Pass) -> Text {
+    let mut text = Text::default();
+    text.push(format!("#define WORDS {}", Ty::Double.slots(pass.pairs.body.dtype)));
+    text.push_verbatim(include_str!("gpu.h"));
+    if statements::has_heap(&pass.pairs.body) {
+        text.push_verbatim(include_str!("heap.h"));
+    }
+    text
+}
+
+struct ThreadNest<'a> {
+    pass: &'a Pass,
+    stage: &'a Stage,
+    /// `None` for a pair kernel.
+    kernel: Option<PointKernel>,
+}
+
+impl ThreadNest<'_> {
+    fn port(&self, place: &Place, port: u32, row: usize) -> String {
+        let column =
+            if self.kernel.is_some() { "0".into() } else { format!("first_column + j + {}", place.column) };
+        format!("{}{port}.at(point_{row}, {column}, {})", panel_name(place.space), place.index)
+    }
+
+    fn declare_ports(&self, text: &mut Text) {
+        let earlier = stages(self.pass).into_iter().take_while(|&stage| !std::ptr::eq(stage, self.stage));
+        let mut number: usize = earlier.map(|stage| stage.sources.len() + stage.sinks.len()).sum();
+        let body = &self.stage.body;
+        for (name, qualifier, ports, arrays) in [
+            ("input", "const ", &body.inputs, &self.stage.sources),
+            ("output", "", &body.outputs, &self.stage.sinks),
+        ] {
+            for (port, (Port { ty, .. }, array)) in ports.iter().zip(arrays).enumerate() {
+                let element = if *ty == Ty::Double { "long long" } else { "real" };
+                if *array != Array::Position {
+                    text.push(format!(
+                        "const Port<{qualifier}{element}> {name}{port}(ports, {number}, batch);"
+                    ));
+                }
+                number += 1;
+            }
+        }
+    }
+}
+
+impl Nest for ThreadNest<'_> {
+    fn address(&self, place: &Place, row: usize) -> (String, &'static str) {
+        let name = panel_name(place.space);
+        match place.space {
+            Space::Params => (format!("params + {}", place.index), "1"),
+            Space::Columns => {
+                (format!("column + {}", place.index.clone() + place.column * self.pass.panels.columns), "1")
+            }
+            Space::Packed if self.kernel != Some(PointKernel::PackRows) => {
+                (format!("packed_0 + {}", place.index), "1")
+            }
+            _ => (format!("{name}_{row} + (long long)LANES*({})", place.index), "LANES"),
+        }
+    }
+
+    fn open(&self, scope: Scope) -> String {
+        let (record, (tile, shared)) = (self.pass.panels.columns, tile(self.pass));
+        if let Scope::Columns(group) = scope {
+            return format!(
+                "#pragma unroll 1\nfor (; j + {group} <= count; j += {group}) {{\nconst real *column = tile + j*{record}{};",
+                if shared { "" } else { "LL" }
+            );
+        }
+        let fill = match shared {
+            true => format!(
+                "__syncthreads();
+                for (int k = threadIdx.x; k < count*{record}; k += THREADS) tile[k] = all_columns[start*{record} + k];
+                __syncthreads();"
+            ),
+            false => format!("const real *tile = all_columns + start*{record};"),
+        };
+        format!(
+            "for (long long interval = item[4]; interval < item[5]; interval++)
+            for (long long start = intervals[2*interval], end = intervals[2*interval + 1]; start < end; start += {tile}) {{
+            const int count = min(end - start, {tile}LL);
+            const long long first_column = start + item[8];
+            {fill}
+            int j = 0;"
+        )
+    }
+
+    fn load(&self, place: &Place, row: usize, ty: Ty) -> String {
+        match place.space {
+            Space::Input(port) if self.stage.sources[port as usize] == Array::Position => {
+                format!("point_{row}")
+            }
+            Space::Input(port) => self.port(place, port, row),
+            _ => load_from_panel(self.address(place, row), place, ty),
+        }
+    }
+
+    fn store(&self, place: &Place, row: usize, ty: Ty, value: &str) -> String {
+        match place.space {
+            Space::Output(port) => format!("{} = {value};", self.port(place, port, row)),
+            _ => store_to_panel(self.address(place, row), ty, value),
+        }
+    }
+
+    fn guard(&self, row: usize) -> String {
+        if self.kernel.is_some() { String::new() } else { format!("if (live_{row}) ") }
+    }
+}
+
+fn point_kernel(text: &mut Text, pass: &Pass, kernel: PointKernel) {
+    let (stage, panels) = (kernel.stage(pass), pass.panels);
+    let nest = ThreadNest { pass, stage, kernel: Some(kernel) };
+    text.push(format!(
+        "
+        extern \"C\" __global__ void __launch_bounds__({POINT_THREADS}) {name}(const long long *ports, long long first, long long lanes,
+        long long points, long long first_batch, const real *all_params, real *panel, real *all_state, long long splits,
+        long long split_size, real *all_scratch) {{
+        const long long thread = (long long)blockIdx.x*{POINT_THREADS} + threadIdx.x;
+        real *scratch_0 = all_scratch + in_panel(thread, {scratch});
+        for (long long lane = thread; lane < lanes; lane += (long long)gridDim.x*{POINT_THREADS}) {{
+        const long long batch = (first + lane)/points, point_0 = first + lane - batch*points;
+        const real *params = all_params + (batch - first_batch)*{params};",
+        name = kernel.name(),
+        scratch = stage.body.scratch,
+        params = panels.params,
+    ));
+    nest.declare_ports(text);
+    let state = format!("all_state + in_panel(lane, {})", panels.state);
+    let for_splits = |text: &mut Text, first: usize, pointer: &str, body: &Body| {
+        text.push(format!("#pragma unroll 1\nfor (long long split = {first}; split < splits; split++) {{\n{pointer} = {state} + split*split_size;"));
+        statements::print(text, body, 1, &nest);
+        text.push("}");
+    };
+    match kernel {
+        PointKernel::Once => text.push(format!("real *packed_0 = panel + lane*{};", panels.params)),
+        PointKernel::PackColumns => text.push(format!("real *packed_0 = panel + lane*{};", panels.columns)),
+        PointKernel::PackRows => {
+            for_splits(text, 0, "real *state_0", &pass.start);
+            text.push(format!("real *packed_0 = panel + in_panel(lane, {});", panels.rows));
+        }
+        PointKernel::Finish => {
+            text.push(format!("real *state_0 = {state};"));
+            for_splits(text, 1, "const real *other_0", &pass.merge);
+        }
+    }
+    statements::print(text, &stage.body, 1, &nest);
+    text.push("}\n}");
+}
+
+/// An item of the work list has nine words: the band's first lane and its lanes, the offsets of its parameters and
+/// its state, the range of its intervals, its batch element, its first row, and the index of the panel's first column.
+fn pair_kernel(text: &mut Text, pass: &Pass, variant: Variant) {
+    let (body, panels, rows) = (&pass.pairs.body, pass.panels, variant.rows(pass));
+    let nest = ThreadNest { pass, stage: &pass.pairs, kernel: None };
+    text.push(format!(
+        "
+        extern \"C\" __global__ void __launch_bounds__({threads}) {name}(const long long *__restrict__ ports,
+        const long long *__restrict__ items, long long item_count, const long long *__restrict__ intervals,
+        const real *__restrict__ all_params, const real *__restrict__ all_rows, const real *__restrict__ all_columns,
+        real *__restrict__ all_state, real *__restrict__ all_scratch) {{
+        const int THREADS = {threads};",
+        name = variant.name(),
+        threads = variant.threads(),
+    ));
+    if let (columns, true) = tile(pass) {
+        text.push(format!("__shared__ __align__(16) real tile[{}];", columns * panels.columns));
+    }
+    text.push(
+        "for (long long number = blockIdx.x; number < item_count; number += gridDim.x) {
+        const long long *item = items + 9*number, batch = item[6];
+        const real *params = all_params + item[2];",
+    );
+    nest.declare_ports(text);
+    let uses = |space| statements::uses(body, |used| panel_name(used) == panel_name(space));
+    for row in 0..rows {
+        // A thread past the end of the band repeats the last row, and stores nothing.
+        text.push(format!(
+            "const bool live_{row} = threadIdx.x + {row}*THREADS < item[1];
+            const long long place_{row} = live_{row} ? threadIdx.x + {row}*THREADS : item[1] - 1, point_{row} = item[7] + place_{row};
+            const real *rows_{row} = all_rows + in_panel(item[0] + place_{row}, {});
+            real *state_{row} = all_state + item[3] + in_panel(item[0] + place_{row}, {});",
+            panels.rows, panels.state,
+        ));
+        if uses(Space::Scratch(0)) {
+            let lane = format!("((long long)blockIdx.x*{rows} + {row})*THREADS + threadIdx.x");
+            text.push(format!("real *scratch_{row} = all_scratch + in_panel({lane}, {});", body.scratch));
+        }
+    }
+    statements::print(text, body, rows, &nest);
+    text.push("}\n}");
+}

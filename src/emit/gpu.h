@@ -1,0 +1,70 @@
+#define INLINE __device__ __forceinline__
+#define OUTLINE __device__ __noinline__
+#define LOOP _Pragma("unroll 4")
+#define INFINITE __int_as_float(0x7f800000)
+#define NOT_A_NUMBER __int_as_float(0x7fffffff)
+#define LANES 32
+typedef int counter;
+typedef double wide;
+typedef bool mask;
+
+#if WORDS == 2
+typedef float real;
+// These approximations are within 2 ulp over the whole range, but for subnormal results of ex2.
+INLINE real fast_exp2f(real a) { real r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(a)); return r; }
+INLINE real loose_root(real a) { real r; asm("sqrt.approx.f32 %0, %1;" : "=f"(r) : "f"(a)); return r; }
+INLINE real loose_divide(real a, real b) { real r; asm("div.full.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
+#define exp2f fast_exp2f
+INLINE double join_at(const real *from, int next) { return __hiloint2double(__float_as_int(from[next]), __float_as_int(*from)); }
+INLINE void split_at(real *to, int next, double a) { *to = __int_as_float(__double2loint(a)); to[next] = __int_as_float(__double2hiint(a)); }
+#else
+typedef double real;
+INLINE real loose_root(real a) { return sqrt(a); }
+INLINE real loose_divide(real a, real b) { return a / b; }
+INLINE double join_at(const real *from, int) { return *from; }
+INLINE void split_at(real *to, int, double a) { *to = a; }
+#endif
+typedef real scalar;
+
+#define CALL(function, ...) function(__VA_ARGS__)
+#define IN_LANE(a) a
+#define EACH_SET_LANE(m, statement) if (m) { const int lane = 0; statement; }
+#define splat(a) ((real)(a))
+#define splat_d(a) ((wide)(a))
+#define narrow splat
+#define widen_d splat_d
+#define load(from) (*(from))
+#define store(to, a) (*(to) = (a))
+#define load_d join_at
+#define store_d split_at
+#define pick(m, a, b) ((m) ? (a) : (b))
+#define pick_d pick
+#define any_lane(m) (m)
+#define absolute fabs
+#define absolute_d fabs
+#define round_down floor
+#define round_down_d floor
+#define root sqrt
+#define mul_add fma
+#define lesser fmin
+#define greater fmax
+
+// A panel holds, for each group of 32 lanes, each slot's lanes side by side.
+INLINE long long in_panel(long long lane, long long slots) { return lane / LANES * LANES * slots + lane % LANES; }
+
+// The table of ports holds the rank and the extents of the batch. Then, for each port: its address, and its strides
+// across lanes, columns, components and each batch axis.
+template <class T> struct Port {
+  T *first;
+  long long lane, column, component;
+  INLINE Port(const long long *table, int number, long long batch) {
+    const long long rank = table[0], *record = table + 1 + rank + number * (4 + rank);
+    first = (T *)record[0], lane = record[1], column = record[2], component = record[3];
+#pragma unroll 1
+    for (long long axis = rank - 1; batch > 0; axis--) {
+      first += batch % table[1 + axis] * record[4 + axis];
+      batch /= table[1 + axis];
+    }
+  }
+  INLINE T &at(long long i, long long j, long long k) const { return first[i * lane + j * column + k * component]; }
+};

@@ -1,0 +1,7 @@
+//! Generates source. C and CUDA share one printer of bodies, and each wraps it in its own loop nest.
+//!
+//! Nothing here sees a name or any other text of the user's.
+
+pub mod c;
+pub mod cuda;
+mod statements;

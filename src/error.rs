@@ -1,0 +1,136 @@
+//! The one error type.
+
+use std::fmt;
+
+use keopsc_grammar::{Span, SyntaxError};
+use miette::{Diagnostic, LabeledSpan, SourceCode};
+
+/// The result of anything in this crate that can fail.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// How much of a long formula is shown on each side of a place, in bytes.
+const CONTEXT: usize = 120;
+
+/// What kind of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The formula, an array or a setting is wrong.
+    Input,
+    /// A driver, a device or a compiler is missing.
+    Unavailable,
+    /// The job was valid, and failed.
+    Failed,
+    /// The progress callback stopped the job.
+    Cancelled,
+}
+
+/// An error that names its cause. As a [`miette::Diagnostic`] it also points into the formula, and offers help.
+#[derive(Clone, Debug)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    help: Option<String>,
+    text: Option<String>,
+    labels: Vec<(Span, String)>,
+}
+
+impl Error {
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, message: message.into(), help: None, text: None, labels: Vec::new() }))
+    }
+
+    pub(crate) fn input(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Input, message)
+    }
+
+    pub(crate) fn syntax(error: SyntaxError, text: &str) -> Self {
+        Self::input(error.message).label(error.span, "here").with_help(error.help).in_text(text)
+    }
+
+    pub(crate) fn with_help(mut self, help: impl Into<Option<String>>) -> Self {
+        self.0.help = help.into();
+        self
+    }
+
+    pub(crate) fn advise(self, help: impl Into<String>) -> Self {
+        self.with_help(help.into())
+    }
+
+    pub(crate) fn label(mut self, span: Span, label: impl Into<String>) -> Self {
+        self.0.labels.push((span, label.into()));
+        self
+    }
+
+    /// Attaches the text that the labels point into. Of a long one, only the part near the last label is kept.
+    pub(crate) fn in_text(mut self, text: &str) -> Self {
+        let Some(&(last, _)) = self.0.labels.last() else { return self };
+        let (start, end) = match text.len() > 8 * CONTEXT {
+            true => (
+                text.floor_char_boundary(last.start.saturating_sub(CONTEXT)),
+                text.ceil_char_boundary(last.start + CONTEXT),
+            ),
+            false => (0, text.len()),
+        };
+        self.0.labels.retain(|(span, _)| span.end >= start && span.start <= end);
+        for (span, _) in &mut self.0.labels {
+            *span = Span { start: span.start.max(start) - start, end: span.end.min(end) - start };
+        }
+        self.0.text = Some(text[start..end].to_owned());
+        self
+    }
+}
+
+impl From<keopsc_runtime::Error> for Error {
+    fn from(error: keopsc_runtime::Error) -> Self {
+        let kind = match () {
+            _ if error.is_bad_setting() => ErrorKind::Input,
+            _ if error.is_missing() => ErrorKind::Unavailable,
+            _ => ErrorKind::Failed,
+        };
+        Self::new(kind, error.to_string()).with_help(error.help())
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl Diagnostic for Error {
+    fn help(&self) -> Option<Box<dyn fmt::Display + '_>> {
+        self.0.help.as_ref().map(|help| Box::new(help) as _)
+    }
+
+    fn source_code(&self) -> Option<&dyn SourceCode> {
+        self.0.text.as_ref().map(|text| text as _)
+    }
+
+    fn labels(&self) -> Option<Box<dyn Iterator<Item = LabeledSpan> + '_>> {
+        let labels = self.0.labels.iter().map(|(span, label)| LabeledSpan::at(span.start..span.end, label));
+        self.0.text.as_ref().map(|_| Box::new(labels) as _)
+    }
+}
+
+/// "did you mean ..?", if one of the candidates is close to the name.
+pub(crate) fn suggestion<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<String> {
+    let name = name.to_lowercase();
+    let near = candidates
+        .into_iter()
+        .filter(|candidate| candidate.len().abs_diff(name.len()) <= 3 && name.len() < 64);
+    let scored = near.map(|candidate| (strsim::osa_distance(&name, &candidate.to_lowercase()), candidate));
+    let (distance, best) = scored.min()?;
+    (distance <= name.len().div_ceil(3).min(name.len().saturating_sub(1)))
+        .then(|| format!("did you mean `{best}`?"))
+}

@@ -1,0 +1,313 @@
+//! Forward and reverse mode. Folds are nodes like any other, so a derivative can be differentiated again.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
+
+use super::flow::Flow;
+use super::slopes::scaled;
+use super::{Axis, Binary, Domain, Fold, Graph, Guards, NodeId, Op, Part, Reduce, Term, Unary, Varies};
+use crate::float::Ty;
+
+/// What a reverse sweep does where a value is used at many points or pairs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Through {
+    /// Nothing: the derivative is that of one pair's formula.
+    OnePair,
+    /// It sums the cotangents: the derivative is that of the whole reduction.
+    Folds,
+}
+
+/// The set of points or pairs at which a cotangent has a value.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Site {
+    varies: Varies,
+    support: Option<NodeId>,
+}
+
+type Cotangents<'g> = SmallVec<[(Site, Flow<'g>); 1]>;
+
+/// The part of a graph between some variables and some results. It can be swept many times.
+///
+/// A sweep that fills the graph stops early with a meaningless answer: check [`Graph::is_full`].
+pub struct Sweep<'g> {
+    graph: &'g Graph,
+    variables: Vec<Term<'g>>,
+    results: Vec<Term<'g>>,
+    order: Vec<NodeId>,
+    active: FxHashSet<NodeId>,
+}
+
+impl<'g> Sweep<'g> {
+    pub fn new(graph: &'g Graph, results: &[Term<'g>], variables: &[Term<'g>]) -> Self {
+        let mut active: FxHashSet<NodeId> = variables.iter().map(|variable| variable.id).collect();
+        let mut order = graph.needed(results.iter().map(|result| result.id), |_| true);
+        graph.arena.borrow_mut().effort += order.len();
+        order.retain(|&id| {
+            let node = graph.node(id);
+            let flat = node.ty == Ty::Mask
+                || matches!(
+                    node.op,
+                    Op::Unary(Unary::Floor | Unary::Frozen, _) | Op::Reduce(_, Part::Indices | Part::Shift)
+                );
+            !flat && node.op.operands().iter().any(|operand| active.contains(operand)) && active.insert(id)
+        });
+        Self { graph, variables: variables.to_vec(), results: results.to_vec(), order, active }
+    }
+
+    /// The derivative of each result, as each variable moves along its tangent.
+    pub fn forward(&self, tangents: &[Term<'g>]) -> Vec<Term<'g>> {
+        let mut flows: FxHashMap<NodeId, Flow<'g>> = FxHashMap::default();
+        for (variable, &tangent) in self.variables.iter().zip(tangents) {
+            let flow = Flow::new(tangent, is_sparse(tangent));
+            flows.entry(variable.id).and_modify(|other| *other = other.plus(flow)).or_insert(flow);
+        }
+        for &id in self.order.iter().take_while(|_| !self.graph.is_full()) {
+            self.graph.arena.borrow_mut().effort += 1;
+            let y = self.graph.term(id);
+            let flow = match y.node().op {
+                Op::Select(mask, a, b) => {
+                    let value = |id| flows.get(&id).map_or(self.graph.constant(0.0), Flow::value);
+                    let guarded = [a, b].iter().any(|id| flows.get(id).is_none_or(Flow::is_guarded));
+                    Some(Flow::new(self.graph.term(mask).select(value(a), value(b)), guarded))
+                }
+                Op::Reduce(reduce, _) => {
+                    let flow_of = |id: Option<NodeId>| flows.get(&id?).copied();
+                    push_fold(y, reduce, flow_of(Some(reduce.value)), flow_of(reduce.weight))
+                }
+                _ => edges(y)
+                    .filter_map(|(place, operand, twice)| {
+                        push(doubled(*flows.get(&operand.id)?, twice, y), y, place)
+                    })
+                    .reduce(Flow::plus),
+            };
+            flows.extend(flow.map(|flow| (id, flow)));
+        }
+        self.results
+            .iter()
+            .map(|&result| self.value_or_zero(flows.get(&result.id).copied(), result))
+            .collect()
+    }
+
+    /// The gradient of Σ cotangent·result by each variable. `extents` has the indices of each result's array.
+    pub fn reverse(&self, cotangents: &[Term<'g>], extents: &[Varies], through: Through) -> Vec<Term<'g>> {
+        let mut pending: FxHashMap<NodeId, Cotangents<'g>> = FxHashMap::default();
+        for ((result, &cotangent), &varies) in self.results.iter().zip(cotangents).zip(extents) {
+            let site = Site { varies, support: None };
+            add(pending.entry(result.id).or_default(), site, Flow::new(cotangent, is_sparse(cotangent)));
+        }
+        for &id in self.order.iter().rev().take_while(|_| !self.graph.is_full()) {
+            self.graph.arena.borrow_mut().effort += 1;
+            let y = self.graph.term(id);
+            for (site, flow) in self.settle(y, pending.remove(&id).unwrap_or_default(), through) {
+                let mut send =
+                    |operand: Term<'g>, site, flow| add(pending.entry(operand.id).or_default(), site, flow);
+                if let Op::Reduce(reduce, _) = y.node().op {
+                    pull_fold(flow, y, reduce, |id| self.active.contains(&id), send);
+                    continue;
+                }
+                for (place, operand, twice) in edges(y).filter(|edge| self.active.contains(&edge.1.id)) {
+                    if let Some(flow) = pull(doubled(flow, twice, y), y, place) {
+                        send(operand, site, flow);
+                    }
+                }
+            }
+        }
+        let gradient = |&variable: &Term<'g>| {
+            let flows =
+                self.settle(variable, pending.get(&variable.id).cloned().unwrap_or_default(), through);
+            self.value_or_zero(flows.into_iter().map(|(_, flow)| flow).reduce(Flow::plus), variable)
+        };
+        self.variables.iter().map(gradient).collect()
+    }
+
+    fn value_or_zero(&self, flow: Option<Flow<'g>>, like: Term<'g>) -> Term<'g> {
+        flow.filter(|_| !self.graph.is_full())
+            .map_or(self.graph.constant(0.0), |flow| flow.value())
+            .repeat(like.dim())
+    }
+
+    /// Sums cotangents down to the indices that their node has. The rest of the chain is then paid for each point.
+    fn settle(&self, node: Term<'g>, cotangents: Cotangents<'g>, through: Through) -> Cotangents<'g> {
+        let own = node.varies() | Varies::ONCE;
+        if through == Through::OnePair || own == Varies::PAIR {
+            return cotangents;
+        }
+        // A parameter's gradient rides on a pass that another variable needs anyway.
+        let wanted = |axis: Axis| self.variables.iter().any(|variable| variable.varies() == axis.into());
+        let kept = own.axis().unwrap_or(if wanted(Axis::J) && !wanted(Axis::I) { Axis::J } else { Axis::I });
+        let mut settled = Cotangents::new();
+        for (Site { mut varies, support }, mut flow) in cotangents {
+            if varies == Varies::PAIR {
+                flow = flow.reduced(Domain::Pairs { over: kept.other(), support });
+                varies = kept.into();
+            }
+            if let Some(axis) = varies.axis().filter(|_| own == Varies::ONCE) {
+                flow = flow.reduced(Domain::Points(axis));
+            }
+            add(&mut settled, Site { varies: own, support: None }, flow);
+        }
+        settled
+    }
+}
+
+/// Whether a seed has zeros by construction, as a basis vector does. They must not meet NaN from other components.
+fn is_sparse(seed: Term<'_>) -> bool {
+    seed.varies() == Varies::CONSTANT && seed.unrepeated().dim() > 1
+}
+
+fn add<'g>(cotangents: &mut Cotangents<'g>, site: Site, flow: Flow<'g>) {
+    match cotangents.iter_mut().find(|(other, _)| *other == site) {
+        Some((_, sum)) => *sum = sum.plus(flow),
+        None => cotangents.push((site, flow)),
+    }
+}
+
+/// Each operand with its place. The two operands of a square count as one, twice.
+fn edges(y: Term<'_>) -> impl Iterator<Item = (usize, Term<'_>, bool)> {
+    let op = y.node().op;
+    let twice = match op {
+        Op::Binary(Binary::Mul(Guards::NONE), a, b) => a == b,
+        Op::Contract(map, Guards::NONE, a, b) => {
+            a == b && y.graph.map(map) == y.graph.map(map).permuted([0, 2, 1])
+        }
+        _ => false,
+    };
+    let operands = op.operands().into_iter().enumerate().skip(usize::from(twice));
+    operands.map(move |(place, id)| (place, y.graph.term(id), twice))
+}
+
+fn doubled<'g>(flow: Flow<'g>, twice: bool, y: Term<'g>) -> Flow<'g> {
+    if twice { flow.times(y.graph.constant(2.0), false) } else { flow }
+}
+
+fn operand(y: Term<'_>, place: usize) -> Term<'_> {
+    y.graph.term(y.node().op.operands()[place])
+}
+
+fn first_smallest(x: Term<'_>) -> Term<'_> {
+    x.graph.iota(x.dim()).equals(x.place_of_smallest())
+}
+
+/// Takes the tangent of one operand to `y`.
+fn push<'g>(flow: Flow<'g>, y: Term<'g>, place: usize) -> Option<Flow<'g>> {
+    let x = operand(y, place);
+    match y.node().op {
+        Op::Linear(map, _) | Op::Contract(map, ..) => Some(through_map(flow, y, map, place, [0, place + 1])),
+        Op::Smallest(_) => {
+            Some(Flow::new(first_smallest(x).select(flow.value(), 0.0).sum(), flow.is_guarded()))
+        }
+        _ => scaled(flow, y, place),
+    }
+}
+
+/// Takes the cotangent of `y` to one operand.
+fn pull<'g>(flow: Flow<'g>, y: Term<'g>, place: usize) -> Option<Flow<'g>> {
+    let x = operand(y, place);
+    match y.node().op {
+        Op::Linear(map, _) | Op::Contract(map, ..) => Some(through_map(flow, y, map, place, [place + 1, 0])),
+        Op::Smallest(_) => Some(Flow::new(first_smallest(x).select(flow.value(), 0.0), true)),
+        _ => scaled(flow, y, place).map(|flow| fit(flow, y, x)),
+    }
+}
+
+/// Undoes the broadcast of `x` to the dimension of `y`.
+fn fit<'g>(flow: Flow<'g>, y: Term<'g>, x: Term<'g>) -> Flow<'g> {
+    if x.dim() < y.dim() { flow.summed(y.dim()) } else { flow }
+}
+
+/// Moves a flow between two roles of a map (0 is the result). The other operand of a contraction stays as it is.
+fn through_map<'g>(flow: Flow<'g>, y: Term<'g>, map: u32, place: usize, [to, from]: [usize; 2]) -> Flow<'g> {
+    let map = y.graph.map(map);
+    let x = operand(y, place);
+    let dim_of = |role| if role == 0 { y.dim() } else { x.dim() };
+    let other = match y.node().op {
+        Op::Contract(_, guards, ..) => Some((operand(y, 1 - place), guards.0[1 - place])),
+        _ => None,
+    };
+    let is_dot = other.is_none_or(|(other, _)| other.dim() == x.dim());
+    if y.dim() == 1 && is_dot && map.is(x.dim(), [0, 1, other.is_some().into()]) {
+        let flow = other.map_or(flow, |(other, guarded)| flow.times(other, guarded));
+        return if to == 0 { flow.summed(x.dim()) } else { flow };
+    }
+    let map = map.permuted([to, from, 2 - place]);
+    let leaves_zeros = map.reach(0) < dim_of(to);
+    let value = flow.value().repeat(dim_of(from));
+    match other {
+        None => Flow::new(value.linear(map, dim_of(to)), flow.is_guarded() || leaves_zeros),
+        Some((other, guarded)) => {
+            let product = value.contract(other, Guards([flow.is_guarded(), guarded]), map, dim_of(to));
+            Flow::new(product, flow.is_guarded() || guarded || leaves_zeros)
+        }
+    }
+}
+
+/// For a `Least` fold: its indices, and the mask of those that name the current pair.
+fn chosen<'g>(graph: &'g Graph, reduce: Reduce) -> (NodeId, Term<'g>) {
+    let indices = graph.reduce(reduce, Part::Indices);
+    (indices.id, indices.equals(graph.position(reduce.domain.over())))
+}
+
+/// For a `ShiftedExp` fold: exp(value - shift). What is made of the fold does not depend on the shift, so holding
+/// that fixed is right at every order.
+fn shifted_exp(graph: &Graph, reduce: Reduce) -> Term<'_> {
+    (graph.term(reduce.value) - graph.reduce(reduce, Part::Shift)).exp()
+}
+
+fn push_fold<'g>(
+    y: Term<'g>,
+    reduce: Reduce,
+    value: Option<Flow<'g>>,
+    weight: Option<Flow<'g>>,
+) -> Option<Flow<'g>> {
+    let graph = y.graph;
+    match reduce.fold {
+        Fold::Sum => Some(value?.reduced(reduce.domain)),
+        Fold::Least(k) => {
+            let (indices, mask) = chosen(graph, reduce);
+            let terms = mask.select(value?.value().repeat(y.dim() / k).tile(k), 0.0);
+            Some(
+                Flow::new(terms, true)
+                    .reduced(Domain::Pairs { over: reduce.domain.over(), support: Some(indices) }),
+            )
+        }
+        Fold::ShiftedExp => {
+            let value =
+                value.map(|flow| reduce.weight.map_or(flow, |weight| flow.times(graph.term(weight), false)));
+            let sum = value.into_iter().chain(weight).reduce(Flow::plus)?;
+            Some(sum.times(shifted_exp(graph, reduce), false).reduced(reduce.domain))
+        }
+    }
+}
+
+fn pull_fold<'g>(
+    flow: Flow<'g>,
+    y: Term<'g>,
+    reduce: Reduce,
+    is_active: impl Fn(NodeId) -> bool,
+    mut send: impl FnMut(Term<'g>, Site, Flow<'g>),
+) {
+    let graph = y.graph;
+    let value = graph.term(reduce.value);
+    let site = Site {
+        varies: reduce.domain.result() | reduce.domain.over().into(),
+        support: reduce.domain.support(),
+    };
+    match reduce.fold {
+        Fold::Sum => send(value, site, flow),
+        Fold::Least(_) => {
+            let (indices, mask) = chosen(graph, reduce);
+            let taken = mask.select(flow.value(), 0.0).sum_of_pieces(value.dim());
+            send(value, Site { support: Some(indices), ..site }, Flow::new(taken, true));
+        }
+        Fold::ShiftedExp => {
+            let flow = flow.times(shifted_exp(graph, reduce), false);
+            let weight = reduce.weight.map(|weight| graph.term(weight));
+            if is_active(value.id) {
+                send(value, site, fit(weight.map_or(flow, |weight| flow.times(weight, false)), y, value));
+            }
+            if let Some(weight) = weight.filter(|weight| is_active(weight.id)) {
+                send(weight, site, fit(flow, y, weight));
+            }
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! The graph's primitives.
+
+use std::ops::BitOr;
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::float::Ty;
+use crate::function::Function;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct NodeId(pub(super) u32);
+
+impl NodeId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A variable's place in the list that the graph was built from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct VarId(pub usize);
+
+/// One of the two indices of a pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Axis {
+    /// The index of the N points that `Vi` variables have.
+    I,
+    /// The index of the M points that `Vj` variables have.
+    J,
+}
+
+impl Axis {
+    pub(crate) fn other(self) -> Self {
+        if self == Self::I { Self::J } else { Self::I }
+    }
+}
+
+/// What a value varies with. It errs on the safe side: it may name an index that cancels out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Varies(u8);
+
+impl Varies {
+    pub const CONSTANT: Self = Self(0);
+    /// With the parameters alone.
+    pub const ONCE: Self = Self(1);
+    pub const I: Self = Self(3);
+    pub const J: Self = Self(5);
+    pub const PAIR: Self = Self(7);
+
+    pub fn with(self, axis: Axis) -> bool {
+        self | axis.into() == self
+    }
+
+    /// The index, if there is exactly one.
+    pub fn axis(self) -> Option<Axis> {
+        [Axis::I, Axis::J].into_iter().find(|&axis| self == axis.into())
+    }
+}
+
+impl From<Axis> for Varies {
+    fn from(axis: Axis) -> Self {
+        if axis == Axis::I { Self::I } else { Self::J }
+    }
+}
+
+impl BitOr for Varies {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Unary {
+    Neg,
+    Abs,
+    Floor,
+    Sqrt,
+    Call(Function),
+    /// Changes the type to the node's, or repeats a scalar to the node's dimension.
+    Same,
+    // `simplify` expands these, once their derivatives have been taken.
+    /// Zero at zero, as in KeOps: the gradient of a distance stays finite where two points coincide.
+    Rsqrt,
+    Power(i32),
+    Sigmoid,
+    Softplus,
+    /// (1 + r)·exp(-r) and (1 + r + r²/3)·exp(-r), as functions of r², in which their slopes are finite at 0.
+    Matern32,
+    Matern52,
+    /// The value, with no derivative.
+    Frozen,
+    /// Made by `simplify`.
+    LooseSqrt,
+}
+
+/// Which factors of a product make it 0 when they are 0, even if the other is infinite or NaN.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Guards(pub [bool; 2]);
+
+impl Guards {
+    pub const NONE: Self = Self([false; 2]);
+    pub const FIRST: Self = Self([true, false]);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul(Guards),
+    Div,
+    Atan2,
+    Pow,
+    /// Made by `simplify`.
+    LooseDiv,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Compare {
+    Less,
+    LessEq,
+    Equal,
+    NotEqual,
+}
+
+impl Compare {
+    pub fn eval(self, a: f64, b: f64) -> bool {
+        match self {
+            Self::Less => a < b,
+            Self::LessEq => a <= b,
+            Self::Equal => a == b,
+            Self::NotEqual => a != b,
+        }
+    }
+}
+
+/// The three folds from which every reduction is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Fold {
+    Sum,
+    /// The k smallest terms of each component, ascending, and their indices.
+    Least(usize),
+    /// Σ weight·exp(value - shift), and a shift that keeps that in range.
+    ShiftedExp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Part {
+    Values,
+    Indices,
+    Shift,
+}
+
+/// What a fold runs over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Domain {
+    /// The kept pairs of each point of the other axis. If there is a support, which is the `Indices` of a `Least`
+    /// fold, then terms are 0 at the pairs that it does not name, and those need no visit.
+    Pairs { over: Axis, support: Option<NodeId> },
+    /// All the points of one axis.
+    Points(Axis),
+}
+
+impl Domain {
+    pub fn over(self) -> Axis {
+        match self {
+            Self::Pairs { over, .. } | Self::Points(over) => over,
+        }
+    }
+
+    pub fn support(self) -> Option<NodeId> {
+        match self {
+            Self::Pairs { support, .. } => support,
+            Self::Points(_) => None,
+        }
+    }
+
+    pub fn result(self) -> Varies {
+        match self {
+            Self::Pairs { over, .. } => over.other().into(),
+            Self::Points(_) => Varies::ONCE,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Reduce {
+    pub fold: Fold,
+    pub domain: Domain,
+    pub value: NodeId,
+    pub weight: Option<NodeId>,
+}
+
+/// Element-wise operations take operands of the node's dimension, or of dimension 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    /// The bits of an `f64`.
+    Const(u64),
+    Iota,
+    Input(VarId),
+    Position(Axis),
+    Unary(Unary, NodeId),
+    Binary(Binary, NodeId, NodeId),
+    /// Made by `simplify`.
+    MulAdd(NodeId, NodeId, NodeId),
+    Compare(Compare, NodeId, NodeId),
+    Select(NodeId, NodeId, NodeId),
+    /// `out[..] += a[..]` over a [`Map`](super::Map): gathers, scatters and sums.
+    Linear(u32, NodeId),
+    /// `out[..] += a[..]·b[..]` over a map: every inner, outer and matrix product.
+    Contract(u32, Guards, NodeId, NodeId),
+    /// The smallest component. NaN if the first is NaN; any other NaN is skipped.
+    Smallest(NodeId),
+    Reduce(Reduce, Part),
+}
+
+impl Op {
+    pub fn operands(self) -> SmallVec<[NodeId; 3]> {
+        match self {
+            Self::Const(_) | Self::Iota | Self::Input(_) | Self::Position(_) => SmallVec::new(),
+            Self::Unary(_, a) | Self::Linear(_, a) | Self::Smallest(a) => smallvec![a],
+            Self::Binary(_, a, b) | Self::Compare(_, a, b) | Self::Contract(_, _, a, b) => smallvec![a, b],
+            Self::MulAdd(a, b, c) | Self::Select(a, b, c) => smallvec![a, b, c],
+            Self::Reduce(reduce, _) => {
+                [Some(reduce.value), reduce.weight, reduce.domain.support()].into_iter().flatten().collect()
+            }
+        }
+    }
+
+    pub fn with_operands(self, new: impl Fn(NodeId) -> NodeId) -> Self {
+        match self {
+            Self::Const(_) | Self::Iota | Self::Input(_) | Self::Position(_) => self,
+            Self::Unary(op, a) => Self::Unary(op, new(a)),
+            Self::Binary(op, a, b) => Self::Binary(op, new(a), new(b)),
+            Self::MulAdd(a, b, c) => Self::MulAdd(new(a), new(b), new(c)),
+            Self::Compare(op, a, b) => Self::Compare(op, new(a), new(b)),
+            Self::Select(mask, a, b) => Self::Select(new(mask), new(a), new(b)),
+            Self::Linear(map, a) => Self::Linear(map, new(a)),
+            Self::Contract(map, guards, a, b) => Self::Contract(map, guards, new(a), new(b)),
+            Self::Smallest(a) => Self::Smallest(new(a)),
+            Self::Reduce(Reduce { fold, domain, value, weight }, part) => {
+                let domain = match domain {
+                    Domain::Pairs { over, support } => Domain::Pairs { over, support: support.map(&new) },
+                    Domain::Points(_) => domain,
+                };
+                Self::Reduce(Reduce { fold, domain, value: new(value), weight: weight.map(&new) }, part)
+            }
+        }
+    }
+
+    pub fn is_elementwise(self) -> bool {
+        use Op::*;
+        matches!(self, Const(_) | Iota | Unary(..) | Binary(..) | MulAdd(..) | Compare(..) | Select(..))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Node {
+    pub op: Op,
+    pub dim: usize,
+    pub ty: Ty,
+    pub varies: Varies,
+}

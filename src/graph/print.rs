@@ -1,0 +1,68 @@
+//! A graph as text.
+
+use std::fmt::Write;
+
+use rustc_hash::FxHashMap;
+
+use super::{Binary, Domain, Fold, Graph, Guards, Map, NodeId, Op, Root, Unary, VarId, Varies};
+
+/// One line for each node: its operation, its dimension, and how often it is computed.
+pub fn listing(graph: &Graph, roots: &[Root], name_of: impl Fn(VarId) -> String) -> String {
+    let order = graph.needed(roots.iter().map(|root| root.node), |_| true);
+    let numbers: FxHashMap<NodeId, usize> =
+        order.iter().enumerate().map(|(number, &id)| (id, number)).collect();
+    let mut text = String::new();
+    for id in order {
+        let node = graph.node(id);
+        let mut line = format!("n{} = {}", numbers[&id], describe(graph, node.op, &name_of));
+        node.op.operands().iter().for_each(|operand| line += &format!(" n{}", numbers[operand]));
+        let when = match node.varies {
+            Varies::CONSTANT => "constant",
+            Varies::ONCE => "once",
+            Varies::I => "for each i",
+            Varies::J => "for each j",
+            _ => "for each pair",
+        };
+        let _ = writeln!(text, "  {line:<44} dim {:<5} {when}", node.dim);
+    }
+    let outputs: Vec<String> = roots.iter().map(|root| format!("n{}", numbers[&root.node])).collect();
+    text + &format!("  return {}\n", outputs.join(", "))
+}
+
+fn describe(graph: &Graph, op: Op, name_of: impl Fn(VarId) -> String) -> String {
+    let lower = |value: &dyn std::fmt::Debug| format!("{value:?}").to_lowercase();
+    let guarded = |guards| if guards == Guards::NONE { "" } else { "guarded " };
+    match op {
+        Op::Const(bits) => format!("{:?}", f64::from_bits(bits)),
+        Op::Iota => "iota".into(),
+        Op::Input(var) => name_of(var),
+        Op::Position(axis) => format!("{axis:?}()"),
+        Op::Unary(Unary::Call(function), _) => function.name().into(),
+        Op::Unary(op, _) => lower(&op),
+        Op::Binary(Binary::Mul(guards), ..) => format!("{}mul", guarded(guards)),
+        Op::Binary(op, ..) => lower(&op),
+        Op::MulAdd(..) => "muladd".into(),
+        Op::Compare(op, ..) => lower(&op),
+        Op::Select(..) => "select".into(),
+        Op::Linear(map, _) => format!("linear {}", nest(&graph.map(map), 2)),
+        Op::Contract(map, guards, ..) => format!("{}contract {}", guarded(guards), nest(&graph.map(map), 3)),
+        Op::Smallest(_) => "smallest".into(),
+        Op::Reduce(reduce, part) => {
+            let fold = match reduce.fold {
+                Fold::Sum => "sum".into(),
+                Fold::Least(k) => format!("{} of the least {k}", lower(&part)),
+                Fold::ShiftedExp => format!("{} of shifted exp", lower(&part)),
+            };
+            let points = if matches!(reduce.domain, Domain::Points(_)) { "all " } else { "" };
+            format!("{fold} over {points}{}", lower(&reduce.domain.over()))
+        }
+    }
+}
+
+/// Each axis as `extent:strides`, then the offsets if there are any.
+fn nest(map: &Map, roles: usize) -> String {
+    let axes: Vec<String> =
+        map.axes.iter().map(|axis| format!("{}:{:?}", axis.extent, &axis.strides[..roles])).collect();
+    let offsets = if map.offsets == [0; 3] { String::new() } else { format!("+{:?}", &map.offsets[..roles]) };
+    format!("({}){offsets}", axes.join(";").replace(' ', ""))
+}

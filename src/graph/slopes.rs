@@ -1,0 +1,80 @@
+//! The partial derivatives of the element-wise operations. Both modes of differentiation use this one table.
+
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2};
+
+use super::flow::Flow;
+use super::{Binary, Op, Term, Unary};
+use crate::function::Function;
+
+/// Multiplies a flow by the slope of `y` in its operand number `operand`. `None` means that `y` is flat in it.
+pub fn scaled<'g>(flow: Flow<'g>, y: Term<'g>, operand: usize) -> Option<Flow<'g>> {
+    let graph = y.graph;
+    let times =
+        |factors: &[Term<'g>]| Some(factors.iter().fold(flow, |flow, &factor| flow.times(factor, false)));
+    let number = |value: f64| graph.constant(value);
+    match y.node().op {
+        Op::Unary(op, x) => {
+            let x = graph.term(x);
+            match op {
+                Unary::Same => Some(flow),
+                Unary::Floor | Unary::Frozen => None,
+                Unary::Neg => times(&[number(-1.0)]),
+                Unary::Abs => times(&[x.sign()]),
+                Unary::Sqrt | Unary::LooseSqrt => times(&[number(0.5), x.rsqrt()]),
+                Unary::Rsqrt => times(&[number(-0.5), y.square() * y]),
+                Unary::Power(n) => times(&[number(n.into()), x.power(n - 1)]),
+                Unary::Sigmoid => times(&[y, (-x).unary(Unary::Sigmoid)]),
+                Unary::Softplus => times(&[x.unary(Unary::Sigmoid)]),
+                Unary::Matern32 => times(&[number(-0.5), (-x.sqrt()).exp()]),
+                Unary::Matern52 => times(&[number(-1.0 / 6.0), x.unary(Unary::Matern32)]),
+                Unary::Call(function) => times(&[function_slope(function, x, y)]),
+            }
+        }
+        Op::Binary(op, a, b) => {
+            let (a, b) = (graph.term(a), graph.term(b));
+            match (op, operand) {
+                (Binary::Add, _) | (Binary::Sub, 0) => Some(flow),
+                (Binary::Sub, _) => times(&[number(-1.0)]),
+                (Binary::Mul(guards), 0) => Some(flow.times(b, guards.0[1])),
+                (Binary::Mul(guards), _) => Some(flow.times(a, guards.0[0])),
+                (Binary::Div | Binary::LooseDiv, 0) => times(&[1.0 / b]),
+                (Binary::Div | Binary::LooseDiv, _) => times(&[-1.0 / b, y]),
+                (Binary::Atan2, 0) => times(&[b / (a.square() + b.square())]),
+                (Binary::Atan2, _) => times(&[-a / (a.square() + b.square())]),
+                (Binary::Pow, 0) => times(&[b.guarding(a.binary(Binary::Pow, b - 1.0))]),
+                (Binary::Pow, _) => times(&[y.guarding(a.log())]),
+            }
+        }
+        Op::Select(mask, ..) => {
+            let (mask, value) = (graph.term(mask), flow.value());
+            let taken = if operand == 1 { mask.select(value, 0.0) } else { mask.select(0.0, value) };
+            (operand > 0).then(|| Flow::new(taken, true))
+        }
+        Op::Const(_) | Op::Iota | Op::Compare(..) => None,
+        op => unreachable!("{op:?} is not element-wise, or is made after derivatives"),
+    }
+}
+
+fn function_slope<'g>(function: Function, x: Term<'g>, y: Term<'g>) -> Term<'g> {
+    let sigmoid = |x: Term<'g>| x.unary(Unary::Sigmoid);
+    match function {
+        Function::Exp => y,
+        Function::Exp2 => y * LN_2,
+        Function::Expm1 => x.exp(),
+        Function::Log => 1.0 / x,
+        Function::Log1p => 1.0 / (1.0 + x),
+        Function::Sin => x.call(Function::Cos),
+        Function::Cos => -x.call(Function::Sin),
+        Function::Tan => 1.0 + y.square(),
+        Function::Asin => ((1.0 - x) * (1.0 + x)).rsqrt(),
+        Function::Acos => -((1.0 - x) * (1.0 + x)).rsqrt(),
+        Function::Atan => 1.0 / (1.0 + x.square()),
+        Function::Sinh => x.call(Function::Cosh),
+        Function::Cosh => x.call(Function::Sinh),
+        // 1 - y² would cancel to nothing in the tails.
+        Function::Tanh => 4.0 * sigmoid(2.0 * x) * sigmoid(-2.0 * x),
+        Function::Erf => FRAC_2_SQRT_PI * (-x.square()).exp(),
+        Function::Rsqrt => -0.5 * y.square() * y,
+        Function::Atan2 | Function::Pow => unreachable!("{function:?} takes two arguments"),
+    }
+}

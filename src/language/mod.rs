@@ -1,0 +1,16 @@
+//! The formula language: gives a syntax tree its meaning as a graph, and checks dimensions on the way.
+
+mod calculus;
+mod call;
+mod complex;
+mod elaborate;
+mod operators;
+mod recipe;
+mod reductions;
+mod sequences;
+mod tensors;
+mod variables;
+
+pub use recipe::{Clause, Derivation, Formula, Meaning, Recipe};
+pub use reductions::Reduce;
+pub use variables::{Declarations, Shape, Variable, describe_role};

@@ -1,0 +1,301 @@
+//! Each fold as four small programs over a lane's state: start, step, merge and finish.
+
+use std::f64::consts::LOG2_E;
+
+use super::Options;
+use super::forms::Forms;
+use super::passes::FoldUse;
+use super::sums::{Cells, Sums};
+use super::values::{Value, Values, call, sweep};
+use crate::body::{Builder, Index, Instr, Place, Reg, Scope, Space};
+use crate::float::Ty;
+use crate::function::Function;
+use crate::graph::{Fold, Graph, NodeId, Part, Reduce};
+
+/// How far a term may rise above the shift before the sums are rescaled. Rescaling at every new maximum would add a
+/// rounding for each term of a rising sequence.
+const SHIFT_MARGIN: f64 = 4.0;
+/// The index of a value that is still the empty one.
+const NO_INDEX: f64 = -1.0;
+
+fn position(graph: &Graph, fold: &FoldUse) -> Option<NodeId> {
+    let tracks = fold.indices || matches!(fold.reduce.fold, Fold::Least(k) if k > 1);
+    tracks.then(|| graph.position(fold.reduce.domain.over()).id)
+}
+
+/// The nodes that the pair body must compute for a fold.
+pub fn operands(graph: &Graph, fold: &FoldUse) -> impl Iterator<Item = NodeId> {
+    [Some(fold.reduce.value), fold.reduce.weight, position(graph, fold)].into_iter().flatten()
+}
+
+#[derive(Clone)]
+enum Kind {
+    Sum(Sums),
+    ShiftedExp {
+        shift: Cells,
+        sums: Sums,
+    },
+    /// For each component, a max-heap of `len` entries. `worst` and `index` are the roots.
+    Least {
+        len: usize,
+        worst: Cells,
+        index: Option<Cells>,
+    },
+}
+
+#[derive(Clone)]
+pub struct FoldState {
+    reduce: Reduce,
+    position: Option<NodeId>,
+    /// Of the folded value.
+    dim: usize,
+    unrolled: bool,
+    kind: Kind,
+}
+
+fn exp(b: &Builder, x: Reg) -> Reg {
+    call(b, Function::Exp2, &[b.mul(x, b.real(LOG2_E))])
+}
+
+impl FoldState {
+    /// Takes its slots at the end of the state.
+    pub fn new(graph: &Graph, fold: &FoldUse, forms: &Forms, options: Options, state: &mut usize) -> Self {
+        let (reduce, dtype, position) = (fold.reduce, options.dtype, position(graph, fold));
+        let nodes = || [reduce.value].into_iter().chain(reduce.weight).map(|id| (id, graph.node(id).dim));
+        let dim = graph.node(reduce.value).dim;
+        let mut sums = || {
+            let dim = nodes().map(|(_, dim)| dim).max().unwrap_or(1);
+            Sums::new(dim, forms.unrolled(dim, nodes()), options.scheme, dtype, state)
+        };
+        let kind = match reduce.fold {
+            Fold::Sum => Kind::Sum(sums()),
+            Fold::ShiftedExp => {
+                Kind::ShiftedExp { sums: sums(), shift: Cells::new(dim, Ty::Real, dtype, state) }
+            }
+            Fold::Least(len) => {
+                let stride = len * (1 + position.map_or(0, |_| Ty::Double.slots(dtype)));
+                let index = position.map(|_| Cells::strided(*state + 1, stride, dim, Ty::Double));
+                let worst = Cells::strided(*state, stride, dim, Ty::Real);
+                *state += dim * stride;
+                Kind::Least { len, worst, index }
+            }
+        };
+        Self { reduce, position, dim, unrolled: forms.unrolled(dim, nodes()), kind }
+    }
+
+    /// Where entry `entry` of a component's heap has its value and its index.
+    fn entry(b: &Builder, space: Space, root: &Index, entry: &Index) -> [Place; 2] {
+        let first = root.clone() + entry * (1 + Ty::Double.slots(b.dtype())) as isize;
+        [Place::new(space, first.clone()), Place::new(space, first + 1)]
+    }
+
+    pub fn start(&self, b: &Builder) {
+        match &self.kind {
+            Kind::Sum(sums) => sums.start(b),
+            Kind::ShiftedExp { shift, sums } => {
+                // A finite shift makes terms of minus infinity add 0, not NaN.
+                shift.fill(b, -b.dtype().max_finite());
+                sums.start(b);
+            }
+            Kind::Least { worst, index: None, .. } => worst.fill(b, f64::INFINITY),
+            Kind::Least { len, worst, .. } => sweep(b, self.dim, self.dim == 1, |component| {
+                sweep(b, *len, *len == 1, |entry| {
+                    let [value, index] = Self::entry(b, Space::State, &worst.slot(component), entry);
+                    b.store(value, b.real(f64::INFINITY));
+                    b.store(index, b.constant(NO_INDEX, Ty::Double));
+                });
+            }),
+        }
+    }
+
+    /// Brings into registers what each step needs.
+    pub fn hold(&self, b: &Builder) -> Self {
+        let kind = match &self.kind {
+            Kind::Sum(sums) => Kind::Sum(sums.hold(b)),
+            Kind::ShiftedExp { shift, sums } => {
+                Kind::ShiftedExp { shift: shift.hold(b, self.unrolled), sums: sums.hold(b) }
+            }
+            Kind::Least { len, worst, index } => {
+                Kind::Least { len: *len, worst: worst.hold(b, self.unrolled), index: index.clone() }
+            }
+        };
+        Self { kind, ..*self }
+    }
+
+    pub fn end_tile(&self, b: &Builder) {
+        if let Kind::Sum(sums) | Kind::ShiftedExp { sums, .. } = &self.kind {
+            sums.end_tile(b);
+        }
+    }
+
+    pub fn release(&self, b: &Builder) {
+        match &self.kind {
+            Kind::Sum(sums) => sums.release(b),
+            Kind::ShiftedExp { shift, sums } => {
+                shift.release(b);
+                sums.release(b);
+            }
+            Kind::Least { worst, .. } => worst.release(b),
+        }
+    }
+
+    /// Visits the sums that share the shift of one component.
+    fn sums_of(
+        &self,
+        b: &Builder,
+        sums: &Sums,
+        unrolled: bool,
+        component: &Index,
+        mut visit: impl FnMut(&Index),
+    ) {
+        if self.dim == sums.dim { visit(component) } else { sweep(b, sums.dim, unrolled, visit) }
+    }
+
+    pub fn step(&self, values: &Values<'_>) {
+        let b = values.builder;
+        sweep(b, self.dim, self.unrolled, |component| {
+            let terms: Vec<Reg> = (0..values.columns)
+                .map(|column| values.element(self.reduce.value, column, component))
+                .collect();
+            match &self.kind {
+                Kind::Sum(sums) => sums.add(b, component, terms),
+                Kind::ShiftedExp { shift, sums } => self.step_exp(values, shift, sums, component, &terms),
+                Kind::Least { len, worst, index } => {
+                    self.step_least(values, *len, (worst, index.as_ref()), component, &terms)
+                }
+            }
+        });
+    }
+
+    fn step_exp(&self, values: &Values<'_>, shift: &Cells, sums: &Sums, component: &Index, terms: &[Reg]) {
+        let b = values.builder;
+        let old = shift.get(b, component);
+        let top = terms.iter().fold(old, |top, &term| b.max(term, top));
+        let rises = b.less(b.real(SHIFT_MARGIN), b.sub(top, old));
+        b.scope(Scope::Any(rises), || {
+            let new = b.select(rises, b.min(top, b.real(b.dtype().max_finite())), old);
+            let factor = exp(b, b.sub(old, new));
+            self.sums_of(b, sums, sums.unrolled, component, |index| sums.rescale(b, index, factor));
+            shift.set(b, component, new);
+        });
+        let current = shift.get(b, component);
+        let powers: Vec<Reg> = terms.iter().map(|&term| exp(b, b.sub(term, current))).collect();
+        self.sums_of(b, sums, sums.unrolled, component, |index| {
+            let weighted = |(column, &power)| {
+                self.reduce.weight.map_or(power, |weight| b.mul(power, values.element(weight, column, index)))
+            };
+            sums.add(b, index, powers.iter().enumerate().map(weighted));
+        });
+    }
+
+    /// Columns come in the order of their indices, so a tie never replaces an entry.
+    fn step_least(
+        &self,
+        values: &Values<'_>,
+        len: usize,
+        (worst, index): (&Cells, Option<&Cells>),
+        component: &Index,
+        terms: &[Reg],
+    ) {
+        let b = values.builder;
+        let bound = worst.get(b, component);
+        let least = terms.iter().fold(bound, |least, &term| b.min(term, least));
+        let Some((index, position)) = index.zip(self.position) else { return worst.set(b, component, least) };
+        b.scope(Scope::Any(b.less(least, bound)), || {
+            for (column, &term) in terms.iter().enumerate() {
+                let enters = b.less(term, worst.get(b, component));
+                self.offer(
+                    b,
+                    len,
+                    (worst, index),
+                    component,
+                    enters,
+                    [term, values.element(position, column, component)],
+                );
+            }
+        });
+    }
+
+    /// Puts an entry in the place of the worst, where the mask is set.
+    fn offer(
+        &self,
+        b: &Builder,
+        len: usize,
+        roots: (&Cells, &Cells),
+        component: &Index,
+        mask: Reg,
+        [value, index]: [Reg; 2],
+    ) {
+        if len == 1 {
+            roots.1.set(b, component, b.select(mask, index, roots.1.get(b, component)));
+            roots.0.set(b, component, b.select(mask, value, roots.0.get(b, component)));
+        } else {
+            b.push(Instr::Offer { heap: roots.0.slot(component), len, mask, value, index });
+            roots.0.reload(b, component);
+        }
+    }
+
+    pub fn merge(&self, b: &Builder) {
+        sweep(b, self.dim, self.dim == 1, |component| match &self.kind {
+            Kind::Sum(sums) => sums.merge(b, component, b.real(1.0)),
+            Kind::ShiftedExp { shift, sums } => {
+                let (own, other) = (shift.get(b, component), shift.load(b, Space::Other, component));
+                let new = b.max(own, other);
+                let factors = [own, other].map(|old| exp(b, b.sub(old, new)));
+                self.sums_of(b, sums, false, component, |index| {
+                    sums.rescale(b, index, factors[0]);
+                    sums.merge(b, index, factors[1]);
+                });
+                shift.set(b, component, new);
+            }
+            Kind::Least { worst, index: None, .. } => {
+                worst.set(
+                    b,
+                    component,
+                    b.min(worst.load(b, Space::Other, component), worst.get(b, component)),
+                );
+            }
+            Kind::Least { len, worst, index: Some(index) } => sweep(b, *len, *len == 1, |entry| {
+                let [value, position] = Self::entry(b, Space::Other, &worst.slot(component), entry);
+                let (value, position) = (b.load(value, Ty::Real), b.load(position, Ty::Double));
+                let bound = worst.get(b, component);
+                let is_earlier = b.less(b.narrow(b.sub(position, index.get(b, component))), b.real(0.0));
+                let enters = b.or(b.less(value, bound), b.and(b.equal(value, bound), is_earlier));
+                self.offer(b, *len, (worst, index), component, enters, [value, position]);
+            }),
+        });
+    }
+
+    /// The fold's results, as the nodes of the graph that stand for them.
+    pub fn finish(&self, b: &Builder, graph: &Graph) -> Vec<(NodeId, Value)> {
+        let part = |part| graph.reduce(self.reduce, part).id;
+        match &self.kind {
+            Kind::Sum(sums) => vec![(part(Part::Values), sums.totals(b))],
+            Kind::ShiftedExp { shift, sums } => {
+                vec![(part(Part::Values), sums.totals(b)), (part(Part::Shift), shift.as_value())]
+            }
+            Kind::Least { len: 1, worst, index } => [(Part::Values, worst)]
+                .into_iter()
+                .chain(index.iter().map(|index| (Part::Indices, index)))
+                .map(|(which, cells)| (part(which), cells.as_value()))
+                .collect(),
+            Kind::Least { len, worst, .. } => {
+                let sorted = [Ty::Real, Ty::Double].map(|ty| Value::scratch(b, len * self.dim, ty));
+                sweep(b, self.dim, self.dim == 1, |component| {
+                    b.repeat(*len, |taken| {
+                        let heap = worst.slot(component);
+                        let rank = &taken * -(self.dim as isize) + (len - 1) * self.dim + component.clone();
+                        let [value, index] = Self::entry(b, Space::State, &heap, &0.into());
+                        b.store(sorted[0].place(&rank), b.load(value, Ty::Real));
+                        b.store(sorted[1].place(&rank), b.load(index, Ty::Double));
+                        // An entry below all others pushes the root out, and brings up the next.
+                        let (value, index) =
+                            (b.real(f64::NEG_INFINITY), b.constant(2.0 * NO_INDEX, Ty::Double));
+                        b.push(Instr::Offer { heap, len: *len, mask: b.equal(value, value), value, index });
+                    });
+                });
+                [part(Part::Values), part(Part::Indices)].into_iter().zip(sorted).collect()
+            }
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! Lowers a graph to passes over the pairs, each a handful of scalar bodies.
+//!
+//! `passes` sorts the folds into passes. `hoist` decides which body computes each node. `values` and `nests` write
+//! vectors as registers or loops, and `folds` writes the reductions.
+
+mod folds;
+mod forms;
+mod hoist;
+mod nests;
+mod passes;
+mod print;
+mod sums;
+mod values;
+
+pub use sums::SumScheme;
+
+use folds::FoldState;
+use forms::Forms;
+use hoist::{Class, Hoisting};
+use passes::Outline;
+use values::Values;
+
+use crate::body::{Body, Builder, Panels, Place, Port, Scope, Space};
+use crate::float::Dtype;
+use crate::graph::{Axis, Graph, NodeId, Op, Root, VarId, Varies};
+use crate::schedule::{Costs, Machine, Schedule};
+
+/// The array behind a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Array {
+    Variable(VarId),
+    Output(usize),
+    /// A fold's result that a later pass reads.
+    Temporary(usize),
+    /// Not in memory: each point's own index.
+    Position,
+}
+
+/// A body, with the arrays behind its ports.
+#[derive(Clone, Debug)]
+pub struct Stage {
+    pub body: Body,
+    pub sources: Vec<Array>,
+    pub sinks: Vec<Array>,
+}
+
+/// One sweep over rows and columns: pack, visit the pairs, merge the splits, finish.
+#[derive(Clone, Debug)]
+pub struct Pass {
+    /// The index that runs across lanes. With none, there is one row.
+    pub rows: Option<Axis>,
+    /// The index that is folded. With none, the pass only finishes its rows.
+    pub columns: Option<Axis>,
+    /// The temporary whose indices name the only pairs that matter.
+    pub support: Option<usize>,
+    pub panels: Panels,
+    pub once: Stage,
+    pub pack_rows: Stage,
+    pub pack_columns: Stage,
+    /// Writes the empty state.
+    pub start: Body,
+    pub pairs: Stage,
+    pub merge: Body,
+    pub finish: Stage,
+    pub schedule: Schedule,
+    /// Operations for each pair.
+    pub cost: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Temporary {
+    pub varies: Varies,
+    pub port: Port,
+}
+
+#[derive(Clone, Debug)]
+pub struct Program {
+    pub dtype: Dtype,
+    pub passes: Vec<Pass>,
+    pub temporaries: Vec<Temporary>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub dtype: Dtype,
+    pub machine: Machine,
+    pub scheme: SumScheme,
+}
+
+pub fn lower(graph: &Graph, roots: &[Root], options: Options) -> Program {
+    // Later passes go first: they say which results the earlier ones must keep.
+    let mut kept = Vec::new();
+    let outlines = passes::outline(graph, roots);
+    let mut passes: Vec<Pass> =
+        outlines.iter().rev().map(|outline| lower_pass(graph, outline, options, &mut kept)).collect();
+    passes.reverse();
+    let temporary = |&id| Temporary { varies: graph.node(id).varies, port: port_of(graph, id) };
+    Program { dtype: options.dtype, passes, temporaries: kept.iter().map(temporary).collect() }
+}
+
+fn port_of(graph: &Graph, id: NodeId) -> Port {
+    Port { dim: graph.node(id).dim, ty: graph.node(id).ty }
+}
+
+fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec<NodeId>) -> Pass {
+    let mut hoisting = Hoisting::new(graph, outline, options.dtype, kept);
+    let builder = || Builder::new(options.dtype, options.machine.dialect());
+    let support = outline.support.map(|indices| hoisting.temporary(indices));
+
+    let mut roots: Vec<NodeId> = outline.folds.iter().flat_map(|fold| folds::operands(graph, fold)).collect();
+    roots.extend(outline.emitted.iter().map(|&(_, id)| id));
+    let forms = Forms::new(&hoisting, Class::Pair, &roots);
+    let mut state = 0;
+    let folds: Vec<FoldState> =
+        outline.folds.iter().map(|fold| FoldState::new(graph, fold, &forms, options, &mut state)).collect();
+
+    let mut pairs = pair_stage(builder(), &mut hoisting, &forms, &folds, &outline.emitted, 1);
+    let costs = Costs::of(&pairs.body);
+    let schedule = Schedule::choose(options.machine, costs);
+    if schedule.columns > 1 {
+        pairs = pair_stage(builder(), &mut hoisting, &forms, &folds, &outline.emitted, schedule.columns);
+    }
+    let finish = finish_stage(builder(), &mut hoisting, &folds, outline);
+    let [pack_rows, pack_columns, once] = [Class::Row, Class::Column, Class::Once]
+        .map(|class| pack_stage(builder(), &mut hoisting, class, options.machine));
+    let on_state = |write: fn(&FoldState, &Builder)| {
+        let builder = builder();
+        folds.iter().for_each(|fold| write(fold, &builder));
+        builder.finish(Vec::new(), Vec::new())
+    };
+    let slots = |class| hoisting.slots(class);
+    Pass {
+        rows: outline.rows,
+        columns: outline.columns,
+        support,
+        panels: Panels {
+            params: slots(Class::Once),
+            rows: slots(Class::Row),
+            columns: slots(Class::Column),
+            state,
+        },
+        once,
+        pack_rows,
+        pack_columns,
+        start: on_state(FoldState::start),
+        pairs,
+        merge: on_state(FoldState::merge),
+        finish,
+        schedule,
+        cost: costs.executed.max(1),
+    }
+}
+
+/// Ends a stage. Each sink is an array, and the node that was written to it.
+fn close(builder: Builder, hoisting: &mut Hoisting<'_>, sinks: &[(Array, NodeId)]) -> Stage {
+    let ports =
+        |arrays: &[(Array, NodeId)]| arrays.iter().map(|&(_, id)| port_of(hoisting.graph, id)).collect();
+    let body = builder.finish(ports(&hoisting.sources), ports(sinks));
+    let sources = hoisting.sources.drain(..).map(|(array, _)| array).collect();
+    Stage { body, sources, sinks: sinks.iter().map(|&(array, _)| array).collect() }
+}
+
+fn pair_stage(
+    builder: Builder,
+    hoisting: &mut Hoisting<'_>,
+    forms: &Forms,
+    folds: &[FoldState],
+    emitted: &[(Array, NodeId)],
+    group: usize,
+) -> Stage {
+    let held: Vec<FoldState> = folds.iter().map(|fold| fold.hold(&builder)).collect();
+    builder.scope(Scope::Tiles, || {
+        for &columns in &[group, 1][usize::from(group == 1)..] {
+            builder.scope(Scope::Columns(columns), || {
+                let values = Values::compute(&builder, hoisting, forms, columns, &[]);
+                held.iter().for_each(|fold| fold.step(&values));
+                values.write_ports(emitted);
+            });
+        }
+        held.iter().for_each(|fold| fold.end_tile(&builder));
+    });
+    held.iter().for_each(|fold| fold.release(&builder));
+    close(builder, hoisting, emitted)
+}
+
+fn finish_stage(
+    builder: Builder,
+    hoisting: &mut Hoisting<'_>,
+    folds: &[FoldState],
+    outline: &Outline,
+) -> Stage {
+    let is_own =
+        |id: NodeId| matches!(hoisting.graph.node(id).op, Op::Reduce(reduce, _) if outline.has(reduce));
+    let kept = hoisting.kept().iter().enumerate().filter(|&(_, &id)| is_own(id));
+    let mut sinks: Vec<(Array, NodeId)> = kept.map(|(number, &id)| (Array::Temporary(number), id)).collect();
+    sinks.extend(&outline.finished);
+    let roots: Vec<NodeId> = sinks.iter().map(|&(_, id)| id).collect();
+    let forms = Forms::new(hoisting, Class::Row, &roots);
+    let results: Vec<_> = folds.iter().flat_map(|fold| fold.finish(&builder, hoisting.graph)).collect();
+    Values::compute(&builder, hoisting, &forms, 1, &results).write_ports(&sinks);
+    close(builder, hoisting, &sinks)
+}
+
+fn pack_stage(builder: Builder, hoisting: &mut Hoisting<'_>, class: Class, machine: Machine) -> Stage {
+    let packed = hoisting.packed(class).to_vec();
+    let roots: Vec<NodeId> = packed.iter().map(|&(id, _)| id).collect();
+    let forms = Forms::new(hoisting, class, &roots);
+    let values = Values::compute(&builder, hoisting, &forms, 1, &[]);
+    for (id, offset) in packed {
+        values.write(
+            id,
+            Place::new(Space::Packed, offset),
+            hoisting.graph.node(id).ty.slots(builder.dtype()),
+        );
+    }
+    if class == Class::Column && machine == Machine::Gpu {
+        // Records that are a power of two, or whole multiples of 16 bytes, are read by vector loads.
+        let used = hoisting.slots(class);
+        let padded = if used <= 2 { used } else { used.next_multiple_of(16 / builder.dtype().bytes()) };
+        (used..padded).for_each(|slot| builder.store(Place::new(Space::Packed, slot), builder.real(0.0)));
+        hoisting.pad(class, padded);
+    }
+    close(builder, hoisting, &[])
+}

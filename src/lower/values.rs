@@ -1,0 +1,231 @@
+//! Writes the nodes of one body, for a group of columns at once.
+//!
+//! The columns share each loop. With the rows that an engine adds, a loop over components thereby becomes the
+//! register tile of a matrix product.
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::Array;
+use super::forms::{Form, Forms};
+use super::hoist::{Hoisting, Origin};
+use crate::body::{self, Builder, Dialect, Index, Place, Reg, Space};
+use crate::float::{Dtype, Ty};
+use crate::function::Function;
+use crate::graph::{Binary, Compare, Graph, Guards, NodeId, Op, Unary};
+
+/// A vector, at one column.
+#[derive(Clone, Debug)]
+pub enum Value {
+    Registers(Vec<Reg>),
+    Memory { first: Place, stride: isize },
+    Fused,
+}
+
+impl Value {
+    /// Reserves scratch memory for a vector.
+    pub fn scratch(builder: &Builder, dim: usize, ty: Ty) -> Self {
+        let stride = ty.slots(builder.dtype());
+        Self::Memory { first: Place::new(builder.scratch(dim * stride), 0), stride: stride as isize }
+    }
+
+    /// The address of a component of a vector in memory.
+    pub fn place(&self, index: &Index) -> Place {
+        let Self::Memory { first, stride } = self else { unreachable!("the vector is not in memory") };
+        Place { index: first.index.clone() + index * *stride, ..*first }
+    }
+}
+
+/// Runs `write` for each index below `dim`: unrolled, or once inside a loop.
+pub fn sweep(builder: &Builder, dim: usize, unrolled: bool, mut write: impl FnMut(&Index)) {
+    if unrolled {
+        (0..dim).for_each(|k| write(&k.into()))
+    } else {
+        builder.repeat(dim, |index| write(&index))
+    }
+}
+
+pub fn call(builder: &Builder, function: Function, args: &[Reg]) -> Reg {
+    match builder.dialect() {
+        Dialect::Cpu => crate::math::expand(builder, function, args),
+        Dialect::Gpu => builder.op(body::Op::Call(function), args),
+    }
+}
+
+/// The two factors of a guarded product, each made 0 where a guard on the other is.
+pub fn guarded_factors(builder: &Builder, guards: Guards, a: Reg, b: Reg) -> [Reg; 2] {
+    let zero = builder.real(0.0);
+    let cleared = |value, guard, guards| {
+        if guards { builder.select(builder.equal(guard, zero), zero, value) } else { value }
+    };
+    [cleared(a, b, guards.0[1]), cleared(b, a, guards.0[0])]
+}
+
+pub struct Values<'a> {
+    pub builder: &'a Builder,
+    pub graph: &'a Graph,
+    pub forms: &'a Forms,
+    pub columns: usize,
+    values: FxHashMap<NodeId, Vec<Value>>,
+}
+
+impl<'a> Values<'a> {
+    /// Computes every node of the body. `folded` has the results of the pass's own folds.
+    pub fn compute<'g: 'a>(
+        builder: &'a Builder,
+        hoisting: &mut Hoisting<'g>,
+        forms: &'a Forms,
+        columns: usize,
+        folded: &[(NodeId, Value)],
+    ) -> Self {
+        let values = folded.iter().map(|(id, value)| (*id, vec![value.clone()])).collect();
+        let mut this = Self { builder, graph: hoisting.graph, forms, columns, values };
+        for &id in &forms.order {
+            let value = match hoisting.origin(id, forms.home) {
+                Origin::Fold => continue,
+                Origin::Computed => this.define(id),
+                Origin::Memory => {
+                    let (first, stride) = hoisting.locate(id, forms.home);
+                    let moves = matches!(first.space, Space::Columns | Space::Input(_));
+                    let at = |column| Place { column: if moves { column } else { 0 }, ..first.clone() };
+                    (0..columns)
+                        .map(|column| Value::Memory { first: at(column), stride: stride as isize })
+                        .collect()
+                }
+            };
+            this.values.insert(id, value);
+            // A scalar is read now, outside the loops that use it. An index is left for the rare branch.
+            if this.graph.node(id).dim == 1 && this.graph.node(id).ty == Ty::Real {
+                (0..columns).for_each(|column| _ = this.element(id, column, &0.into()));
+            }
+        }
+        this
+    }
+
+    pub fn value(&self, id: NodeId, column: usize) -> &Value {
+        &self.values[&id][column]
+    }
+
+    fn define(&self, id: NodeId) -> Vec<Value> {
+        let node = self.graph.node(id);
+        let each_column = |value: &dyn Fn(usize) -> Value| (0..self.columns).map(value).collect::<Vec<_>>();
+        match (self.forms.of(id), node.op) {
+            (Form::InPlace, Op::Linear(map, a)) => each_column(&|column| {
+                let (map, whole) = (self.graph.map(map), self.value(a, column));
+                let Value::Memory { stride, .. } = whole else { unreachable!("a view is of memory") };
+                let step = map.axes.first().map_or(0, |axis| axis.strides[1]);
+                Value::Memory { first: whole.place(&map.offsets[1].into()), stride: stride * step }
+            }),
+            (_, op) if !op.is_elementwise() => super::nests::define(self, id),
+            (Form::Fused, _) => each_column(&|_| Value::Fused),
+            (Form::Registers, _) => each_column(&|column| {
+                Value::Registers((0..node.dim).map(|k| self.evaluate(id, column, &k.into())).collect())
+            }),
+            _ => {
+                let stored = each_column(&|_| Value::scratch(self.builder, node.dim, node.ty));
+                self.builder.repeat(node.dim, |index| {
+                    for (column, value) in stored.iter().enumerate() {
+                        self.builder.store(value.place(&index), self.evaluate(id, column, &index));
+                    }
+                });
+                stored
+            }
+        }
+    }
+
+    /// One component of a node. A scalar stands for its broadcast.
+    pub fn element(&self, id: NodeId, column: usize, index: &Index) -> Reg {
+        self.element_of(id, self.value(id, column), column, index)
+    }
+
+    pub fn element_of(&self, id: NodeId, value: &Value, column: usize, index: &Index) -> Reg {
+        let node = self.graph.node(id);
+        let index = if node.dim == 1 { &Index::from(0) } else { index };
+        match value {
+            Value::Registers(regs) => regs[index.constant().expect("loops read memory, not registers")],
+            Value::Memory { .. } => self.builder.load(value.place(index), node.ty),
+            Value::Fused => self.evaluate(id, column, index),
+        }
+    }
+
+    /// Applies an element-wise node at one index, after the fused nodes below it.
+    fn evaluate(&self, id: NodeId, column: usize, index: &Index) -> Reg {
+        let is_fused = |id| self.forms.of(id) == Form::Fused;
+        let apply = |id, fused: &FxHashMap<NodeId, Reg>| {
+            let operand = |a| fused.get(&a).copied().unwrap_or_else(|| self.element(a, column, index));
+            let args: SmallVec<[Reg; 3]> =
+                self.graph.node(id).op.operands().into_iter().map(operand).collect();
+            self.apply(id, &args, index)
+        };
+        let mut fused = FxHashMap::default();
+        let below = self.graph.node(id).op.operands().into_iter().filter(|&a| is_fused(a));
+        for below in self.graph.needed(below, is_fused).into_iter().filter(|&a| is_fused(a)) {
+            fused.insert(below, apply(below, &fused));
+        }
+        apply(id, &fused)
+    }
+
+    fn apply(&self, id: NodeId, args: &[Reg], index: &Index) -> Reg {
+        let (b, node) = (self.builder, self.graph.node(id));
+        let op = match node.op {
+            Op::Const(bits) => return b.constant(f64::from_bits(bits), node.ty),
+            Op::Iota => return b.count(index),
+            Op::Unary(Unary::Same, a) if self.graph.node(a).ty == node.ty => return args[0],
+            Op::Unary(Unary::Same, _) if node.ty == Ty::Double => body::Op::Widen,
+            Op::Unary(Unary::Same, _) => body::Op::Narrow,
+            Op::Unary(Unary::Neg, _) => body::Op::Neg,
+            Op::Unary(Unary::Abs, _) => body::Op::Abs,
+            Op::Unary(Unary::Floor, _) => body::Op::Floor,
+            Op::Unary(Unary::Sqrt, _) => body::Op::Sqrt,
+            Op::Unary(Unary::LooseSqrt, _) => body::Op::LooseSqrt,
+            Op::Unary(Unary::Call(function), _) => return call(b, function, args),
+            Op::Binary(Binary::Atan2, ..) => return call(b, Function::Atan2, args),
+            Op::Binary(Binary::Pow, ..) => return call(b, Function::Pow, args),
+            Op::Binary(Binary::Add, ..) => body::Op::Add,
+            Op::Binary(Binary::Sub, ..) => body::Op::Sub,
+            Op::Binary(Binary::Mul(guards), ..) => {
+                return b.op(body::Op::Mul, &guarded_factors(b, guards, args[0], args[1]));
+            }
+            Op::Binary(Binary::Div, ..) => body::Op::Div,
+            Op::Binary(Binary::LooseDiv, ..) => body::Op::LooseDiv,
+            Op::MulAdd(..) => body::Op::MulAdd,
+            Op::Select(..) => body::Op::Select,
+            Op::Compare(compare, a, _) => {
+                let op = match compare {
+                    Compare::Less => body::Op::Less,
+                    Compare::LessEq => body::Op::LessEq,
+                    Compare::Equal => body::Op::Equal,
+                    Compare::NotEqual => body::Op::NotEqual,
+                };
+                if self.graph.node(a).ty == Ty::Double && b.dtype() == Dtype::F32 {
+                    // The difference of two indices keeps its sign when it is narrowed.
+                    return b.op(op, &[b.narrow(b.sub(args[0], args[1])), b.real(0.0)]);
+                }
+                op
+            }
+            op => unreachable!("{op:?} is not element-wise, or was expanded by `simplify`"),
+        };
+        b.op(op, args)
+    }
+
+    /// Stores a whole node, for each column.
+    pub fn write(&self, id: NodeId, first: Place, stride: usize) {
+        let dim = self.graph.node(id).dim;
+        sweep(self.builder, dim, self.forms.unrolled(dim, [(id, dim)]), |index| {
+            for column in 0..self.columns {
+                let place = Place {
+                    space: first.space,
+                    column,
+                    index: first.index.clone() + index * stride as isize,
+                };
+                self.builder.store(place, self.element(id, column, index));
+            }
+        });
+    }
+
+    pub fn write_ports(&self, sinks: &[(Array, NodeId)]) {
+        for (port, &(_, id)) in sinks.iter().enumerate() {
+            self.write(id, Place::new(Space::Output(port as u32), 0), 1);
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! What every engine needs at run time: the arrays, the pairs to visit, and their division into bounded pieces.
+
+mod arrays;
+mod monitor;
+mod pattern;
+mod work;
+
+pub use arrays::{Bound, Data, Dims, Geometry, Strides, compact_strides, for_each_line, zeroed};
+pub use monitor::{Monitor, Progress, ProgressCallback};
+pub use pattern::{Kept, Pattern};
+pub use work::{Band, Chunking, Limits, Round, Rounds};
+
+use crate::graph::Axis;
+use crate::lower::{Pass, Program};
+
+/// The sizes and the kept pairs of a job: all that planning needs to know.
+pub struct Problem {
+    pub geometry: Geometry,
+    /// For each pass, the pairs to visit. Where indices select them, it only stands in for the sizes.
+    pub patterns: Vec<Pattern>,
+}
+
+impl Problem {
+    pub fn new(program: &Program, geometry: Geometry, kept: &Kept) -> Self {
+        let pattern = |pass: &Pass| match pass.rows.zip(pass.columns) {
+            Some((rows, _)) if pass.support.is_none() => kept.pattern(&geometry, rows),
+            _ if pass.support.is_some() => Pattern::dense(geometry.len(pass.rows), 0),
+            _ => Pattern::dense(
+                geometry.len(pass.rows),
+                pass.columns.map_or(0, |axis| geometry.len(Some(axis))),
+            ),
+        };
+        Self { patterns: program.passes.iter().map(pattern).collect(), geometry }
+    }
+
+    /// The pairs that a run visits, but for those that indices select.
+    pub fn pairs(&self, program: &Program) -> u64 {
+        let over_pairs = program.passes.iter().zip(&self.patterns).filter(|(pass, _)| pass.rows.is_some());
+        over_pairs.fold(0, |sum, (_, pattern)| sum.saturating_add(pattern.pairs(self.geometry.batches())))
+    }
+
+    /// The elements of a temporary.
+    pub fn temporary_len(&self, program: &Program, number: usize) -> usize {
+        let temporary = program.temporaries[number];
+        self.geometry.points(temporary.varies.axis()).saturating_mul(temporary.port.dim)
+    }
+
+    /// Host memory that the patterns take, with the largest that indices select.
+    pub fn pattern_bytes(&self, program: &Program) -> usize {
+        let selected = program.passes.iter().filter_map(|pass| {
+            Some(Pattern::selected_bytes(
+                self.temporary_len(program, pass.support?),
+                self.geometry.points(pass.rows),
+            ))
+        });
+        self.patterns.iter().map(Pattern::bytes).sum::<usize>().saturating_add(selected.max().unwrap_or(0))
+    }
+
+    /// The pairs of a pass that the indices in a temporary select.
+    pub fn select(
+        &self,
+        program: &Program,
+        pass: &Pass,
+        number: usize,
+        band: usize,
+        indices: impl Iterator<Item = i64>,
+    ) -> Pattern {
+        let temporary = program.temporaries[number];
+        let owner = temporary.varies.axis().unwrap_or(Axis::I);
+        let (dim, owners) = (temporary.port.dim, self.geometry.len(Some(owner)));
+        let pairs = indices.enumerate().filter_map(|(place, index)| {
+            let (batch, point, other) =
+                (place / dim / owners, place / dim % owners, usize::try_from(index).ok()?);
+            Some(if pass.rows == Some(owner) { [batch, point, other] } else { [batch, other, point] })
+        });
+        Pattern::selected(
+            self.geometry.batches(),
+            self.geometry.len(pass.rows),
+            band,
+            self.temporary_len(program, number),
+            pairs,
+        )
+    }
+}
+
+/// One call's arrays.
+pub struct Job<'a, T> {
+    pub problem: &'a Problem,
+    pub variables: &'a [Bound<'a, T>],
+    pub outputs: &'a [Bound<'a, T>],
+    pub monitor: &'a Monitor<'a>,
+}
