@@ -1,0 +1,68 @@
+//! `keopsc explain`: the plan of a run, or the kernels for a target. Nothing is run.
+
+use std::path::PathBuf;
+
+use crate::compile;
+use crate::failure::{Failure, Result};
+use crate::formula::Formula;
+use crate::inputs::{Inputs, Variable};
+use crate::job::{self, Element, Job};
+use crate::options::{ExplainOptions, Precision, RunOptions};
+use crate::write::destination::{Delivery, Destination};
+use crate::write::format::Format;
+
+pub fn execute(ExplainOptions { run: options, kernels }: &ExplainOptions) -> Result<()> {
+    let mut formula = Formula::new(&options.formula)?;
+    // A command line copied from `run` must not put text in place of that run's results.
+    let paths: Vec<PathBuf> =
+        options.output.iter().filter(|path| Format::named_by(path).is_none()).cloned().collect();
+    let inputs = Inputs::load(&options.arrays)?;
+    let has_arrays = !inputs.variables.is_empty();
+    let default = if has_arrays { inputs.default_precision() } else { Precision::F32 };
+    let precision = options.formula.dtype.unwrap_or(default);
+    if has_arrays && kernels.target.is_empty() && kernels.emit.is_none() {
+        return deliver(&paths, || match precision {
+            Precision::F32 => plan::<f32>(options, formula, &inputs),
+            Precision::F64 => plan::<f64>(options, formula, &inputs),
+        });
+    }
+
+    if has_arrays && options.formula.var.is_empty() {
+        let aliases: Vec<String> = inputs.variables.iter().map(Variable::alias).collect();
+        formula.reduction = formula.reduction.declare(aliases.iter().map(String::as_str))?;
+    }
+    let varied: Vec<&str> = inputs.tangents.iter().map(|(name, _)| name.as_str()).collect();
+    let reduction = match options.formula.grad.as_slice() {
+        [] if varied.is_empty() => formula.reduction,
+        [] => formula.directional(&varied)?.0,
+        variables => formula.gradient(variables)?.0,
+    };
+    let (targets, dtype) = (compile::targets(kernels)?, precision.into());
+    if let Some(stage) = kernels.emit {
+        let mut delivery = Delivery::default();
+        compile::emit(&reduction, stage, &targets, dtype, &paths, &mut delivery)?;
+        return delivery.commit();
+    }
+    deliver(&paths, || {
+        let texts = targets.iter().map(|&target| Ok(reduction.explain(target, dtype)?.trim_end().to_owned()));
+        Ok(texts.collect::<Result<Vec<_>>>()?.join("\n\n"))
+    })
+}
+
+fn plan<T: Element>(options: &RunOptions, formula: Formula, inputs: &Inputs) -> Result<String> {
+    let job = Job::<T>::new(formula, inputs, &options.formula.grad)?;
+    Ok(job::engine(&options.engine)?.plan(&job.reduction, &job.args())?.explain())
+}
+
+fn deliver(paths: &[PathBuf], explanation: impl FnOnce() -> Result<String>) -> Result<()> {
+    if paths.len() > 1 {
+        return Err(
+            Failure::input("explain has one output, but -o names several files").fix("give one -o, or none")
+        );
+    }
+    let destination = Destination::check_all(paths)?.pop().unwrap_or_else(Destination::stdout);
+    let text = explanation()?;
+    let mut delivery = Delivery::default();
+    delivery.write(&destination, |out| writeln!(out, "{}", text.trim_end()))?;
+    delivery.commit()
+}

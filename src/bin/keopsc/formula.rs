@@ -1,0 +1,65 @@
+//! Builds the reduction that the options describe, and its derivatives.
+
+use keopsc::{Reduce, Reduction};
+
+use crate::failure::Result;
+use crate::options::FormulaOptions;
+use crate::read;
+
+pub struct Formula {
+    pub reduction: Reduction,
+    /// All the text in which the user may have named a variable.
+    names: String,
+}
+
+impl Formula {
+    pub fn new(options: &FormulaOptions) -> Result<Self> {
+        let reduce = Reduce::from_name(&options.reduce, options.k)?;
+        let formula = text_of(&options.formula)?;
+        let weight = options.weight.as_deref().map(text_of).transpose()?;
+        let mut reduction = match &weight {
+            Some(weight) => Reduction::weighted(reduce, &formula, weight)?,
+            None => Reduction::new(reduce, &formula)?,
+        }
+        .over(options.over.into());
+        if let Some(scheme) = options.sum {
+            reduction = reduction.sum_scheme(scheme);
+        }
+        if !options.var.is_empty() {
+            reduction = reduction.declare(options.var.iter().map(String::as_str))?;
+        }
+        Ok(Self { reduction, names: [formula, weight.unwrap_or_default(), options.var.concat()].concat() })
+    }
+
+    /// Keeps the variables that derivatives add from taking this name.
+    pub fn reserve(&mut self, name: &str) {
+        self.names += name;
+    }
+
+    /// The gradients by these variables, and the name of their cotangent.
+    pub fn gradient(&self, variables: &[String]) -> Result<(Reduction, String)> {
+        let cotangent = self.unused_name("cotangent");
+        let reduction = self.reduction.clone().gradient(variables.iter().map(String::as_str), &cotangent)?;
+        Ok((reduction, cotangent))
+    }
+
+    /// The derivative along tangents of these variables, and the names of the tangents.
+    pub fn directional(&self, variables: &[&str]) -> Result<(Reduction, Vec<String>)> {
+        let stem = self.unused_name("tangent_");
+        let tangents: Vec<String> = variables.iter().map(|variable| format!("{stem}{variable}")).collect();
+        let pairs = variables.iter().copied().zip(tangents.iter().map(String::as_str));
+        Ok((self.reduction.clone().directional(pairs)?, tangents))
+    }
+
+    fn unused_name(&self, wish: &str) -> String {
+        let mut name = wish.to_owned();
+        while self.names.contains(&name) {
+            name.push('_');
+        }
+        name
+    }
+}
+
+fn text_of(argument: &str) -> Result<String> {
+    argument.strip_prefix('@').map_or_else(|| Ok(argument.to_owned()), |path| read::text_file(path.as_ref()))
+}

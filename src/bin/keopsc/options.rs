@@ -1,0 +1,323 @@
+//! The commands and their options. The doc comments here are the help text.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
+use keopsc::{Axis, Device, Dtype, Emit, SumScheme, Target};
+use miette::Diagnostic;
+
+const EXAMPLE: &str = "Example:
+  keopsc run 'Exp(-SqDist(x,y)/l)*b' --i x=x.npy --j y=y.csv --j b=b.npy --p l=0.5 -o a.npy";
+const SOURCES: &str =
+    "SRC is a .npy file, a text table, - for standard input, or numbers such as 0.5 or 1,2,3.";
+
+/// Computes a_i = Reduce_j F(x_i, y_j, p) for a formula F, without storing the N x M matrix
+#[derive(Parser)]
+#[command(name = "keopsc", version, after_help = EXAMPLE)]
+pub struct CommandLine {
+    #[command(subcommand)]
+    pub command: Command,
+
+    /// Log what happens; -vv and -vvv log more
+    #[arg(short, long, action = ArgAction::Count, global = true, help_heading = "Logging")]
+    pub verbose: u8,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a reduction on arrays
+    #[command(after_help = format!("{SOURCES}\n\n{EXAMPLE}"))]
+    Run(RunOptions),
+    /// Fill the cache, so that runs of any size need no compiler
+    Compile(CompileOptions),
+    /// Show how a reduction is compiled and scheduled; takes the options of run or of compile
+    Explain(ExplainOptions),
+    /// Inspect or shrink the cache of compiled kernels
+    #[command(subcommand)]
+    Cache(CacheAction),
+    /// Say what this machine has, and how to get what it lacks
+    Doctor {
+        /// Also check each engine against a plain evaluation in f64
+        #[arg(long)]
+        verify: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum CacheAction {
+    /// List the kernels, the most recently used first
+    List,
+    /// Check every entry, and exit with 1 if one is damaged
+    Verify,
+    /// Remove damaged entries, then the least recently used ones that `compile` did not make
+    Prune {
+        /// The size to shrink to, such as 100M [default: 1G]
+        #[arg(long, value_name = "SIZE", value_parser = size)]
+        max_size: Option<usize>,
+    },
+    /// Remove every entry, even those that `compile` made
+    Clear,
+}
+
+/// What is computed.
+#[derive(Args)]
+pub struct FormulaOptions {
+    /// The formula, or @FILE to read it from a file
+    pub formula: String,
+
+    /// The reduction, by its KeOps name in any letter case: Min, ArgKMin, LogSumExp, None...
+    #[arg(long, value_name = "NAME", default_value = "Sum")]
+    pub reduce: String,
+
+    /// How many values KMin and its kin keep
+    #[arg(long, value_parser = at_least_one)]
+    pub k: Option<usize>,
+
+    /// The weight of LogSumExp or SumSoftMaxWeight, or @FILE
+    #[arg(long, value_name = "FORMULA")]
+    pub weight: Option<String>,
+
+    /// The index that is reduced
+    #[arg(long, value_enum, ignore_case = true, default_value = "j")]
+    pub over: Over,
+
+    /// How sums are accumulated: block, kahan or f64 [default: block]
+    #[arg(long, value_name = "SCHEME", value_parser = by_library::<SumScheme>)]
+    pub sum: Option<SumScheme>,
+
+    /// Declare a variable by a KeOps alias, such as 'x=Vi(3)'
+    #[arg(long, value_name = "DECL")]
+    pub var: Vec<String>,
+
+    /// Give the gradient by this variable in place of the value
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub grad: Vec<String>,
+
+    /// The type to compute in [default: for run, that of the widest float .npy, or else f64]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub dtype: Option<Precision>,
+}
+
+/// What it is computed on.
+#[derive(Args)]
+#[command(next_help_heading = "Arrays")]
+pub struct ArrayOptions {
+    /// Bind a variable that has a row for each i; NAME may be a position, as in 0=x.npy
+    #[arg(long, value_name = "NAME=SRC", value_parser = binding())]
+    pub i: Vec<Binding>,
+
+    /// Bind a variable that has a row for each j
+    #[arg(long, value_name = "NAME=SRC", value_parser = binding())]
+    pub j: Vec<Binding>,
+
+    /// Bind a parameter
+    #[arg(long, value_name = "NAME=SRC", value_parser = binding())]
+    pub p: Vec<Binding>,
+
+    /// Bind a variable that has a value for each pair
+    #[arg(long, value_name = "NAME=SRC", value_parser = binding())]
+    pub ij: Vec<Binding>,
+
+    /// Keep only these blocks of pairs: one row i0,i1,j0,j1 for each
+    #[arg(long, value_name = "FILE", conflicts_with = "blocks")]
+    pub ranges: Option<PathBuf>,
+
+    /// Keep only these diagonal blocks: one row rows,columns for each
+    #[arg(long, value_name = "FILE")]
+    pub blocks: Option<PathBuf>,
+
+    /// What --grad applies to the values; a single number is broadcast [default: 1]
+    #[arg(long, value_name = "SRC", requires = "grad")]
+    pub cotangent: Option<PathBuf>,
+
+    /// Give the derivative in this direction in place of the value
+    #[arg(long, value_name = "NAME=SRC", value_parser = binding(), conflicts_with = "grad")]
+    pub tangent: Vec<Binding>,
+}
+
+/// Where it is computed.
+#[derive(Args)]
+#[command(next_help_heading = "Engine")]
+pub struct EngineOptions {
+    /// auto, cpu, interpreter, cuda or cuda:N
+    #[arg(long, default_value = "auto", value_parser = by_library::<Device>)]
+    pub device: Device,
+
+    /// How many CPU threads to use [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = at_least_one)]
+    pub threads: Option<usize>,
+
+    /// The budget for working memory, such as 512M or 2G
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub memory: Option<usize>,
+}
+
+#[derive(Args)]
+pub struct RunOptions {
+    #[command(flatten)]
+    pub formula: FormulaOptions,
+    #[command(flatten)]
+    pub arrays: ArrayOptions,
+    #[command(flatten)]
+    pub engine: EngineOptions,
+
+    /// One file for each output, values before indices: .npy, or else CSV [default: CSV on stdout]
+    #[arg(short, long, value_name = "FILE", help_heading = "Output")]
+    pub output: Vec<PathBuf>,
+
+    /// Run N times, and report the best time
+    #[arg(long, value_name = "N", default_value = "1", value_parser = at_least_one, help_heading = "Output")]
+    pub repeat: usize,
+
+    /// Write the engine, the times and the memory as JSON
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    pub report: Option<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Kernels")]
+pub struct KernelOptions {
+    /// sm_NN, x86-64-vN or host [default: the GPU if there is one, and host]
+    #[arg(long, value_name = "T", value_delimiter = ',', value_parser = by_library::<Target>)]
+    pub target: Vec<Target>,
+
+    /// Write this stage of the kernel for large N
+    #[arg(long, value_name = "STAGE", value_enum, ignore_case = true)]
+    pub emit: Option<Stage>,
+}
+
+#[derive(Args)]
+pub struct CompileOptions {
+    #[command(flatten)]
+    pub formula: FormulaOptions,
+    #[command(flatten)]
+    pub kernels: KernelOptions,
+
+    /// Where --emit writes, one file for each target [default: stdout]
+    #[arg(short, long, value_name = "FILE", requires = "emit", help_heading = "Kernels")]
+    pub output: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct ExplainOptions {
+    #[command(flatten)]
+    pub run: RunOptions,
+    #[command(flatten)]
+    pub kernels: KernelOptions,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Over {
+    J,
+    I,
+}
+
+impl From<Over> for Axis {
+    fn from(over: Over) -> Self {
+        match over {
+            Over::J => Self::J,
+            Over::I => Self::I,
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Precision {
+    #[value(alias = "float32")]
+    F32,
+    #[value(alias = "float64")]
+    F64,
+}
+
+impl From<Precision> for Dtype {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::F32 => Self::F32,
+            Precision::F64 => Self::F64,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Stage {
+    Ir,
+    Source,
+    Ptx,
+    Cubin,
+}
+
+impl From<Stage> for Emit {
+    fn from(stage: Stage) -> Self {
+        match stage {
+            Stage::Ir => Self::Ir,
+            Stage::Source => Self::Source,
+            Stage::Ptx => Self::Ptx,
+            Stage::Cubin => Self::Cubin,
+        }
+    }
+}
+
+/// `NAME=SRC`.
+#[derive(Clone)]
+pub struct Binding {
+    pub name: String,
+    pub source: PathBuf,
+}
+
+fn binding() -> impl TypedValueParser<Value = Binding> {
+    OsStringValueParser::new().try_map(|text: OsString| {
+        let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=');
+        let name = parts.next().and_then(|name| str::from_utf8(name).ok()).map(str::trim);
+        match (name, parts.next()) {
+            (Some(name), Some(source)) if !name.is_empty() && !source.is_empty() => {
+                Ok(Binding { name: name.to_owned(), source: OsStr::from_bytes(source).into() })
+            }
+            _ => Err("expected NAME=SRC, such as x=points.npy or l=0.5"),
+        }
+    })
+}
+
+/// Parses with the library, and keeps its advice.
+fn by_library<T: FromStr<Err = keopsc::Error>>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|error: keopsc::Error| match error.help() {
+        Some(help) => format!("{error}; {help}"),
+        None => error.to_string(),
+    })
+}
+
+fn at_least_one(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|&count| count >= 1).ok_or("expected a whole number of at least 1")
+}
+
+/// Bytes, with an optional power of 1024: `512M`, `1.5GiB`.
+fn size(text: &str) -> Result<usize, &'static str> {
+    let upper = text.trim().to_ascii_uppercase();
+    let (number, unit) = upper.split_at(upper.find(char::is_alphabetic).unwrap_or(upper.len()));
+    let prefix = unit.strip_suffix("IB").or(unit.strip_suffix('B')).unwrap_or(unit);
+    let power = ["", "K", "M", "G", "T"].iter().position(|&known| known == prefix);
+    match (number.trim().parse::<f64>(), power) {
+        (Ok(number), Some(power)) if number >= 0.0 => Ok((number * 1024_f64.powi(power as i32)) as usize),
+        _ => Err("expected a size such as 65536, 512M or 2G"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_powers_of_1024() {
+        for (text, bytes) in
+            [("0", 0), ("100", 100), ("64k", 1 << 16), ("512MB", 1 << 29), ("1.5 GiB", 3 << 29)]
+        {
+            assert_eq!(size(text), Ok(bytes), "{text}");
+        }
+        for text in ["", "M", "-1M", "2X", "inf", "1,5G"] {
+            assert!(size(text).is_err(), "{text}");
+        }
+    }
+}

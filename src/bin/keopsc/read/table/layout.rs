@@ -1,0 +1,129 @@
+//! Finds where the numbers of a table start, and what the lines above them say about its columns.
+
+use super::lines::{Cell, Line, Separator};
+use super::{bad_cell, number};
+use crate::failure::{Failure, Result, counted};
+
+/// More lines than any title and header take. A file of text is refused without reading all of it twice.
+const LONGEST_PREAMBLE: usize = 1000;
+
+pub struct Layout<'a> {
+    pub separator: Separator,
+    /// The titles and headers.
+    pub preamble: Vec<Line<'a>>,
+    pub first_row: Line<'a>,
+    /// The cells in a row, its label included.
+    pub width: usize,
+    /// Whether the first column is an index, as pandas and R write it.
+    pub labelled: bool,
+}
+
+impl<'a> Layout<'a> {
+    /// Gives `None` for a table with no values at all.
+    pub fn find(lines: impl Iterator<Item = Line<'a>>) -> Result<Option<Self>> {
+        let mut lines = lines.peekable();
+        let announced = lines.peek().and_then(|line| Separator::announced(line.text));
+        let separator_of = |line: &Line| announced.unwrap_or_else(|| Separator::of(line.text));
+        let mut preamble: Vec<Line> = Vec::new();
+        for line in lines {
+            let separator = separator_of(&line);
+            let cells = separator.split(line.text);
+            let numbers_from = |start| cells[start..].iter().all(|cell| number::parse(cell.text).is_some());
+            let labelled =
+                cells.len() > 1 && numbers_from(1) && announces_labels(&preamble, separator, &cells);
+            if labelled || numbers_from(0) {
+                let layout = Self { separator, preamble, first_row: line, width: cells.len(), labelled };
+                return layout.check_preamble().map(|()| Some(layout));
+            }
+            if preamble.len() == LONGEST_PREAMBLE {
+                preamble.push(line);
+                return Err(no_clean_row(&preamble, separator_of).unwrap_or_else(|| {
+                    Failure::input(format!("there are no numbers in the first {LONGEST_PREAMBLE} lines"))
+                        .fix("give a table with one row of numbers on each line")
+                }));
+            }
+            preamble.push(line);
+        }
+        no_clean_row(&preamble, separator_of).map_or(Ok(None), Err)
+    }
+
+    /// The cells of the line just above the numbers.
+    pub fn header(&self) -> Option<(Line<'a>, Vec<Cell<'a>>)> {
+        self.preamble.last().map(|&line| (line, self.separator.split(line.text)))
+    }
+
+    /// Refuses to pass over a line that may be a spoilt row, or a header that does not fit the rows.
+    fn check_preamble(&self) -> Result<()> {
+        for (place, line) in self.preamble.iter().enumerate().rev() {
+            let cells = self.separator.split(line.text);
+            let values = cells.iter().filter(|cell| number::resembles_value(cell.text)).count();
+            // Above the header, export details such as `Rows,40` are harmless.
+            let is_header = place + 1 == self.preamble.len();
+            let spoilt = if is_header {
+                // Among names, `-` is the unit of a column that has none.
+                let is_measured = |cell: &Cell| number::resembles_value(cell.text) && cell.text != "-";
+                cells.iter().any(is_measured) || values == cells.len()
+            } else {
+                values * 2 > cells.len() && cells.len() == self.width
+            };
+            if spoilt && !(self.labelled && numbers_its_columns(&cells[1..])) {
+                return Err(first_fault(line, &cells, self.labelled));
+            }
+        }
+        match self.header() {
+            // Between spaces, a name may be several words.
+            Some((line, names)) if self.separator != Separator::Spaces && !self.labelled => {
+                let fits = |line: &Line| self.separator.split(line.text).len() == self.width;
+                if names.len() == 1 || self.preamble.iter().any(fits) && names.len() <= self.width {
+                    return Ok(());
+                }
+                Err(Failure::input(format!(
+                    "line {} has {}, but line {} has {}",
+                    line.number,
+                    counted(names.len(), "name"),
+                    self.first_row.number,
+                    counted(self.width, "value"),
+                ))
+                .fix("give each column one name and one value in every row, or start a title with #"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Whether the header leaves the first column of `row` unnamed: by an empty cell, or by having no cell for it.
+fn announces_labels(preamble: &[Line], separator: Separator, row: &[Cell]) -> bool {
+    let Some(header) = preamble.last().map(|line| separator.split(line.text)) else { return false };
+    if header.len() + 1 == row.len() {
+        return row[0].quoted && !row[1].quoted && header.iter().all(|name| name.quoted);
+    }
+    let unnamed = |names: &[Cell]| ["", "Unnamed: 0"].contains(&names[0].text);
+    // A row of units may leave a cell empty under a name.
+    let mut headers = preamble.iter().rev().take(3).map(|line| separator.split(line.text));
+    header.len() == row.len() && headers.all(|names| names.len() != row.len() || unnamed(&names))
+}
+
+/// Whether `cells` are 0, 1, 2 and so on: the names that pandas gives to columns that have none.
+pub fn numbers_its_columns(cells: &[Cell]) -> bool {
+    cells.iter().enumerate().all(|(place, cell)| cell.text == place.to_string())
+}
+
+/// When no line is all numbers, the fault of the line that comes closest.
+fn no_clean_row(lines: &[Line], separator_of: impl Fn(&Line) -> Separator) -> Option<Failure> {
+    let rows = lines.iter().map(|line| (line, separator_of(line).split(line.text)));
+    let values = |cells: &[Cell]| cells.iter().filter(|cell| number::resembles_value(cell.text)).count();
+    let (line, cells) = rows.rev().max_by_key(|(_, cells)| values(cells))?;
+    let failure = (values(&cells) > 0).then(|| first_fault(line, &cells, false))?;
+    let is_name = |cell: &Cell| !cell.text.is_empty() && !number::resembles_value(cell.text);
+    Some(if cells.iter().any(is_name) {
+        failure.fix("remove the columns of text; only a first column whose header cell is empty is skipped")
+    } else {
+        failure
+    })
+}
+
+fn first_fault(line: &Line, cells: &[Cell], labelled: bool) -> Failure {
+    let is_fault = |&column: &usize| number::parse(cells[column].text).is_none();
+    let column = (usize::from(labelled)..cells.len()).find(is_fault).unwrap_or(0);
+    bad_cell(line, column, cells[column].text)
+}

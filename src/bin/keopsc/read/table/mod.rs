@@ -1,0 +1,96 @@
+//! Reads text tables as people save them. What has two readings is refused, never guessed.
+
+mod doubts;
+mod layout;
+mod lines;
+mod number;
+#[cfg(test)]
+mod tests;
+
+use std::fmt::Display;
+
+use ndarray::{ArrayD, IxDyn};
+
+use self::doubts::Evidence;
+use self::layout::Layout;
+use self::lines::{Cell, Line, Separator, empty_rows, lines};
+use crate::array::{Array, Origin, Values};
+use crate::failure::{Failure, Result, counted};
+
+/// Gives a matrix, of shape (0, 0) if the text holds no values. `file` names it in the log.
+pub fn parse(text: &str, file: &dyn Display) -> Result<Array> {
+    let values = match Layout::find(lines(text))? {
+        Some(layout) => read_rows(text, &layout, file)?,
+        None => ArrayD::zeros(IxDyn(&[0, 0])),
+    };
+    Ok(Array { values: Values::F64(values), origin: Origin::Table })
+}
+
+fn read_rows(text: &str, layout: &Layout, file: &dyn Display) -> Result<ArrayD<f64>> {
+    let labels = usize::from(layout.labelled);
+    let (mut values, mut cells, mut evidence) = (Vec::new(), Vec::new(), Evidence::default());
+    let mut last_row = layout.first_row.number;
+    for line in lines(text).skip(layout.preamble.len()) {
+        layout.separator.split_into(line.text, &mut cells);
+        for (column, cell) in cells.iter().enumerate().skip(labels) {
+            values.push(number::parse(cell.text).ok_or_else(|| bad_cell(&line, column, cell.text))?);
+        }
+        check_width(layout, &line, &cells)?;
+        evidence.see(layout, &line, &cells);
+        last_row = line.number;
+    }
+    evidence.settle(layout, file)?;
+    let columns = layout.width - labels;
+    let rows = values.len() / columns;
+    if last_row - layout.preamble.last().map_or(0, |line| line.number) > rows {
+        warn_of_empty_rows(text, layout, last_row, file);
+    }
+    tracing::info!(
+        "{file}: {} of {} from line {}{}",
+        counted(rows, "row"),
+        counted(columns, "column"),
+        layout.first_row.number,
+        if layout.labelled { ", beside an index column" } else { "" },
+    );
+    ArrayD::from_shape_vec(vec![rows, columns], values).map_err(Failure::input)
+}
+
+/// A blank line in a single column, or a row of bare separators, is also how missing values are saved.
+fn warn_of_empty_rows(text: &str, layout: &Layout, last_row: usize, file: &dyn Display) {
+    let among_rows = layout.preamble.last().map_or(0, |line| line.number) + 1..last_row;
+    let may_be_missing = |line: &Line| layout.width == 1 || line.text.contains([',', ';', '\t']);
+    if let Some(line) = empty_rows(text).filter(may_be_missing).find(|line| among_rows.contains(&line.number))
+    {
+        tracing::warn!("{file}: line {}: empty rows are skipped; write nan for a missing value", line.number);
+    }
+}
+
+fn check_width(layout: &Layout, line: &Line, cells: &[Cell]) -> Result<()> {
+    // Under a row of one value, `2,5` is no more a decimal comma than it is a second value.
+    let lone = layout.width == 1 && layout.separator == Separator::Spaces;
+    let found = match cells {
+        [cell] if lone && !cell.quoted && cell.text.contains(',') => 2,
+        _ => cells.len(),
+    };
+    if found == layout.width {
+        return Ok(());
+    }
+    let failure = Failure::input(format!(
+        "line {}: {} has {}, but line {} has {}",
+        line.number,
+        number::shown(line.text.trim()),
+        counted(found, "value"),
+        layout.first_row.number,
+        layout.width,
+    ));
+    Err(if found + layout.width == 3 && (lone || layout.separator == Separator::Comma) {
+        failure.fix("give every row the same number of values; for decimal commas add the first line `sep=;`")
+    } else {
+        failure.fix("give every row the same number of values, with nan for a missing one")
+    })
+}
+
+fn bad_cell(line: &Line, column: usize, text: &str) -> Failure {
+    let (fault, fix) = number::diagnose(text);
+    Failure::input(format!("line {}, column {}: {fault}", line.number, column + 1)).fix(fix)
+}

@@ -1,0 +1,91 @@
+//! The two formats of a result: `.npy` and CSV.
+
+use std::fmt::Debug;
+use std::io::{self, Write};
+use std::path::Path;
+
+use ndarray::ArrayViewD;
+use npyz::{AutoSerialize, WriteOptions, WriterBuilder};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Npy,
+    Csv,
+}
+
+impl Format {
+    /// The format that the extension of `path` asks for, if it asks for one.
+    pub fn named_by(path: &Path) -> Option<Self> {
+        match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
+            "npy" => Some(Self::Npy),
+            "csv" => Some(Self::Csv),
+            _ => None,
+        }
+    }
+
+    /// In CSV the first `row_axes` axes run down the rows, and the others along each row.
+    pub fn write<T>(self, array: ArrayViewD<T>, row_axes: usize, out: &mut dyn Write) -> io::Result<()>
+    where
+        T: AutoSerialize + Debug,
+    {
+        match self {
+            Self::Npy => {
+                let shape: Vec<u64> = array.shape().iter().map(|&length| length as u64).collect();
+                let mut npy =
+                    WriteOptions::<T>::new().default_dtype().shape(&shape).writer(out).begin_nd()?;
+                array.iter().try_for_each(|value| npy.push(value))?;
+                npy.finish()
+            }
+            Self::Csv => {
+                let [_, columns] = table_shape(array.shape(), row_axes);
+                // `Debug` gives the fewest digits that read back exactly, with an exponent where that is shorter.
+                array.iter().zip(1..).try_for_each(|(value, count)| {
+                    write!(out, "{value:?}{}", if count % columns == 0 { '\n' } else { ',' })
+                })
+            }
+        }
+    }
+}
+
+/// The rows and columns of an array written as CSV.
+pub fn table_shape(shape: &[usize], row_axes: usize) -> [usize; 2] {
+    let (rows, columns) = shape.split_at(row_axes.min(shape.len()));
+    [rows.iter().product(), columns.iter().product()]
+}
+
+#[cfg(test)]
+mod tests {
+    use ndarray::array;
+
+    use super::*;
+
+    fn csv<T: AutoSerialize + Debug>(array: ArrayViewD<T>, row_axes: usize) -> String {
+        let mut text = Vec::new();
+        Format::Csv.write(array, row_axes, &mut text).unwrap();
+        String::from_utf8(text).unwrap()
+    }
+
+    #[test]
+    fn csv_has_the_shortest_exact_digits() {
+        let values = array![[0.1_f32, 1e-30, 2.0], [f32::NAN, f32::NEG_INFINITY, 1.0 / 3.0]];
+        assert_eq!(csv(values.view().into_dyn(), 1), "0.1,1e-30,2.0\nNaN,-inf,0.33333334\n");
+    }
+
+    #[test]
+    fn csv_folds_further_axes_into_rows_or_columns() {
+        let cube = array![[[1_i64, 2], [3, 4]], [[5, 6], [7, 8]]].into_dyn();
+        assert_eq!(csv(cube.view(), 1), "1,2,3,4\n5,6,7,8\n");
+        assert_eq!(csv(cube.view(), 2), "1,2\n3,4\n5,6\n7,8\n");
+        assert_eq!(csv(array![1_i64, 2].view().into_dyn(), 1), "1\n2\n");
+        assert_eq!(csv(ndarray::arr0(1_i64).view().into_dyn(), 1), "1\n");
+    }
+
+    #[test]
+    fn npy_is_in_row_major_order() {
+        let mut bytes = Vec::new();
+        Format::Npy.write(array![[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]].t().into_dyn(), 1, &mut bytes).unwrap();
+        let npy = npyz::NpyFile::new(bytes.as_slice()).unwrap();
+        assert_eq!(npy.shape(), [3, 2]);
+        assert_eq!(npy.into_vec::<f64>().unwrap(), [1.0, 4.0, 2.0, 5.0, 3.0, 6.0]);
+    }
+}

@@ -1,0 +1,4 @@
+//! Writes results: in which format, and where to.
+
+pub mod destination;
+pub mod format;

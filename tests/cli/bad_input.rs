@@ -1,0 +1,182 @@
+//! Each mistake exits with 2 and a message that points at its cause.
+
+use insta::assert_snapshot;
+
+use crate::support::Sandbox;
+
+/// Two rows and three columns, with points of widths 3 and 2.
+const ARRAYS: &str = "--i x=1,2,3;4,5,6 --j y=1,2;3,4;5,6";
+
+/// Each command line and its message. Nothing may be printed or compiled.
+#[track_caller]
+fn transcript(sandbox: &Sandbox, lines: &[&str]) -> String {
+    let entry = |line: &&str| {
+        let outcome = sandbox.keopsc(&line.replace("ARRAYS", ARRAYS));
+        outcome.fails(2, &["error: "]);
+        assert_eq!((outcome.stdout.as_str(), sandbox.cache_entries().len()), ("", 0), "{line}");
+        let message: Vec<&str> = outcome.stderr.trim_end().lines().map(str::trim_end).collect();
+        format!("$ keopsc {line}\n{}\n", message.join("\n"))
+    };
+    lines.iter().map(entry).collect::<Vec<_>>().join("\n")
+}
+
+#[test]
+fn formulas() {
+    let sandbox = Sandbox::new();
+    sandbox.write("formula", "r = Norm2(x);\nExp(-r) *\n  Sqroot(y)\n");
+    assert_snapshot!(transcript(
+        &sandbox,
+        &[
+            "run Exp(-x*/y) ARRAYS",
+            "run Exp(x ARRAYS",
+            "run SqDits(x,x) ARRAYS",
+            "run @formula ARRAYS",
+            "run @absent ARRAYS",
+            "run Exp(x-y) ARRAYS",
+            "run Sum(x)*Sum(y)*b ARRAYS",
+            "run Exp(x,y) ARRAYS",
+            "run Elem(x,3) ARRAYS",
+            "run Elem(x,-1) ARRAYS",
+            "run Elem(x,0.5) ARRAYS",
+            "run SumT(Sum(x),1000000000000) ARRAYS",
+            "run Sum(x) --reduce LogSumExp --weight y+ ARRAYS",
+        ]
+    ));
+}
+
+#[test]
+fn arrays() {
+    let sandbox = Sandbox::new();
+    sandbox.save("two.npy", &[2, 1, 1], [0.0; 2]);
+    sandbox.save("three.npy", &[3, 1, 1], [0.0; 3]);
+    assert_snapshot!(transcript(
+        &sandbox,
+        &[
+            "run y*b ARRAYS --j b=1,2",
+            "run x*y --i x=two.npy --j y=three.npy",
+            "run x --var x=Vi(2) --var y=Vj(2) ARRAYS",
+            "run x --var x=Vj(3) --var y=Vj(2) ARRAYS",
+            "run x ARRAYS --p x=1",
+        ]
+    ));
+}
+
+#[test]
+fn files() {
+    let sandbox = Sandbox::new();
+    sandbox.write("ragged.csv", "1,2,3\n4,5\n");
+    sandbox.write("spoilt.csv", "x,y\n1,2\n3,n/a\n");
+    sandbox.write("ambiguous.tsv", "1,234\t5\n");
+    sandbox.write("empty.csv", "");
+    sandbox.write("arrays.npz", b"PK\x03\x04");
+    sandbox.save("cut.npy", &[4, 3], [0.0; 12]);
+    let whole = std::fs::read(sandbox.path("cut.npy")).unwrap();
+    sandbox.write("cut.npy", &whole[..whole.len() - 10]);
+    assert_snapshot!(transcript(
+        &sandbox,
+        &[
+            "run x --i x=absent.npy",
+            "run x --i x=.",
+            "run x --i x=ragged.csv",
+            "run x --i x=spoilt.csv",
+            "run x --i x=ambiguous.tsv",
+            "run x --i x=empty.csv",
+            "run x --i x=arrays.npz",
+            "run x --i x=cut.npy",
+            "run x --p x=1/3",
+        ]
+    ));
+}
+
+#[test]
+fn blocks() {
+    assert_snapshot!(transcript(
+        &Sandbox::new(),
+        &[
+            "run x ARRAYS --ranges 0,2,0,2;1,2,1,3",
+            "run x ARRAYS --ranges 0,2,0,4",
+            "run x ARRAYS --ranges 2,1,0,3",
+            "run x ARRAYS --ranges 0,2,-1,3",
+            "run x ARRAYS --ranges 0,1.5,0,3",
+            "run x ARRAYS --ranges 0,2",
+            "run x ARRAYS --blocks 1,1;2,2",
+        ]
+    ));
+}
+
+#[test]
+fn reductions() {
+    assert_snapshot!(transcript(
+        &Sandbox::new(),
+        &[
+            "run x ARRAYS --reduce LogSumExpo",
+            "run x ARRAYS --reduce KMin",
+            "run x ARRAYS --reduce KMin --k 0",
+            "run x ARRAYS --reduce KMin --k -2",
+            "run x ARRAYS --k 2",
+            "run x ARRAYS --weight y",
+            "run Sum(x) ARRAYS --reduce SumSoftMaxWeight",
+            "run x ARRAYS --sum pairwise",
+        ]
+    ));
+}
+
+#[test]
+fn compiling() {
+    assert_snapshot!(transcript(
+        &Sandbox::new(),
+        &[
+            "compile x*y --var x=Vi(3)",
+            "compile x --var x=Vk(3)",
+            "compile x --var x=Vi(3) --target pentium",
+            "compile x --var x=Vi(3) --emit ptx",
+            "compile x --var x=Vi(3) --emit ptx --target x86-64-v3",
+            "compile x --var x=Vi(3) --emit source --target sm_80 --target sm_90 -o a.cu",
+        ]
+    ));
+}
+
+#[test]
+fn usage() {
+    let sandbox = Sandbox::new();
+    for (line, part) in [
+        ("", "Usage"),
+        ("run", "<FORMULA>"),
+        ("run x + y", "unexpected argument '+'"),
+        ("run x --devise cpu", "--device"),
+        ("run x --i", "--i <NAME=SRC>"),
+        ("run x --i x.npy", "expected NAME=SRC"),
+        ("run x --over k", "possible values: j, i"),
+        ("run x --dtype f16", "possible values: f32, f64"),
+        ("run x --device gpu0", "cuda"),
+        ("run x --threads 0", "at least 1"),
+        ("run x --repeat 0", "at least 1"),
+        ("run x --memory lots", "512M"),
+        ("run x --ranges a --blocks b", "cannot be used with"),
+        ("compile x -o a.cu", "--emit"),
+    ] {
+        sandbox.keopsc(line).fails(2, &[part]);
+    }
+}
+
+#[test]
+fn too_small_a_budget() {
+    Sandbox::new().run(&format!("Sum(x)*y {ARRAYS} --memory 16")).fails(2, &["budget", "16"]);
+}
+
+#[test]
+fn a_mistake_in_a_huge_formula_gets_a_short_message() {
+    let sandbox = Sandbox::new();
+    sandbox.write("formula", format!("{0}Oops(x)+{0}x", "x+".repeat(100_000)));
+    let outcome = sandbox.run("@formula --i x=1");
+    outcome.fails(2, &["x+Oops(x)+x"]);
+    assert!(outcome.stderr.len() < 1000, "{}", outcome.stderr);
+}
+
+#[test]
+fn a_derivative_past_the_size_limit_is_refused() {
+    let sandbox = Sandbox::new();
+    let steps: String = (1..=20_000).map(|k| format!("t{k} = Sin(t{0}*x)/(y+t{0});\n", k - 1)).collect();
+    sandbox.write("formula", format!("t0 = x;\n{steps}{}t20000{}", "Grad(".repeat(12), ",x,y)".repeat(12)));
+    sandbox.run("@formula --i x=1 --j y=2 --grad x").fails(2, &["limit"]);
+}

@@ -1,0 +1,67 @@
+//! `--device`, and what happens when something is missing.
+
+use crate::support::{Sandbox, assert_mentions};
+
+const JOB: &str = "run x*y --i x=1,2 --j y=3,4";
+
+#[test]
+fn each_device_gives_its_engine() {
+    let mut sandbox = Sandbox::with_gpu();
+    sandbox.set("STAND_IN_DEVICES", "100000000,100000000");
+    for (device, engine) in [
+        ("auto", "cuda"),
+        ("cuda", "cuda"),
+        ("cuda:1", "cuda"),
+        ("cpu", "native"),
+        ("interpreter", "interpreter"),
+    ] {
+        assert_eq!(sandbox.gaussian(20, 30, &format!("--device {device}")).0, engine);
+    }
+    sandbox.keopsc(&format!("{JOB} --device cuda:2")).fails(1, &["no CUDA device 2"]);
+}
+
+#[test]
+fn with_no_compiler_the_interpreter_runs_and_says_why() {
+    let mut sandbox = Sandbox::new();
+    sandbox.hide_compilers();
+    for device in ["--device auto", "--device cpu"] {
+        assert_eq!(sandbox.gaussian(20, 30, device), ("interpreter".to_owned(), 0));
+        assert_mentions(&sandbox.keopsc(&format!("{JOB} {device}")).stderr, &["warning: ", "C compiler"]);
+    }
+}
+
+#[test]
+fn the_cpu_engines_do_not_start_the_driver() {
+    let mut sandbox = Sandbox::with_gpu();
+    // The stand-in complains of this as soon as it is started.
+    sandbox.set("STAND_IN_DEVICES", "nonsense");
+    assert_mentions(&sandbox.keopsc(JOB).stderr, &["STAND_IN_DEVICES"]);
+    for device in ["cpu", "interpreter"] {
+        sandbox.keopsc(&format!("{JOB} --device {device}")).prints("7.0\n14.0\n");
+    }
+    let compiled = sandbox.keopsc("compile x --var x=Vi(1) --target sm_90 --dtype f32");
+    assert_eq!((compiled.code, compiled.stderr.as_str()), (Some(0), ""));
+}
+
+#[test]
+fn cuda_with_no_driver_says_so() {
+    Sandbox::new().keopsc(&format!("{JOB} --device cuda")).fails(1, &["driver", "help: "]);
+}
+
+#[test]
+fn with_no_nvrtc_cuda_fails_and_auto_falls_back() {
+    let mut sandbox = Sandbox::with_gpu();
+    sandbox.set("KEOPSC_NVRTC", "/nowhere/libnvrtc.so");
+    sandbox.keopsc(&format!("{JOB} --device cuda")).fails(1, &["NVRTC", "pip install"]);
+    assert_mentions(&sandbox.keopsc(JOB).stderr, &["warning: ", "NVRTC"]);
+    assert_eq!(sandbox.gaussian(20, 30, "").0, "native");
+}
+
+#[test]
+fn an_invalid_cpu_level_is_bad_usage() {
+    let mut sandbox = Sandbox::new();
+    sandbox.set("KEOPSC_CPU", "avx9");
+    for line in [JOB, "doctor"] {
+        sandbox.keopsc(line).fails(2, &["KEOPSC_CPU", "x86-64-v3"]);
+    }
+}
