@@ -1,0 +1,151 @@
+"""Runners, each in a process that is stopped between its turns.
+
+Stopping keeps the spinning threads of one runner's pool out of the next one's time.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cases import Arrays, Job
+
+HERE = Path(__file__).resolve().parent
+SCRATCH = HERE.parent / "target" / "benches"
+
+
+class RunnerError(Exception):
+    """A runner refused a request, or died."""
+
+
+class Process:
+    """Answers each line of JSON with another."""
+
+    def __init__(self, command: list[str], settings: dict[str, str]) -> None:
+        self.folder = tempfile.TemporaryDirectory(dir=SCRATCH)
+        self.log = Path(self.folder.name, "log")
+        with self.log.open("w") as log:
+            self.child = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                env=os.environ | settings,
+            )
+
+    def __enter__(self) -> Any:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.child.kill()
+        self.child.communicate()
+        self.folder.cleanup()
+
+    def send(self, message: dict[str, Any]) -> None:
+        assert self.child.stdin
+        self.child.send_signal(signal.SIGCONT)
+        try:
+            os.write(self.child.stdin.fileno(), f"{json.dumps(message)}\n".encode())
+        except BrokenPipeError:
+            # Its last answer, or its log, says why.
+            pass
+
+    def ask(self, do: str, **details: Any) -> dict[str, Any]:
+        assert self.child.stdout
+        self.send({"do": do, **details})
+        line = self.child.stdout.readline()
+        if not line:
+            last_words = self.log.read_text().strip().splitlines()[-2:]
+            raise RunnerError(" ".join(last_words) or f"exit {self.child.wait()}")
+        self.child.send_signal(signal.SIGSTOP)
+        answer = json.loads(line)
+        if "error" in answer:
+            raise RunnerError(answer["error"])
+        return answer
+
+
+@cache
+def worker_binary() -> str:
+    """Builds benches/worker.rs in release mode."""
+    command = "cargo build --release --bench worker"
+    build = subprocess.run(
+        [*command.split(), "--message-format=json-render-diagnostics"],
+        cwd=HERE.parent,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=False,
+    )
+    for line in build.stdout.splitlines():
+        message = json.loads(line)
+        if message.get("executable") and message["target"]["name"] == "worker":
+            return message["executable"]
+    sys.exit(f"error: `{command}` failed")
+
+
+class Keopsc(Process):
+    """keopsc, holding one job. Its cache starts empty if `cold`."""
+
+    def __init__(
+        self,
+        job: Job,
+        data: Arrays | None = None,
+        device: str = "cpu",
+        blocks: list[list[int]] | None = None,
+        cold: bool = False,
+    ) -> None:
+        self.cache = tempfile.TemporaryDirectory() if cold else None
+        settings = {"KEOPSC_CACHE": self.cache.name} if self.cache else {}
+        super().__init__([worker_binary(), "serve"], settings)
+        names = [alias.split("=")[0] for alias in job.aliases]
+        names += ["e"] if job.gradients else []
+        inputs = {}
+        for name, array in (data or {}).items():
+            if name in names:
+                path = Path(self.folder.name, f"{len(inputs)}.raw")
+                dtype = np.float64 if job.dtype == "f64" else np.float32
+                array.astype(dtype).tofile(path)
+                inputs[name] = {"path": str(path), "shape": array.shape}
+        setting = {"inputs": inputs, "device": device, "blocks": blocks}
+        self.send(dataclasses.asdict(job) | setting)
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        if self.cache:
+            self.cache.cleanup()
+
+
+class Peer(Process):
+    """One of the libraries of benches/peers.py."""
+
+    def __init__(self, name: str, device: str, level: str) -> None:
+        command = [sys.executable, str(HERE / "peer_process.py"), name, device, level]
+        keops_cache = SCRATCH / "keops"
+        keops_cache.mkdir(exist_ok=True)
+        settings = {
+            "KEOPS_CACHE_FOLDER": str(keops_cache),
+            "TORCHINDUCTOR_CACHE_DIR": str(SCRATCH / "torch"),
+            "JAX_PLATFORMS": "cpu",
+            "JAX_ENABLE_X64": "1",
+        }
+        if device == "cpu":
+            settings["CUDA_VISIBLE_DEVICES"] = ""
+        super().__init__(command, settings)
+
+
+def alternate(runners: list[Process], rounds: int, seconds: float) -> list[float]:
+    """The best time of each runner, over rounds in which they take turns."""
+    times = [
+        [runner.ask("time", seconds=seconds)["seconds"] for runner in runners]
+        for _ in range(rounds)
+    ]
+    return [min(column) for column in zip(*times)]

@@ -1,0 +1,199 @@
+//! keopsc's side of the benchmarks, driven by `benches/run`.
+//!
+//! A process holds one job. It reads the job and then one request a line, as JSON, and answers each with a line.
+
+use std::error::Error;
+use std::fs;
+use std::hint::black_box;
+use std::io::stdin;
+use std::time::Instant;
+
+use bytemuck::Pod;
+use keopsc::ndarray::{ArrayD, Axis};
+use keopsc::{
+    Args, Destination, Device, DeviceArray, Emit, Engine, Float, Output, Plan, Reduce, Reduction, Target,
+};
+use serde_json::{Value, from_value, json};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+fn main() -> Result<()> {
+    if !std::env::args().any(|argument| argument == "serve") {
+        println!("Run the benchmarks with benches/run.");
+        return Ok(());
+    }
+    let job = receive()?.ok_or("no job was given")?;
+    let served = if job["dtype"] == "f64" { serve::<f64>(&job) } else { serve::<f32>(&job) };
+    if let Err(error) = served {
+        println!("{}", json!({ "error": error.to_string() }));
+    }
+    Ok(())
+}
+
+fn receive() -> Result<Option<Value>> {
+    let mut line = String::new();
+    Ok(if stdin().read_line(&mut line)? == 0 { None } else { Some(serde_json::from_str(&line)?) })
+}
+
+fn text<'a>(object: &'a Value, key: &str) -> Result<&'a str> {
+    Ok(object[key].as_str().ok_or_else(|| format!("`{key}` must be a string"))?)
+}
+
+fn reduction(job: &Value) -> Result<Reduction> {
+    let reduce = Reduce::from_name(text(job, "reduce")?, from_value(job["k"].clone())?)?;
+    let formula = text(job, "formula")?;
+    let reduction = match job["weight"].as_str() {
+        Some(weight) => Reduction::weighted(reduce, formula, weight)?,
+        None => Reduction::new(reduce, formula)?,
+    };
+    let reduction = reduction.declare(from_value::<Vec<String>>(job["aliases"].clone())?)?;
+    let by: Vec<String> = from_value(job["gradients"].clone())?;
+    Ok(if by.is_empty() { reduction } else { reduction.gradient(by, "e")? })
+}
+
+/// The job's arrays, each from a file of raw numbers.
+fn read_inputs<T: Pod>(job: &Value) -> Result<Vec<(&str, ArrayD<T>)>> {
+    let mut inputs = Vec::new();
+    for (name, file) in job["inputs"].as_object().into_iter().flatten() {
+        let shape: Vec<usize> = from_value(file["shape"].clone())?;
+        let values = bytemuck::pod_collect_to_vec(&fs::read(text(file, "path")?)?);
+        inputs.push((name.as_str(), ArrayD::from_shape_vec(shape, values)?));
+    }
+    Ok(inputs)
+}
+
+/// Where a run writes. Indices have no device array, so they always come back to the host.
+enum Buffer<T> {
+    Host(Output<T>),
+    Device(DeviceArray<T>),
+}
+
+impl<T: Float> Buffer<T> {
+    fn destination(&mut self) -> Result<Destination<'_, T>> {
+        match self {
+            Self::Host(Output::Values(values)) => Ok(values.into()),
+            Self::Host(Output::Indices(indices)) => Ok(Destination::indices(indices.view_mut())),
+            Self::Host(_) => Err("unknown kind of output".into()),
+            Self::Device(values) => Ok(values.into()),
+        }
+    }
+
+    fn to_f64(&self) -> Result<ArrayD<f64>> {
+        match self {
+            Self::Host(Output::Values(values)) => Ok(values.mapv(T::to_f64)),
+            Self::Host(Output::Indices(indices)) => Ok(indices.mapv(|index| index as f64)),
+            Self::Host(_) => Err("unknown kind of output".into()),
+            Self::Device(values) => Ok(values.to_host()?.mapv(T::to_f64)),
+        }
+    }
+}
+
+/// A plan that has run once.
+struct Warm<T> {
+    reduction: Reduction,
+    plan: Plan<T>,
+    buffers: Vec<Buffer<T>>,
+}
+
+impl<T: Float> Warm<T> {
+    fn new(job: &Value, engine: &Engine, args: &Args<'_, T>, on_device: bool) -> Result<Self> {
+        let reduction = reduction(job)?;
+        let mut plan = engine.plan(&reduction, args)?;
+        let buffers = plan.run(args)?.into_iter().map(|output| match output {
+            Output::Values(values) if on_device => Ok(Buffer::Device(engine.zeros(values.shape())?)),
+            output => Ok(Buffer::Host(output)),
+        });
+        Ok(Self { reduction, buffers: buffers.collect::<Result<_>>()?, plan })
+    }
+
+    fn answer(&mut self, request: &Value, args: &Args<'_, T>) -> Result<Value> {
+        let seconds = request["seconds"].as_f64().unwrap_or(0.0);
+        match text(request, "do")? {
+            "time" => {
+                let calls = request["calls"].as_u64().unwrap_or(1);
+                let best = match self.buffers.as_mut_slice() {
+                    [only] => {
+                        best_time(seconds, calls, || Ok(self.plan.run_into(args, only.destination()?)?))?
+                    }
+                    several => {
+                        let mut all: Vec<_> =
+                            several.iter_mut().map(Buffer::destination).collect::<Result<_>>()?;
+                        best_time(seconds, calls, || Ok(self.plan.run_into_all(args, &mut all)?))?
+                    }
+                };
+                let report = self.plan.report();
+                Ok(
+                    json!({ "seconds": best, "launches": report.launches(), "pairs": report.pairs_evaluated() }),
+                )
+            }
+            "time without a plan" => {
+                let calls = request["calls"].as_u64().unwrap_or(1);
+                let call = || Ok(drop(black_box(self.reduction.run(args)?)));
+                Ok(json!({ "seconds": best_time(seconds, calls, call)? }))
+            }
+            "values" => {
+                let rows: Vec<usize> = from_value(request["rows"].clone())?;
+                let values: Vec<f64> = self.buffers[0].to_f64()?.select(Axis(0), &rows).into_iter().collect();
+                Ok(json!({ "values": values }))
+            }
+            other => Err(format!("unknown request `{other}`").into()),
+        }
+    }
+}
+
+/// The least time for one call, over batches of `calls` that go on for `seconds`.
+fn best_time(seconds: f64, calls: u64, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
+    let (start, mut best) = (Instant::now(), f64::INFINITY);
+    loop {
+        let batch = Instant::now();
+        (0..calls).try_for_each(|_| call())?;
+        best = best.min(batch.elapsed().as_secs_f64() / calls as f64);
+        if start.elapsed().as_secs_f64() >= seconds {
+            return Ok(best);
+        }
+    }
+}
+
+fn serve<T: Float + Pod>(job: &Value) -> Result<()> {
+    let inputs = read_inputs::<T>(job)?;
+    let blocks: Option<Vec<[usize; 2]>> = from_value(job["blocks"].clone())?;
+    let device: Device = text(job, "device")?.parse()?;
+    let on_device = matches!(device, Device::Cuda(_));
+
+    let start = Instant::now();
+    let engine = Engine::new(device)?;
+    let engine_seconds = start.elapsed().as_secs_f64();
+
+    let to_upload = inputs.iter().filter(|_| on_device);
+    let uploaded: Vec<_> = to_upload.map(|(_, array)| engine.upload(array)).collect::<keopsc::Result<_>>()?;
+    let mut args = blocks.as_ref().map_or_else(Args::new, |blocks| Args::new().blocks(blocks));
+    for (position, (name, array)) in inputs.iter().enumerate() {
+        args = if on_device { args.with(name, &uploaded[position]) } else { args.with(name, array) };
+    }
+
+    let mut warm = None;
+    while let Some(request) = receive()? {
+        let start = Instant::now();
+        let since_launch = || engine_seconds + start.elapsed().as_secs_f64();
+        let target = || -> Result<Target> { Ok(text(&request, "target")?.parse()?) };
+        let answer = match text(&request, "do")? {
+            "name target" => json!({ "target": target()?.to_string() }),
+            "precompile" => {
+                let kernels = engine.precompile(&reduction(job)?, target()?, T::DTYPE)?;
+                json!({ "seconds": since_launch(), "kernels": kernels })
+            }
+            "emit" => {
+                let reduction = reduction(job)?;
+                fs::write(text(&request, "path")?, reduction.emit(Emit::Cubin, target()?, T::DTYPE)?)?;
+                json!({ "explanation": reduction.explain(target()?, T::DTYPE)? })
+            }
+            "plan" => {
+                let plan = &warm.insert(Warm::new(job, &engine, &args, on_device)?).plan;
+                json!({ "seconds": since_launch(), "engine": plan.engine().to_string() })
+            }
+            _ => warm.as_mut().ok_or("there is no plan yet")?.answer(&request, &args)?,
+        };
+        println!("{answer}");
+    }
+    Ok(())
+}
