@@ -11,6 +11,7 @@ use keopsc_runtime::cuda::{Gpu, driver_version};
 use keopsc_runtime::native::Kernel;
 use keopsc_runtime::nvrtc::{Compiled, Nvrtc};
 
+use crate::body::Dialect;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lower::{Pass, Program};
 use crate::schedule::Machine;
@@ -66,7 +67,14 @@ enum Tool {
 impl Tool {
     fn compile(&self, unit: &Unit) -> RuntimeResult<Vec<u8>> {
         match self {
-            Self::C(compiler) => compiler.compile(&unit.source, &unit.flags),
+            Self::C(compiler) => {
+                let is_clang = compiler.version().contains("clang");
+                let flags = unit
+                    .flags
+                    .iter()
+                    .filter(|flag| !(is_clang && emit::c::GCC_FLAGS.contains(&flag.as_str())));
+                compiler.compile(&unit.source, &flags.cloned().collect::<Vec<_>>())
+            }
             Self::Nvrtc(nvrtc) => nvrtc
                 .compile(&unit.source, &unit.flags)
                 .map(|compiled| compiled.cubin.unwrap_or(compiled.ptx.into())),
@@ -163,7 +171,22 @@ impl Builder<'_> {
     }
 
     pub fn cuda(&self, gpu: &Arc<Gpu>) -> Result<Executable> {
-        let program = (self.lower)(Machine::Gpu);
+        let executable = self.cuda_for(gpu, Machine::for_gpu(gpu.arch()))?;
+        let Code::Cuda(_, passes) = &executable.code else { unreachable!("it was built for a GPU") };
+        for pass in passes {
+            if !pass.tensor_cores_agree(gpu)? {
+                tracing::warn!(
+                    "not using the tensor cores of {}: their products differ from plain ones",
+                    gpu.name()
+                );
+                return self.cuda_for(gpu, Machine::Gpu);
+            }
+        }
+        Ok(executable)
+    }
+
+    fn cuda_for(&self, gpu: &Arc<Gpu>, machine: Machine) -> Result<Executable> {
+        let program = (self.lower)(machine);
         check_size(&program)?;
         let load = |target: String, tool: Option<&Tool>| {
             let units: Vec<Unit> =
@@ -208,9 +231,15 @@ impl Builder<'_> {
             Machine::Native(level) => pass.columns.map(|_| Unit::native(pass, level)),
             _ => Some(Unit::cuda(pass, format!("sm_{architecture}"))),
         };
-        let units: Vec<Unit> = program.passes.iter().filter_map(unit).collect();
+        let mut units: Vec<Unit> = program.passes.iter().filter_map(unit).collect();
+        if machine == Machine::TensorGpu {
+            // A GPU whose tensor cores fail their check needs the plain kernels.
+            let plain: Vec<Unit> = (self.lower)(Machine::Gpu).passes.iter().filter_map(unit).collect();
+            let known: Vec<_> = units.iter().map(|unit| unit.request().key()).collect();
+            units.extend(plain.into_iter().filter(|unit| !known.contains(&unit.request().key())));
+        }
         if self.obtain(&units, None, |_, _| Ok(()))?.is_none() {
-            let tool = if machine == Machine::Gpu {
+            let tool = if machine.dialect() == Dialect::Gpu {
                 Tool::Nvrtc(nvrtc_for(architecture)?)
             } else {
                 Tool::C(CCompiler::find()?)

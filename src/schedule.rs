@@ -12,11 +12,16 @@ pub enum Machine {
     Interpreter,
     Native(Level),
     Gpu,
+    TensorGpu,
 }
 
 impl Machine {
+    pub fn for_gpu(architecture: u32) -> Self {
+        if architecture >= 80 { Self::TensorGpu } else { Self::Gpu }
+    }
+
     pub fn dialect(self) -> Dialect {
-        if self == Self::Gpu { Dialect::Gpu } else { Dialect::Cpu }
+        if matches!(self, Self::Gpu | Self::TensorGpu) { Dialect::Gpu } else { Dialect::Cpu }
     }
 }
 
@@ -26,18 +31,32 @@ pub struct Schedule {
     pub rows: usize,
     /// Columns that are taken at once.
     pub columns: usize,
+    pub products: Products,
 }
+
+/// How the wide parts of a pair are computed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Products {
+    None,
+    Registers,
+    TensorCores,
+}
+
+/// Up to this many components, a warp keeps its rows' side of the products on tensor cores in registers.
+pub const HELD_COMPONENTS: usize = 64;
 
 /// What one pair costs, read from a body that takes one column at a time.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Costs {
     /// Operations that are executed, rare branches aside.
     pub executed: usize,
-    /// Operations that are written.
+    /// Operations that are written, rare branches aside.
     pub written: usize,
     /// Registers that each row holds from column to column.
     pub held: usize,
-    pub loops: bool,
+    /// The most operations in a loop over components, or 0 if there is none.
+    pub loop_operations: usize,
+    pub tensor_components: usize,
     pub branches: bool,
 }
 
@@ -46,18 +65,23 @@ impl Costs {
         let mut costs = Self::default();
         // For each open scope, how often it runs for a pair.
         let mut repeats: Vec<Option<usize>> = Vec::new();
+        let mut in_loop = 0;
         for instr in &body.instrs {
             let current = repeats.last().copied().flatten();
             match instr {
                 Instr::Begin(Scope::Columns(_)) => repeats.push(Some(1)),
                 Instr::Begin(Scope::Tiles) => repeats.push(None),
                 Instr::Begin(Scope::Count(_, extent)) => {
-                    costs.loops |= current.is_some_and(|times| times > 0);
+                    in_loop = 0;
                     repeats.push(current.map(|times| times.saturating_mul(*extent)));
                 }
                 Instr::Begin(Scope::Any(_)) => {
                     costs.branches = true;
                     repeats.push(current.map(|_| 0));
+                }
+                Instr::Multiply { len, .. } => {
+                    costs.tensor_components += len;
+                    costs.executed += len / 8;
                 }
                 Instr::End => drop(repeats.pop()),
                 Instr::Assign(..) if repeats.is_empty() => costs.held += 1,
@@ -75,7 +99,11 @@ impl Costs {
                         Instr::Assign(..) => 0,
                         _ => 1,
                     };
-                    costs.written += current.map_or(0, |_| size);
+                    if current.is_some_and(|times| times > 1) {
+                        in_loop += usize::from(matches!(instr, Instr::Op(..)));
+                        costs.loop_operations = costs.loop_operations.max(in_loop);
+                    }
+                    costs.written += if current.is_some_and(|times| times > 0) { size } else { 0 };
                     costs.executed = costs.executed.saturating_add(current.unwrap_or(0).saturating_mul(size));
                 }
             }
@@ -86,39 +114,72 @@ impl Costs {
 
 impl Schedule {
     pub fn choose(machine: Machine, costs: Costs) -> Self {
-        let (rows, columns, code_budget) = match machine {
-            Machine::Interpreter => (1, if costs.loops || costs.branches { 4 } else { 1 }, 2000),
-            Machine::Native(level) => {
-                let registers = if matches!(level, Level::X86V4 | Level::Aarch64) { 32 } else { 16 };
-                match () {
-                    // A loop over components is a matrix product: its tile of sums fills most of the registers.
-                    _ if costs.loops => (registers / 8, 4, 1200),
-                    _ if costs.branches => (2, 4, 600),
-                    _ => (registers / 4 - registers / 16, 1, 600),
+        let products = match costs {
+            Costs { tensor_components: 1.., .. } => Products::TensorCores,
+            Costs { loop_operations: 1.., .. } => Products::Registers,
+            _ => Products::None,
+        };
+        let (rows, columns, code_budget) = match (machine, products) {
+            (Machine::Interpreter, _) => {
+                (1, if products == Products::None && !costs.branches { 1 } else { 4 }, 2000)
+            }
+            (Machine::Native(level), _) => {
+                let has_32_registers = matches!(level, Level::X86V4 | Level::Aarch64);
+                match products {
+                    // Eight independent chains hide the latency of each.
+                    Products::None if costs.branches => (2, 4, 600),
+                    Products::None => (4, 2, 600),
+                    // A tile of sums fills the registers that the operands of a product leave free.
+                    _ if has_32_registers => (4, 4, 1600),
+                    _ => (if costs.loop_operations == 1 { 3 } else { 2 }, 4, 1600),
                 }
             }
-            Machine::Gpu => {
+            // A warp holds its rows' operands if they are short. Otherwise it reads them again for more columns.
+            (_, Products::TensorCores)
+                if costs.tensor_components <= HELD_COMPONENTS && costs.loop_operations == 0 =>
+            {
+                (4, 4, 1200)
+            }
+            (_, Products::TensorCores) => {
+                (if costs.tensor_components <= HELD_COMPONENTS { 2 } else { 4 }, 8, 1200)
+            }
+            _ => {
                 let rows = [4, 2].into_iter().find(|rows| rows * costs.held <= 96).unwrap_or(1);
-                (rows, if costs.loops { 4 } else { 8 }, 1000)
+                (rows, if products == Products::None && costs.branches { 16 } else { 8 }, 1200)
             }
         };
-        let mut schedule = Self { rows, columns };
+        let mut schedule = Self { rows, columns, products };
         if let Ok(text) = std::env::var("KEOPSC_TUNE") {
             let v: Vec<usize> = text.split(',').map(|t| t.parse().unwrap()).collect();
-            return Self { rows: v[0], columns: v[1] };
+            return Self { rows: v[0], columns: v[1], products };
         }
         // Unrolling a large body gains nothing, and costs compile time.
+        let smallest = if products == Products::TensorCores { 4 } else { 1 };
         while schedule.rows * schedule.columns * costs.written > code_budget
-            && schedule.rows * schedule.columns > 1
+            && schedule.rows * schedule.columns > smallest
         {
-            if schedule.columns >= schedule.rows { schedule.columns /= 2 } else { schedule.rows /= 2 }
+            if schedule.columns >= schedule.rows {
+                schedule.columns /= 2
+            } else {
+                schedule.rows = schedule.rows.div_ceil(2)
+            }
         }
         schedule
+    }
+
+    /// How many GPU threads share a row, each taking its own columns.
+    pub fn spread(self) -> usize {
+        if self.products == Products::TensorCores { 4 } else { 1 }
     }
 }
 
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a register tile of {} by {} (rows by columns)", self.rows, self.columns)
+        write!(f, "a register tile of {} by {} (rows by columns)", self.rows, self.columns)?;
+        f.write_str(match self.products {
+            Products::None => "",
+            Products::Registers => ", which loops over components as a matrix product does",
+            Products::TensorCores => ", with matrix products on tensor cores",
+        })
     }
 }

@@ -248,7 +248,7 @@ impl Engine {
     pub fn precompile(&self, reduction: &Reduction, target: Target, dtype: Dtype) -> Result<usize> {
         let (machine, architecture) = match target.0 {
             Architecture::Cpu(level) => (Machine::Native(level), 0),
-            Architecture::Cuda(number) => (Machine::Gpu, number),
+            Architecture::Cuda(number) => (Machine::for_gpu(number), number),
         };
         Ok(self
             .build(&reduction.as_declared()?, dtype, |builder| builder.precompile(machine, architecture))?

@@ -33,7 +33,7 @@ impl Target {
     fn machine(self) -> Machine {
         match self.0 {
             Architecture::Cpu(level) => Machine::Native(level),
-            Architecture::Cuda(_) => Machine::Gpu,
+            Architecture::Cuda(number) => Machine::for_gpu(number),
         }
     }
 }

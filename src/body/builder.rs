@@ -134,7 +134,7 @@ impl Builder {
         }
         let infos: SmallVec<[RegInfo; 3]> = args.iter().map(|arg| draft.regs[arg.index()]).collect();
         let ty = match op {
-            Op::Less | Op::LessEq | Op::Equal | Op::NotEqual => Ty::Mask,
+            Op::Less | Op::LessEq | Op::Equal | Op::NotEqual | Op::NotLess => Ty::Mask,
             Op::Select => infos[1].ty,
             Op::Widen => Ty::Double,
             Op::Narrow => Ty::Real,

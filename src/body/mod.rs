@@ -82,6 +82,7 @@ pub enum Op {
     LessEq,
     Equal,
     NotEqual,
+    NotLess,
     And,
     Or,
     /// b where the mask a is set, else c.
@@ -125,6 +126,8 @@ pub enum Space {
     /// A port: an array outside the workspace, at this lane's point or pair.
     Input(u32),
     Output(u32),
+    /// The results of an [`Instr::Multiply`].
+    Product(u32),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -164,6 +167,14 @@ pub enum Instr {
     Assign(Reg, Reg),
     Begin(Scope),
     End,
+    /// For every column of the group, the dot product on tensor cores of `len` split components of the row and of
+    /// the column, from these offsets in their panels.
+    Multiply {
+        rows: usize,
+        columns: usize,
+        len: usize,
+        product: u32,
+    },
     /// Where the mask is set and (value, index) is below the root of the lane's max-heap, replaces that root.
     /// The heap is in the state: `len` entries, each a value and then its index.
     Offer {
@@ -183,7 +194,7 @@ impl Instr {
             | Self::Count(reg, _)
             | Self::Load(reg, _)
             | Self::Assign(reg, _) => Some(reg),
-            Self::Store(..) | Self::Begin(_) | Self::End | Self::Offer { .. } => None,
+            Self::Store(..) | Self::Begin(_) | Self::End | Self::Multiply { .. } | Self::Offer { .. } => None,
         }
     }
 
@@ -194,9 +205,12 @@ impl Instr {
                 smallvec::smallvec![reg]
             }
             Self::Offer { mask, value, index, .. } => smallvec::smallvec![mask, value, index],
-            Self::Const(..) | Self::Count(..) | Self::Load(..) | Self::Begin(_) | Self::End => {
-                SmallVec::new()
-            }
+            Self::Const(..)
+            | Self::Count(..)
+            | Self::Load(..)
+            | Self::Begin(_)
+            | Self::End
+            | Self::Multiply { .. } => SmallVec::new(),
         }
     }
 }

@@ -15,6 +15,7 @@ impl fmt::Display for Place {
         match self.space {
             Space::Scratch(_) => write!(f, "scratch")?,
             Space::Input(port) => write!(f, "input{port}")?,
+            Space::Product(number) => write!(f, "product{number}")?,
             Space::Output(port) => write!(f, "output{port}")?,
             space => write!(f, "{}", format!("{space:?}").to_lowercase())?,
         }
@@ -52,6 +53,9 @@ impl fmt::Display for Instr {
             Self::Begin(Scope::Tiles) => write!(f, "for each tile"),
             Self::Begin(Scope::Columns(group)) => write!(f, "for columns, {group} at a time"),
             Self::End => Ok(()),
+            Self::Multiply { rows, columns, len, product } => {
+                write!(f, "product{product} = {len} from rows[{rows}] times columns[{columns}]")
+            }
             Self::Offer { heap, len, mask, value, index } => {
                 write!(f, "where {mask}, offer {value} {index} to the {len} best at state[{heap}]")
             }

@@ -82,7 +82,7 @@ pub fn renumber(body: &mut Body) {
             Instr::Op(reg, _, args) => args.iter_mut().chain([reg]).for_each(&mut rename),
             Instr::Assign(reg, value) => [value, reg].into_iter().for_each(&mut rename),
             Instr::Offer { mask, value, index, .. } => [mask, value, index].into_iter().for_each(&mut rename),
-            Instr::Begin(_) | Instr::End => {}
+            Instr::Begin(_) | Instr::End | Instr::Multiply { .. } => {}
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The memory that one call of a body works on, laid out in the same way for both CPU engines.
 
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+
 /// Lanes in a group. A panel holds, for each group, each slot's lanes side by side.
 pub const LANES: usize = 16;
 /// The most groups in one call.
@@ -35,6 +37,23 @@ impl<T> Default for Frame<'_, T> {
             output: &mut [],
             state: &mut [],
             scratch: &mut [],
+        }
+    }
+}
+
+impl<'a, T: Pod> Frame<'a, T> {
+    /// Gives the element type its concrete name.
+    pub fn cast<U: Pod>(self) -> Frame<'a, U> {
+        Frame {
+            lanes: self.lanes,
+            columns: self.columns,
+            params: cast_slice(self.params),
+            rows: cast_slice(self.rows),
+            column_panel: cast_slice(self.column_panel),
+            input: cast_slice(self.input),
+            output: cast_slice_mut(self.output),
+            state: cast_slice_mut(self.state),
+            scratch: cast_slice_mut(self.scratch),
         }
     }
 }

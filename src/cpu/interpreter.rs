@@ -11,7 +11,7 @@ use super::frame::{Frame, LANES, MAX_GROUPS, TILE};
 use super::heap;
 use super::tape::{Address, Memory, Slot, Step, Tape};
 use crate::body::{Index, Op, Ty};
-use crate::float::{Float, Lane};
+use crate::float::{Dtype, Float, Lane};
 
 /// The extra group keeps the registers from all starting in the same cache sets.
 const REGISTER_GROUPS: usize = MAX_GROUPS + 1;
@@ -26,9 +26,25 @@ pub fn register_bytes<T>(tape: &Tape) -> usize {
 }
 
 pub fn run<T: Float>(tape: &Tape, level: Level, frame: Frame<'_, T>, registers: &mut [u8]) {
-    if tape.steps.is_empty() {
-        return;
+    match T::DTYPE {
+        _ if tape.steps.is_empty() => {}
+        Dtype::F32 => run_single(tape, level, frame.cast(), registers),
+        Dtype::F64 => run_double(tape, level, frame.cast(), registers),
     }
+}
+
+// These two are not generic, so that the interpreter is compiled once, here, and not again in every caller's crate.
+#[inline(never)]
+fn run_single(tape: &Tape, level: Level, frame: Frame<'_, f32>, registers: &mut [u8]) {
+    dispatch(tape, level, frame, registers);
+}
+
+#[inline(never)]
+fn run_double(tape: &Tape, level: Level, frame: Frame<'_, f64>, registers: &mut [u8]) {
+    dispatch(tape, level, frame, registers);
+}
+
+fn dispatch<T: Float>(tape: &Tape, level: Level, frame: Frame<'_, T>, registers: &mut [u8]) {
     let (doubles, reals) = registers[..register_bytes::<T>(tape)]
         .split_at_mut(tape.registers[1] * size_of::<[Group<f64>; REGISTER_GROUPS]>());
     let groups = frame.lanes.div_ceil(LANES);
@@ -240,6 +256,9 @@ impl<T: Float> Machine<'_, '_, T> {
             Op::LessEq => file.map(result, args, |a, b, _| T::mask(a <= b)),
             Op::Equal => file.map(result, args, |a, b, _| T::mask(a == b)),
             Op::NotEqual => file.map(result, args, |a, b, _| T::mask(a != b)),
+            Op::NotLess => {
+                file.map(result, args, |a, b, _| T::mask(a.partial_cmp(&b).is_none_or(|order| order.is_ge())))
+            }
             Op::And => file.map(result, args, |a, b, _| T::mask(a.is_set() & b.is_set())),
             Op::Or => file.map(result, args, |a, b, _| T::mask(a.is_set() | b.is_set())),
             Op::Select => file.map(result, args, |a, b, c| if a.is_set() { b } else { c }),

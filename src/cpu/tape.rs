@@ -118,6 +118,7 @@ impl Tape {
                     value: slot(value),
                     index: slot(index),
                 },
+                Instr::Multiply { .. } => unreachable!("a CPU has no tensor cores"),
                 Instr::Begin(scope) => {
                     open.push((scope, tape.steps.len()));
                     // `close` writes the real step, once it knows where the scope ends.
@@ -170,6 +171,7 @@ impl Tape {
             Space::Other => (Memory::Input, panels.state),
             Space::Scratch(_) => (Memory::Scratch, body.scratch),
             Space::Input(_) => (Memory::Input, self.input_slots()),
+            Space::Product(_) => unreachable!("a CPU has no tensor cores"),
             Space::Output(_) => (Memory::Output, self.output_slots()),
         };
         let index = match place.space {

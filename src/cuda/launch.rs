@@ -138,7 +138,7 @@ impl<T: Float> Run<'_, T> {
             self.address(Region::Params),
             self.address(panel),
             self.address(Region::States),
-            self.sizes.chunking.splits as u64,
+            (self.sizes.chunking.splits * self.pass.schedule.spread()) as u64,
             self.sizes.split_slots as u64,
             self.address(Region::Scratch),
         ];
@@ -160,7 +160,10 @@ impl<T: Float> Run<'_, T> {
                     }
                     if !std::mem::replace(&mut is_listed, true) {
                         let params = (band.batch - round.batches.start) * self.pass.panels.params;
-                        let (first, state) = (list.intervals.len(), split * self.sizes.split_slots);
+                        let (first, state) = (
+                            list.intervals.len(),
+                            split * self.pass.schedule.spread() * self.sizes.split_slots,
+                        );
                         let mut item = [
                             band.lane,
                             band.rows.len(),
@@ -200,7 +203,18 @@ impl<T: Float> Run<'_, T> {
             [Ports, Items, Intervals, Params, Rows, Columns, States, Scratch]
                 .map(|region| self.address(region))
         };
-        let args = [ports, items, list.items.len() as u64, intervals, params, rows, columns, states, scratch];
+        let args = [
+            ports,
+            items,
+            list.items.len() as u64,
+            intervals,
+            params,
+            rows,
+            columns,
+            states,
+            scratch,
+            self.sizes.split_slots as u64,
+        ];
         function.launch(list.items.len().min(self.sizes.pair_blocks), variant.threads(), &args)?;
         monitor.add_launch();
         monitor.add_pairs(self.pass.rows.map_or(0, |_| list.pairs));

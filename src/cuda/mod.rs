@@ -12,11 +12,12 @@ use sizes::Sizes;
 use staging::Placed;
 pub use staging::upload;
 
-use crate::emit::cuda::{PointKernel, Variant};
+use crate::emit::cuda::{LANES, PointKernel, Variant};
 use crate::error::Result;
 use crate::float::{Float, Ty};
 use crate::lower::{Pass, Program};
 use crate::run::{Band, Bound, Chunking, Data, Job, Problem, zeroed};
+use crate::schedule::Products;
 
 /// Every piece of the workspace starts on a multiple of this.
 const ALIGNMENT: usize = 256;
@@ -30,18 +31,31 @@ pub struct PassCode {
     points: [Option<Function>; 4],
     /// Tall and short.
     pairs: [Option<Function>; 2],
+    tensor_check: Option<Function>,
 }
 
 impl PassCode {
     pub fn new(pass: &Pass, module: &Module) -> std::result::Result<Self, keopsc_runtime::Error> {
-        let mut code = Self { points: Default::default(), pairs: Default::default() };
+        let mut code = Self { points: Default::default(), pairs: Default::default(), tensor_check: None };
         for kernel in PointKernel::ALL.into_iter().filter(|kernel| kernel.exists(pass)) {
             code.points[kernel as usize] = Some(module.function(kernel.name())?);
         }
         for variant in [Variant::Tall, Variant::Short].into_iter().filter(|_| pass.columns.is_some()) {
             code.pairs[variant as usize] = Some(module.function(variant.name())?);
         }
+        if pass.schedule.products == Products::TensorCores {
+            code.tensor_check = Some(module.function("check_products")?);
+        }
         Ok(code)
+    }
+
+    /// Compares this pass's products on tensor cores, if it has any, with plain arithmetic on a small input.
+    pub fn tensor_cores_agree(&self, gpu: &Arc<Gpu>) -> Result<bool> {
+        let Some(check) = &self.tensor_check else { return Ok(true) };
+        let (buffer, mut agree) = (gpu.alloc(size_of::<[i32; LANES]>())?, [0i32; LANES]);
+        check.launch(1, LANES, &[buffer.address()])?;
+        buffer.download(0, &mut agree)?;
+        Ok(agree == [1; LANES])
     }
 }
 

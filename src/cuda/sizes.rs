@@ -1,6 +1,7 @@
 //! Chooses the kernel and the pieces of a GPU pass, and with them the size of every buffer.
 
 use super::padded;
+use crate::body::Panels;
 use crate::emit::cuda::{self, LANES, POINT_THREADS, PointKernel, Variant};
 use crate::lower::Pass;
 use crate::run::{Chunking, Geometry, Limits, Pattern};
@@ -66,7 +67,9 @@ impl Sizes {
         multiprocessors: usize,
         shrink: u32,
     ) -> Self {
-        let (panels, batches) = (pass.panels, geometry.batches());
+        // Threads that share a row have a state each, which is merged as a split's is.
+        let panels = Panels { state: pass.panels.state * pass.schedule.spread(), ..pass.panels };
+        let batches = geometry.batches();
         let slots = (PANEL_BYTES >> shrink) / size_of::<T>();
         let tall = Variant::Tall.band(pass);
         let tall_bands = pattern.total(batches, |stripe| stripe.rows.len().div_ceil(tall));
@@ -79,7 +82,7 @@ impl Sizes {
         let variant = if is_tall && pass.support.is_none() { Variant::Tall } else { Variant::Short };
 
         let limits = Limits {
-            band: if pass.support.is_some() { LANES } else { variant.band(pass) },
+            band: if pass.support.is_some() { LANES.min(variant.band(pass)) } else { variant.band(pass) },
             alignment: 1,
             tasks: WAVES * RESIDENT_BLOCKS * multiprocessors,
             split_columns: SPLIT_COLUMNS,
@@ -97,7 +100,7 @@ impl Sizes {
         let blocks = |wanted: usize, scratch: usize| {
             wanted.min(slots.checked_div(scratch).unwrap_or(i32::MAX as usize)).max(1)
         };
-        let pair_scratch = variant.band(pass) * pass.pairs.body.scratch;
+        let pair_scratch = variant.lanes(pass) * pass.pairs.body.scratch;
         let point_scratch = POINT_THREADS
             * PointKernel::ALL.iter().map(|kernel| kernel.stage(pass).body.scratch).max().unwrap_or(0);
         let pair_blocks = blocks(items, pair_scratch);
@@ -124,7 +127,7 @@ impl Sizes {
             point_blocks,
             items,
             intervals,
-            split_slots: lanes * panels.state,
+            split_slots: lanes * pass.panels.state,
             regions: regions.map(padded),
         }
     }

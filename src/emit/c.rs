@@ -7,11 +7,14 @@ use crate::body::{Body, Panels, Place, Scope, Space, Ty};
 use crate::cpu::frame::{LANES, TILE};
 use crate::lower::Pass;
 
+/// They interleave the rows' chains of operations, which is worth up to a third. Clang does that unasked.
+pub const GCC_FLAGS: [&str; 2] = ["-fschedule-insns", "-fsched-pressure"];
+
 /// The engines write each fused multiply-add themselves, so the compiler must add none.
 pub fn flags(level: Level) -> Vec<String> {
     let flags =
         ["-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-w", "-shared", "-fPIC"];
-    flags.into_iter().chain(level.march_flag()).map(String::from).collect()
+    flags.into_iter().chain(GCC_FLAGS).chain(level.march_flag()).map(String::from).collect()
 }
 
 struct VectorNest<'a> {

@@ -32,6 +32,7 @@ typedef long long wide_mask __attribute__((vector_size(8 * WIDTH)));
 typedef scalar stored __attribute__((vector_size(BYTES), aligned(sizeof(scalar)), may_alias));
 
 #define EACH(type, value) ({ type each; for (int lane = 0; lane < WIDTH; lane++) each[lane] = (value); each; })
+#define INVERT(m) (~(m))
 #define IN_LANE(vector) vector[lane]
 #define CALL(function, a) EACH(real, __builtin_##function(a[lane]))
 

@@ -1,9 +1,12 @@
 //! The kernels of one pass, in CUDA. Each thread of a pair kernel owns a few rows, and its block shares tiles of
 //! columns. `cuda::launch` supplies the arguments, and the tables that they point to.
 
+use std::collections::BTreeSet;
+
 use super::statements::{self, Nest, Text, load_from_panel, panel_name, store_to_panel};
-use crate::body::{Body, Place, Port, Scope, Space, Ty};
+use crate::body::{Body, Instr, Place, Port, Scope, Space, Ty};
 use crate::lower::{Array, Pass, Stage};
+use crate::schedule::{HELD_COMPONENTS, Products};
 
 /// Lanes in a group of a panel: one warp.
 pub const LANES: usize = 32;
@@ -11,7 +14,7 @@ pub const POINT_THREADS: usize = 128;
 /// The most terms in a plain partial sum.
 const TILE: usize = 256;
 /// Tiles stay this small, so that several blocks fit on a multiprocessor.
-const TILE_BYTES: usize = 24 << 10;
+const TILE_BYTES: usize = 36 << 10;
 /// With fewer columns in a tile, barriers cost more than shared memory saves.
 const SMALLEST_TILE: usize = 16;
 
@@ -32,10 +35,15 @@ impl Variant {
     }
 
     fn rows(self, pass: &Pass) -> usize {
-        if self == Self::Tall { pass.schedule.rows } else { 1 }
+        if self == Self::Tall { pass.schedule.rows } else { pass.schedule.spread().min(2) }
     }
 
     pub fn band(self, pass: &Pass) -> usize {
+        self.lanes(pass) / pass.schedule.spread()
+    }
+
+    /// The rows of all a block's threads. Threads that share a row count it once each.
+    pub fn lanes(self, pass: &Pass) -> usize {
         self.threads() * self.rows(pass)
     }
 }
@@ -78,8 +86,18 @@ pub fn flags(architecture: &str) -> Vec<String> {
 
 /// Columns in a tile, and whether the tile is in shared memory.
 pub fn tile(pass: &Pass) -> (usize, bool) {
-    let fit = TILE_BYTES.checked_div(pass.panels.columns * pass.pairs.body.dtype.bytes()).unwrap_or(0);
-    if fit < SMALLEST_TILE { (TILE, false) } else { (fit.min(TILE) / SMALLEST_TILE * SMALLEST_TILE, true) }
+    let fit = TILE_BYTES.checked_div(pass.hot_columns * pass.pairs.body.dtype.bytes()).unwrap_or(0);
+    let unit = SMALLEST_TILE.max(pass.schedule.columns * pass.schedule.spread());
+    if fit < unit { (TILE, false) } else { (fit.min(TILE) / unit * unit, true) }
+}
+
+/// The products on tensor cores: each one's number, its offsets in the row and in the column, and its length.
+fn products(pass: &Pass) -> BTreeSet<(u32, usize, usize, usize)> {
+    let product = |instr: &Instr| match *instr {
+        Instr::Multiply { rows, columns, len, product } => Some((product, rows, columns, len)),
+        _ => None,
+    };
+    pass.pairs.body.instrs.iter().filter_map(product).collect()
 }
 
 /// Every kernel of the pass.
@@ -90,6 +108,9 @@ pub fn source(pass: &Pass) -> String {
     }
     if pass.columns.is_some() {
         [Variant::Tall, Variant::Short].into_iter().for_each(|variant| pair_kernel(&mut text, pass, variant));
+    }
+    if pass.schedule.products == Products::TensorCores {
+        text.push_verbatim(include_str!("tensor_check.h"));
     }
     text.finish()
 }
@@ -108,6 +129,9 @@ fn prelude(pass: &Pass) -> Text {
     if statements::has_heap(&pass.pairs.body) {
         text.push_verbatim(include_str!("heap.h"));
     }
+    if pass.schedule.products == Products::TensorCores {
+        text.push_verbatim(include_str!("tensor.h"));
+    }
     text
 }
 
@@ -120,9 +144,66 @@ struct ThreadNest<'a> {
 
 impl ThreadNest<'_> {
     fn port(&self, place: &Place, port: u32, row: usize) -> String {
-        let column =
-            if self.kernel.is_some() { "0".into() } else { format!("first_column + j + {}", place.column) };
+        let column = if self.kernel.is_some() {
+            "0".into()
+        } else {
+            format!("first_column + j + own + {}", place.column * self.pass.schedule.spread())
+        };
         format!("{}{port}.at(point_{row}, {column}, {})", panel_name(place.space), place.index)
+    }
+
+    /// Slots from one column of the tile to the next.
+    fn tile_record(&self) -> usize {
+        if tile(self.pass).1 { self.pass.hot_columns } else { self.pass.panels.columns }
+    }
+
+    fn open_tile(&self) -> String {
+        let (record, hot, (tile, shared)) =
+            (self.pass.panels.columns, self.pass.hot_columns, tile(self.pass));
+        let for_each_word = 16 / self.pass.pairs.body.dtype.bytes();
+        let (word, each) = if hot % for_each_word == 0 { ("int4", for_each_word) } else { ("real", 1) };
+        let (record_words, words) = (record / each, hot / each);
+        let from = if hot == record { "k".into() } else { format!("k/{words}*{record_words}LL + k%{words}") };
+        let fill = match shared {
+            true => format!(
+                "__syncthreads();
+                for (int k = threadIdx.x; k < count*{words}; k += THREADS) (({word} *)tile)[k] = ((const {word} *)records)[{from}];
+                __syncthreads();"
+            ),
+            false => "const real *tile = records;".into(),
+        };
+        format!(
+            "for (long long interval = item[4]; interval < item[5]; interval++)
+            for (long long start = intervals[2*interval], end = intervals[2*interval + 1]; start < end; start += {tile}) {{
+            const int count = min(end - start, {tile}LL);
+            const long long first_column = start + item[8];
+            const real *records = all_columns + start*{record};
+            {fill}
+            offset at = 0;"
+        )
+    }
+
+    /// With tensor cores, the four threads that share rows take every fourth column, from `own` on.
+    ///
+    /// The loop counts bytes of the tile, which the loads then use as they are.
+    fn open_group(&self, group: usize) -> String {
+        let (spread, record) = (self.pass.schedule.spread(), self.tile_record());
+        let (step, bytes) = (group * spread, record.max(1) * self.pass.pairs.body.dtype.bytes());
+        let needed = if group == 1 { 1 } else { step };
+        let mut lines = format!(
+            "#pragma unroll 1
+            for (const offset last = (offset)(count - {needed})*{bytes}; at <= last; at += (offset){step}*{bytes}) {{
+            const int j = at/{bytes};
+            const real *group = (const real *)((const char *)tile + at), *column = group + own*{record};"
+        );
+        for (product, _, offset, _) in products(self.pass) {
+            lines += &format!(
+                "
+                real product{product}[ROWS][{group}];
+                multiply(product{product}, factor{product}, group + {offset}, {record}, count - j);"
+            );
+        }
+        lines + if needed < step { "\nif (j + own >= count) continue;" } else { "" }
     }
 
     fn declare_ports(&self, text: &mut Text) {
@@ -148,12 +229,16 @@ impl ThreadNest<'_> {
 
 impl Nest for ThreadNest<'_> {
     fn address(&self, place: &Place, row: usize) -> (String, &'static str) {
-        let name = panel_name(place.space);
+        let (name, column) = (panel_name(place.space), place.column * self.pass.schedule.spread());
         match place.space {
             Space::Params => (format!("params + {}", place.index), "1"),
-            Space::Columns => {
-                (format!("column + {}", place.index.clone() + place.column * self.pass.panels.columns), "1")
+            Space::Columns if (place.index.offset as usize) < self.pass.hot_columns => {
+                (format!("column + {}", place.index.clone() + column * self.tile_record()), "1")
             }
+            Space::Columns => (
+                format!("records + (j + own + {column})*{}LL + {}", self.pass.panels.columns, place.index),
+                "1",
+            ),
             Space::Packed if self.kernel != Some(PointKernel::PackRows) => {
                 (format!("packed_0 + {}", place.index), "1")
             }
@@ -162,29 +247,10 @@ impl Nest for ThreadNest<'_> {
     }
 
     fn open(&self, scope: Scope) -> String {
-        let (record, (tile, shared)) = (self.pass.panels.columns, tile(self.pass));
-        if let Scope::Columns(group) = scope {
-            return format!(
-                "#pragma unroll 1\nfor (; j + {group} <= count; j += {group}) {{\nconst real *column = tile + j*{record}{};",
-                if shared { "" } else { "LL" }
-            );
+        match scope {
+            Scope::Columns(group) => self.open_group(group),
+            _ => self.open_tile(),
         }
-        let fill = match shared {
-            true => format!(
-                "__syncthreads();
-                for (int k = threadIdx.x; k < count*{record}; k += THREADS) tile[k] = all_columns[start*{record} + k];
-                __syncthreads();"
-            ),
-            false => format!("const real *tile = all_columns + start*{record};"),
-        };
-        format!(
-            "for (long long interval = item[4]; interval < item[5]; interval++)
-            for (long long start = intervals[2*interval], end = intervals[2*interval + 1]; start < end; start += {tile}) {{
-            const int count = min(end - start, {tile}LL);
-            const long long first_column = start + item[8];
-            {fill}
-            int j = 0;"
-        )
     }
 
     fn load(&self, place: &Place, row: usize, ty: Ty) -> String {
@@ -192,6 +258,7 @@ impl Nest for ThreadNest<'_> {
             Space::Input(port) if self.stage.sources[port as usize] == Array::Position => {
                 format!("point_{row}")
             }
+            Space::Product(number) => format!("product{number}[{row}][{}]", place.column),
             Space::Input(port) => self.port(place, port, row),
             _ => load_from_panel(self.address(place, row), place, ty),
         }
@@ -259,13 +326,19 @@ fn pair_kernel(text: &mut Text, pass: &Pass, variant: Variant) {
         extern \"C\" __global__ void __launch_bounds__({threads}) {name}(const long long *__restrict__ ports,
         const long long *__restrict__ items, long long item_count, const long long *__restrict__ intervals,
         const real *__restrict__ all_params, const real *__restrict__ all_rows, const real *__restrict__ all_columns,
-        real *__restrict__ all_state, real *__restrict__ all_scratch) {{
-        const int THREADS = {threads};",
+        real *__restrict__ all_state, real *__restrict__ all_scratch, long long split_size) {{
+        const int THREADS = {threads}, ROWS = {rows};
+        {places}",
         name = variant.name(),
         threads = variant.threads(),
+        places = match pass.schedule.products {
+            Products::TensorCores => "const int own = threadIdx.x%4, first_row = threadIdx.x/32*8*ROWS + threadIdx.x%32/4, ROW_STEP = 8;",
+            _ => "const int own = 0, first_row = threadIdx.x, ROW_STEP = THREADS;",
+        },
     ));
+    text.push(if tile(pass).1 { "typedef int offset;" } else { "typedef long long offset;" });
     if let (columns, true) = tile(pass) {
-        text.push(format!("__shared__ __align__(16) real tile[{}];", columns * panels.columns));
+        text.push(format!("__shared__ __align__(16) real tile[{}];", columns * pass.hot_columns));
     }
     text.push(
         "for (long long number = blockIdx.x; number < item_count; number += gridDim.x) {
@@ -277,16 +350,24 @@ fn pair_kernel(text: &mut Text, pass: &Pass, variant: Variant) {
     for row in 0..rows {
         // A thread past the end of the band repeats the last row, and stores nothing.
         text.push(format!(
-            "const bool live_{row} = threadIdx.x + {row}*THREADS < item[1];
-            const long long place_{row} = live_{row} ? threadIdx.x + {row}*THREADS : item[1] - 1, point_{row} = item[7] + place_{row};
+            "const bool live_{row} = first_row + {row}*ROW_STEP < item[1];
+            const long long place_{row} = live_{row} ? first_row + {row}*ROW_STEP : item[1] - 1, point_{row} = item[7] + place_{row};
             const real *rows_{row} = all_rows + in_panel(item[0] + place_{row}, {});
-            real *state_{row} = all_state + item[3] + in_panel(item[0] + place_{row}, {});",
+            real *state_{row} = all_state + item[3] + own*split_size + in_panel(item[0] + place_{row}, {});",
             panels.rows, panels.state,
         ));
         if uses(Space::Scratch(0)) {
             let lane = format!("((long long)blockIdx.x*{rows} + {row})*THREADS + threadIdx.x");
             text.push(format!("real *scratch_{row} = all_scratch + in_panel({lane}, {});", body.scratch));
         }
+    }
+    let are_held = products(pass).iter().map(|product| product.3).sum::<usize>() <= HELD_COMPONENTS;
+    for (product, offset, _, len) in products(pass) {
+        let starts: Vec<String> = (0..rows).map(|row| format!("rows_{row} + {offset}LL*LANES")).collect();
+        text.push(format!(
+            "const Factor<ROWS, {len}, {are_held}> factor{product}({{{}}});",
+            starts.join(", ")
+        ));
     }
     statements::print(text, body, rows, &nest);
     text.push("}\n}");

@@ -27,6 +27,7 @@ INLINE void split_at(real *to, int, double a) { *to = a; }
 typedef real scalar;
 
 #define CALL(function, ...) function(__VA_ARGS__)
+#define INVERT(m) (!(m))
 #define IN_LANE(a) a
 #define EACH_SET_LANE(m, statement) if (m) { const int lane = 0; statement; }
 #define splat(a) ((real)(a))

@@ -81,6 +81,7 @@ pub fn panel_name(space: Space) -> &'static str {
         Space::Scratch(_) => "scratch",
         Space::Input(_) => "input",
         Space::Output(_) => "output",
+        Space::Product(_) => "product",
     }
 }
 
@@ -122,6 +123,7 @@ fn expression(op: Op, args: &[String], ty: Ty, dtype: Dtype) -> String {
         Op::LessEq => infix("<="),
         Op::Equal => infix("=="),
         Op::NotEqual => infix("!="),
+        Op::NotLess => format!("INVERT({})", infix("<")),
         Op::And => infix("&"),
         Op::Or => infix("|"),
         Op::Abs => call("absolute"),
@@ -207,6 +209,8 @@ pub fn print(text: &mut Text, body: &Body, rows: usize, nest: &impl Nest) {
                 text.push(format!("if (__builtin_expect(any_lane({}), 0)) {{", masks.join(" | ")));
             }
             Instr::Begin(scope) => text.push(nest.open(scope)),
+            // The nest does it as it opens the group, while all of a warp's threads are still together.
+            Instr::Multiply { .. } => {}
             _ => text.push("}"),
         }
     }

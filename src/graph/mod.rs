@@ -7,6 +7,8 @@ mod flow;
 mod map;
 mod op;
 mod print;
+mod products;
+mod rebuild;
 mod simplify;
 mod slopes;
 mod term;
@@ -21,6 +23,7 @@ pub use op::{
     Axis, Binary, Compare, Domain, Fold, Guards, Node, NodeId, Op, Part, Reduce, Unary, VarId, Varies,
 };
 pub use print::listing;
+pub use products::find_products;
 pub use simplify::simplify;
 pub use term::Term;
 
@@ -28,6 +31,8 @@ use crate::float::Ty;
 
 /// The most nodes in a graph, derivatives included.
 pub const MAX_NODES: usize = 1 << 19;
+/// Vectors up to this length are narrow: they unroll into registers. Wide ones are loops.
+pub const NARROW: usize = 16;
 /// The most components in a vector. Up to here, single precision counts them exactly.
 pub const MAX_DIM: usize = 1 << 24;
 

@@ -122,6 +122,8 @@ pub enum Compare {
     LessEq,
     Equal,
     NotEqual,
+    /// True for NaN too.
+    NotLess,
 }
 
 impl Compare {
@@ -131,6 +133,7 @@ impl Compare {
             Self::LessEq => a <= b,
             Self::Equal => a == b,
             Self::NotEqual => a != b,
+            Self::NotLess => a.partial_cmp(&b) != Some(std::cmp::Ordering::Less),
         }
     }
 }
@@ -160,26 +163,28 @@ pub enum Domain {
     Pairs { over: Axis, support: Option<NodeId> },
     /// All the points of one axis.
     Points(Axis),
+    /// The first few points of one axis.
+    Sample(Axis),
 }
 
 impl Domain {
     pub fn over(self) -> Axis {
         match self {
-            Self::Pairs { over, .. } | Self::Points(over) => over,
+            Self::Pairs { over, .. } | Self::Points(over) | Self::Sample(over) => over,
         }
     }
 
     pub fn support(self) -> Option<NodeId> {
         match self {
             Self::Pairs { support, .. } => support,
-            Self::Points(_) => None,
+            Self::Points(_) | Self::Sample(_) => None,
         }
     }
 
     pub fn result(self) -> Varies {
         match self {
             Self::Pairs { over, .. } => over.other().into(),
-            Self::Points(_) => Varies::ONCE,
+            Self::Points(_) | Self::Sample(_) => Varies::ONCE,
         }
     }
 }
@@ -213,6 +218,11 @@ pub enum Op {
     /// The smallest component. NaN if the first is NaN; any other NaN is skipped.
     Smallest(NodeId),
     Reduce(Reduce, Part),
+    // `find_products` makes these.
+    /// A select between scalars, whose second operand is computed only where the mask is set.
+    Redo(NodeId, NodeId, NodeId),
+    /// The dot product, on tensor cores, of two vectors whose components are each split into a high and a low part.
+    SplitDot(NodeId, NodeId),
 }
 
 impl Op {
@@ -220,8 +230,11 @@ impl Op {
         match self {
             Self::Const(_) | Self::Iota | Self::Input(_) | Self::Position(_) => SmallVec::new(),
             Self::Unary(_, a) | Self::Linear(_, a) | Self::Smallest(a) => smallvec![a],
-            Self::Binary(_, a, b) | Self::Compare(_, a, b) | Self::Contract(_, _, a, b) => smallvec![a, b],
-            Self::MulAdd(a, b, c) | Self::Select(a, b, c) => smallvec![a, b, c],
+            Self::Binary(_, a, b)
+            | Self::Compare(_, a, b)
+            | Self::Contract(_, _, a, b)
+            | Self::SplitDot(a, b) => smallvec![a, b],
+            Self::MulAdd(a, b, c) | Self::Select(a, b, c) | Self::Redo(a, b, c) => smallvec![a, b, c],
             Self::Reduce(reduce, _) => {
                 [Some(reduce.value), reduce.weight, reduce.domain.support()].into_iter().flatten().collect()
             }
@@ -239,10 +252,12 @@ impl Op {
             Self::Linear(map, a) => Self::Linear(map, new(a)),
             Self::Contract(map, guards, a, b) => Self::Contract(map, guards, new(a), new(b)),
             Self::Smallest(a) => Self::Smallest(new(a)),
+            Self::Redo(mask, a, b) => Self::Redo(new(mask), new(a), new(b)),
+            Self::SplitDot(a, b) => Self::SplitDot(new(a), new(b)),
             Self::Reduce(Reduce { fold, domain, value, weight }, part) => {
                 let domain = match domain {
                     Domain::Pairs { over, support } => Domain::Pairs { over, support: support.map(&new) },
-                    Domain::Points(_) => domain,
+                    Domain::Points(_) | Domain::Sample(_) => domain,
                 };
                 Self::Reduce(Reduce { fold, domain, value: new(value), weight: weight.map(&new) }, part)
             }

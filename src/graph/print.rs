@@ -46,6 +46,8 @@ fn describe(graph: &Graph, op: Op, name_of: impl Fn(VarId) -> String) -> String 
         Op::Select(..) => "select".into(),
         Op::Linear(map, _) => format!("linear {}", nest(&graph.map(map), 2)),
         Op::Contract(map, guards, ..) => format!("{}contract {}", guarded(guards), nest(&graph.map(map), 3)),
+        Op::Redo(..) => "redo".into(),
+        Op::SplitDot(..) => "split dot".into(),
         Op::Smallest(_) => "smallest".into(),
         Op::Reduce(reduce, part) => {
             let fold = match reduce.fold {
@@ -53,7 +55,11 @@ fn describe(graph: &Graph, op: Op, name_of: impl Fn(VarId) -> String) -> String 
                 Fold::Least(k) => format!("{} of the least {k}", lower(&part)),
                 Fold::ShiftedExp => format!("{} of shifted exp", lower(&part)),
             };
-            let points = if matches!(reduce.domain, Domain::Points(_)) { "all " } else { "" };
+            let points = match reduce.domain {
+                Domain::Pairs { .. } => "",
+                Domain::Points(_) => "all ",
+                Domain::Sample(_) => "a sample of ",
+            };
             format!("{fold} over {points}{}", lower(&reduce.domain.over()))
         }
     }

@@ -12,9 +12,9 @@ use crate::float::Ty;
 use crate::function::Function;
 use crate::graph::{Fold, Graph, NodeId, Part, Reduce};
 
-/// How far a term may rise above the shift before the sums are rescaled. Rescaling at every new maximum would add a
-/// rounding for each term of a rising sequence.
-const SHIFT_MARGIN: f64 = 4.0;
+/// The shift moves only when the powers of a group of columns add up to more than this. Moving it at every new
+/// maximum would cost a comparison for each pair, and add a rounding for each term of a rising sequence.
+const LARGEST_POWERS: f64 = 256.0;
 /// The index of a value that is still the empty one.
 const NO_INDEX: f64 = -1.0;
 
@@ -170,21 +170,32 @@ impl FoldState {
     fn step_exp(&self, values: &Values<'_>, shift: &Cells, sums: &Sums, component: &Index, terms: &[Reg]) {
         let b = values.builder;
         let old = shift.get(b, component);
-        let top = terms.iter().fold(old, |top, &term| b.max(term, top));
-        let rises = b.less(b.real(SHIFT_MARGIN), b.sub(top, old));
+        let power = |term, shift| exp(b, b.sub(term, shift));
+        let powers: Vec<Reg> = terms.iter().map(|&term| b.variable(power(term, old))).collect();
+        let sum_of_powers = || powers[1..].iter().fold(powers[0], |sum, &power| b.add(sum, power));
+        let total = b.variable(sum_of_powers());
+        let rises = b.less(b.real(LARGEST_POWERS), total);
         b.scope(Scope::Any(rises), || {
+            let top = terms.iter().fold(old, |top, &term| b.max(term, top));
             let new = b.select(rises, b.min(top, b.real(b.dtype().max_finite())), old);
-            let factor = exp(b, b.sub(old, new));
+            let factor = power(old, new);
             self.sums_of(b, sums, sums.unrolled, component, |index| sums.rescale(b, index, factor));
             shift.set(b, component, new);
+            powers.iter().zip(terms).for_each(|(&variable, &term)| b.assign(variable, power(term, new)));
+            b.assign(total, sum_of_powers());
         });
-        let current = shift.get(b, component);
-        let powers: Vec<Reg> = terms.iter().map(|&term| exp(b, b.sub(term, current))).collect();
-        self.sums_of(b, sums, sums.unrolled, component, |index| {
-            let weighted = |(column, &power)| {
-                self.reduce.weight.map_or(power, |weight| b.mul(power, values.element(weight, column, index)))
-            };
-            sums.add(b, index, powers.iter().enumerate().map(weighted));
+        let powers: Vec<Reg> = powers.iter().map(|&power| b.settle(power)).collect();
+        self.sums_of(b, sums, sums.unrolled, component, |index| match self.reduce.weight {
+            None if sums.is_blocked() => sums.add(b, index, [total]),
+            None => sums.add(b, index, powers.iter().copied()),
+            Some(weight) => sums.add(
+                b,
+                index,
+                powers
+                    .iter()
+                    .enumerate()
+                    .map(|(column, &power)| b.mul(power, values.element(weight, column, index))),
+            ),
         });
     }
 

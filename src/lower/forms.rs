@@ -1,14 +1,12 @@
 //! Decides how each vector of a body is held. Short ones unroll into registers. Long ones are loops, so that the
 //! size of the code does not grow with the dimension.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::hoist::{Class, Hoisting, Origin};
 use crate::float::Ty;
-use crate::graph::{Binary, Map, NodeId, Op, Unary};
+use crate::graph::{Binary, Map, NARROW, NodeId, Op, Unary};
 
-/// Vectors and loops up to this length are unrolled.
-pub const NARROW: usize = 16;
 /// A small product stays in registers up to this many components, and this many multiplications.
 pub const MOST_REGISTERS: usize = 64;
 const MOST_UNROLLED: usize = 128;
@@ -28,6 +26,8 @@ pub struct Forms {
     pub home: Class,
     /// The nodes that the body needs, operands first.
     pub order: Vec<NodeId>,
+    /// For each [`Op::Redo`], the further nodes that its rare branch needs.
+    pub deferred: FxHashMap<NodeId, Vec<NodeId>>,
     forms: FxHashMap<NodeId, Form>,
 }
 
@@ -73,7 +73,15 @@ impl Forms {
                         unrolls(&map) && map.reach(0) == node.dim && node.dim <= MOST_REGISTERS;
                     if node.dim <= NARROW || is_small_product { Form::Registers } else { Form::Stored }
                 }
-                _ if node.dim <= NARROW || vectors().any(|form| form == Form::Registers) => Form::Registers,
+                _ if node.dim == 1 || vectors().any(|form| form == Form::Registers) => Form::Registers,
+                // Making each component just before its one use keeps few of them in registers at once.
+                _ if node.dim <= NARROW => {
+                    if uses[&id] == (1, false) && vectors().all(in_memory) {
+                        Form::Fused
+                    } else {
+                        Form::Registers
+                    }
+                }
                 op => {
                     let (count, revisited) = uses[&id];
                     let is_free = node.ty == Ty::Mask || matches!(op, Op::Iota | Op::Unary(Unary::Same, _));
@@ -87,7 +95,24 @@ impl Forms {
             };
             forms.insert(id, form);
         }
-        Self { home, order, forms }
+        let mut always: FxHashSet<NodeId> = roots.iter().copied().collect();
+        let mut redone = Vec::new();
+        for &id in order.iter().rev() {
+            match graph.node(id).op {
+                _ if !always.contains(&id) || !is_computed(id) => {}
+                Op::Redo(mask, exact, estimate) => {
+                    always.extend([mask, estimate]);
+                    redone.push((id, exact));
+                }
+                op => always.extend(op.operands()),
+            }
+        }
+        let rare = |exact| {
+            let nodes = graph.needed([exact], |id| is_computed(id) && !always.contains(&id));
+            nodes.into_iter().filter(|id| !always.contains(id)).collect()
+        };
+        let deferred = redone.into_iter().map(|(id, exact)| (id, rare(exact))).collect();
+        Self { home, order: order.into_iter().filter(|id| always.contains(id)).collect(), deferred, forms }
     }
 
     pub fn of(&self, id: NodeId) -> Form {

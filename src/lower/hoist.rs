@@ -9,7 +9,7 @@ use super::Array;
 use super::passes::Outline;
 use crate::body::{Place, Space};
 use crate::float::{Dtype, Ty};
-use crate::graph::{Graph, NodeId, Op, Unary, Varies};
+use crate::graph::{Graph, NARROW, NodeId, Op, Unary, Varies};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
@@ -34,6 +34,7 @@ struct Panel {
     nodes: Vec<(NodeId, usize)>,
     offsets: FxHashMap<NodeId, usize>,
     slots: usize,
+    padding: Vec<usize>,
 }
 
 pub struct Hoisting<'a> {
@@ -73,7 +74,7 @@ impl<'a> Hoisting<'a> {
         hoisting
     }
 
-    fn class(&self, id: NodeId) -> Class {
+    pub fn class(&self, id: NodeId) -> Class {
         let varies = self.graph.node(id).varies;
         let with = |axis: Option<_>| axis.is_some_and(|axis| varies.with(axis));
         self.classes.get(&id).copied().unwrap_or(
@@ -93,7 +94,7 @@ impl<'a> Hoisting<'a> {
             || node.varies == Varies::CONSTANT && node.dim <= super::forms::MOST_REGISTERS
             || match node.op {
                 Op::Const(_) | Op::Iota | Op::Unary(Unary::Same, _) => true,
-                Op::Linear(_, a) => node.dim > self.graph.node(a).dim && node.dim <= super::forms::NARROW,
+                Op::Linear(_, a) => node.dim > self.graph.node(a).dim && node.dim <= NARROW,
                 _ => false,
             };
         match node.op {
@@ -149,6 +150,11 @@ impl<'a> Hoisting<'a> {
     }
 
     pub fn pad(&mut self, class: Class, slots: usize) {
-        self.panels[class as usize].slots = slots;
+        let panel = &mut self.panels[class as usize];
+        panel.padding.extend(std::mem::replace(&mut panel.slots, slots)..slots);
+    }
+
+    pub fn padding(&self, class: Class) -> &[usize] {
+        &self.panels[class as usize].padding
     }
 }

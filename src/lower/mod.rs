@@ -16,13 +16,13 @@ pub use sums::SumScheme;
 
 use folds::FoldState;
 use forms::Forms;
-use hoist::{Class, Hoisting};
+use hoist::{Class, Hoisting, Origin};
 use passes::Outline;
 use values::Values;
 
-use crate::body::{Body, Builder, Panels, Place, Port, Scope, Space};
+use crate::body::{Body, Builder, Dialect, Panels, Place, Port, Scope, Space};
 use crate::float::Dtype;
-use crate::graph::{Axis, Graph, NodeId, Op, Root, VarId, Varies};
+use crate::graph::{self, Axis, Graph, NodeId, Op, Root, VarId, Varies};
 use crate::schedule::{Costs, Machine, Schedule};
 
 /// The array behind a port.
@@ -53,7 +53,11 @@ pub struct Pass {
     pub columns: Option<Axis>,
     /// The temporary whose indices name the only pairs that matter.
     pub support: Option<usize>,
+    /// Whether the first few columns are enough.
+    pub is_sample: bool,
     pub panels: Panels,
+    /// The slots at the start of a column's record that every pair reads.
+    pub hot_columns: usize,
     pub once: Stage,
     pub pack_rows: Stage,
     pub pack_columns: Stage,
@@ -88,6 +92,11 @@ pub struct Options {
 }
 
 pub fn lower(graph: &Graph, roots: &[Root], options: Options) -> Program {
+    let (graph, roots) = &graph::find_products(
+        graph,
+        roots,
+        options.machine == Machine::TensorGpu && options.dtype == Dtype::F32,
+    );
     // Later passes go first: they say which results the earlier ones must keep.
     let mut kept = Vec::new();
     let outlines = passes::outline(graph, roots);
@@ -110,6 +119,7 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
     let mut roots: Vec<NodeId> = outline.folds.iter().flat_map(|fold| folds::operands(graph, fold)).collect();
     roots.extend(outline.emitted.iter().map(|&(_, id)| id));
     let forms = Forms::new(&hoisting, Class::Pair, &roots);
+    let hot_columns = place_hot_columns(&mut hoisting, &forms, options);
     let mut state = 0;
     let folds: Vec<FoldState> =
         outline.folds.iter().map(|fold| FoldState::new(graph, fold, &forms, options, &mut state)).collect();
@@ -120,9 +130,10 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
     if schedule.columns > 1 {
         pairs = pair_stage(builder(), &mut hoisting, &forms, &folds, &outline.emitted, schedule.columns);
     }
+    align_columns(&mut hoisting, options, true);
     let finish = finish_stage(builder(), &mut hoisting, &folds, outline);
-    let [pack_rows, pack_columns, once] = [Class::Row, Class::Column, Class::Once]
-        .map(|class| pack_stage(builder(), &mut hoisting, class, options.machine));
+    let [pack_rows, pack_columns, once] =
+        [Class::Row, Class::Column, Class::Once].map(|class| pack_stage(builder(), &mut hoisting, class));
     let on_state = |write: fn(&FoldState, &Builder)| {
         let builder = builder();
         folds.iter().for_each(|fold| write(fold, &builder));
@@ -133,6 +144,8 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
         rows: outline.rows,
         columns: outline.columns,
         support,
+        is_sample: outline.is_sample,
+        hot_columns,
         panels: Panels {
             params: slots(Class::Once),
             rows: slots(Class::Row),
@@ -201,7 +214,7 @@ fn finish_stage(
     close(builder, hoisting, &sinks)
 }
 
-fn pack_stage(builder: Builder, hoisting: &mut Hoisting<'_>, class: Class, machine: Machine) -> Stage {
+fn pack_stage(builder: Builder, hoisting: &mut Hoisting<'_>, class: Class) -> Stage {
     let packed = hoisting.packed(class).to_vec();
     let roots: Vec<NodeId> = packed.iter().map(|&(id, _)| id).collect();
     let forms = Forms::new(hoisting, class, &roots);
@@ -213,12 +226,39 @@ fn pack_stage(builder: Builder, hoisting: &mut Hoisting<'_>, class: Class, machi
             hoisting.graph.node(id).ty.slots(builder.dtype()),
         );
     }
-    if class == Class::Column && machine == Machine::Gpu {
-        // Records that are a power of two, or whole multiples of 16 bytes, are read by vector loads.
-        let used = hoisting.slots(class);
-        let padded = if used <= 2 { used } else { used.next_multiple_of(16 / builder.dtype().bytes()) };
-        (used..padded).for_each(|slot| builder.store(Place::new(Space::Packed, slot), builder.real(0.0)));
-        hoisting.pad(class, padded);
-    }
+    hoisting
+        .padding(class)
+        .iter()
+        .for_each(|&slot| builder.store(Place::new(Space::Packed, slot), builder.real(0.0)));
     close(builder, hoisting, &[])
+}
+
+/// Lays out the start of each column's record: all that is read outside the rare branches. A GPU keeps that part in
+/// shared memory. Returns its length.
+fn place_hot_columns(hoisting: &mut Hoisting<'_>, forms: &Forms, options: Options) -> usize {
+    let graph = hoisting.graph;
+    let splits = forms.order.iter().map(|&id| graph.node(id).op).filter(|op| matches!(op, Op::SplitDot(..)));
+    // Split operands go first, where they are aligned.
+    let mut nodes: Vec<NodeId> = splits.flat_map(Op::operands).collect();
+    let has_tensors = !nodes.is_empty();
+    nodes.extend(&forms.order);
+    for id in nodes {
+        if hoisting.class(id) == Class::Column && hoisting.origin(id, Class::Pair) == Origin::Memory {
+            hoisting.locate(id, Class::Pair);
+        }
+    }
+    if has_tensors {
+        // An odd number of 16-byte words keeps the fragments of different columns in different banks.
+        hoisting.pad(Class::Column, (hoisting.slots(Class::Column) + 4).next_multiple_of(8) - 4);
+    }
+    align_columns(hoisting, options, forms.deferred.is_empty())
+}
+
+/// A GPU reads a record by vector loads if it has a whole number of 16-byte words, or is all of one smaller word.
+fn align_columns(hoisting: &mut Hoisting<'_>, options: Options, is_whole: bool) -> usize {
+    let used = hoisting.slots(Class::Column);
+    if options.machine.dialect() == Dialect::Gpu && (used > 2 || !is_whole) {
+        hoisting.pad(Class::Column, used.next_multiple_of(16 / options.dtype.bytes()));
+    }
+    hoisting.slots(Class::Column)
 }

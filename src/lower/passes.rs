@@ -17,6 +17,7 @@ pub struct Outline {
     pub rows: Option<Axis>,
     pub columns: Option<Axis>,
     pub support: Option<NodeId>,
+    pub is_sample: bool,
     pub folds: Vec<FoldUse>,
     /// Outputs that have a value for each pair.
     pub emitted: Vec<(Array, NodeId)>,
@@ -51,7 +52,13 @@ pub fn outline(graph: &Graph, roots: &[Root]) -> Vec<Outline> {
         let pass = keys.iter().position(|&key| key == (depth, domain)).unwrap_or_else(|| {
             keys.push((depth, domain));
             let (rows, columns) = (domain.result().axis(), Some(domain.over()));
-            outlines.push(Outline { rows, columns, support: domain.support(), ..Outline::default() });
+            outlines.push(Outline {
+                rows,
+                columns,
+                support: domain.support(),
+                is_sample: matches!(domain, Domain::Sample(_)),
+                ..Outline::default()
+            });
             keys.len() - 1
         });
         let (folds, indices) = (&mut outlines[pass].folds, part == Part::Indices);

@@ -17,6 +17,7 @@ impl Pass {
             }
             (Some(rows), Some(columns)) => format!("for each {rows}, over {columns}"),
             (Some(rows), None) => format!("for each {rows}"),
+            (None, Some(columns)) if self.is_sample => format!("over a sample of {columns}"),
             (None, Some(columns)) => format!("over all {columns}"),
             (None, None) => "once".into(),
         }

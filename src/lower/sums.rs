@@ -140,6 +140,10 @@ impl Sums {
         [&self.total].into_iter().chain(&self.error).chain(&self.partial)
     }
 
+    pub fn is_blocked(&self) -> bool {
+        self.scheme == SumScheme::Block
+    }
+
     pub fn start(&self, b: &Builder) {
         self.cells().for_each(|cells| cells.fill(b, 0.0));
     }

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::Array;
 use super::forms::{Form, Forms};
 use super::hoist::{Hoisting, Origin};
-use crate::body::{self, Builder, Dialect, Index, Place, Reg, Space};
+use crate::body::{self, Builder, Dialect, Index, Place, Reg, Scope, Space};
 use crate::float::{Dtype, Ty};
 use crate::function::Function;
 use crate::graph::{Binary, Compare, Graph, Guards, NodeId, Op, Unary};
@@ -80,26 +80,68 @@ impl<'a> Values<'a> {
     ) -> Self {
         let values = folded.iter().map(|(id, value)| (*id, vec![value.clone()])).collect();
         let mut this = Self { builder, graph: hoisting.graph, forms, columns, values };
-        for &id in &forms.order {
-            let value = match hoisting.origin(id, forms.home) {
-                Origin::Fold => continue,
-                Origin::Computed => this.define(id),
-                Origin::Memory => {
-                    let (first, stride) = hoisting.locate(id, forms.home);
+        let (stored, computed): (Vec<NodeId>, Vec<NodeId>) =
+            forms.order.iter().partition(|&&id| hoisting.origin(id, forms.home) == Origin::Memory);
+        this.define_all(hoisting, &stored);
+        if builder.dialect() == Dialect::Gpu {
+            stored.iter().for_each(|&id| this.load_if_short(id));
+        }
+        this.define_all(hoisting, &computed);
+        this
+    }
+
+    /// Loads of a column's record that stand together become vector loads.
+    fn load_if_short(&self, id: NodeId) {
+        let node = self.graph.node(id);
+        if node.ty == Ty::Real && node.dim <= 4 && self.value(id, 0).place(&0.into()).space == Space::Columns
+        {
+            (0..self.columns * node.dim)
+                .for_each(|k| _ = self.element(id, k / node.dim, &(k % node.dim).into()));
+        }
+    }
+
+    fn define_all(&mut self, hoisting: &mut Hoisting<'_>, order: &[NodeId]) {
+        for &id in order {
+            let value = match (hoisting.origin(id, self.forms.home), self.graph.node(id).op) {
+                (Origin::Fold, _) => continue,
+                (Origin::Computed, Op::Redo(mask, exact, estimate)) => {
+                    self.redo(hoisting, id, [mask, exact, estimate])
+                }
+                (Origin::Computed, _) => self.define(id),
+                (Origin::Memory, _) => {
+                    let (first, stride) = hoisting.locate(id, self.forms.home);
                     let moves = matches!(first.space, Space::Columns | Space::Input(_));
                     let at = |column| Place { column: if moves { column } else { 0 }, ..first.clone() };
-                    (0..columns)
+                    (0..self.columns)
                         .map(|column| Value::Memory { first: at(column), stride: stride as isize })
                         .collect()
                 }
             };
-            this.values.insert(id, value);
-            // A scalar is read now, outside the loops that use it. An index is left for the rare branch.
-            if this.graph.node(id).dim == 1 && this.graph.node(id).ty == Ty::Real {
-                (0..columns).for_each(|column| _ = this.element(id, column, &0.into()));
-            }
+            self.values.insert(id, value);
         }
-        this
+    }
+
+    /// One branch serves the whole group of columns.
+    fn redo(
+        &mut self,
+        hoisting: &mut Hoisting<'_>,
+        id: NodeId,
+        [mask, exact, estimate]: [NodeId; 3],
+    ) -> Vec<Value> {
+        let (b, forms) = (self.builder, self.forms);
+        let scalars = |this: &Self, id| {
+            (0..this.columns).map(|column| this.element(id, column, &0.into())).collect::<Vec<_>>()
+        };
+        let masks = scalars(self, mask);
+        let results: Vec<Reg> =
+            scalars(self, estimate).into_iter().map(|estimate| b.variable(estimate)).collect();
+        b.scope(Scope::Any(masks[1..].iter().fold(masks[0], |any, &mask| b.or(any, mask))), || {
+            self.define_all(hoisting, &forms.deferred[&id]);
+            for ((&result, &mask), exact) in results.iter().zip(&masks).zip(scalars(self, exact)) {
+                b.assign(result, b.select(mask, exact, result));
+            }
+        });
+        results.into_iter().map(|result| Value::Registers(vec![b.settle(result)])).collect()
     }
 
     pub fn value(&self, id: NodeId, column: usize) -> &Value {
@@ -196,6 +238,7 @@ impl<'a> Values<'a> {
                     Compare::LessEq => body::Op::LessEq,
                     Compare::Equal => body::Op::Equal,
                     Compare::NotEqual => body::Op::NotEqual,
+                    Compare::NotLess => body::Op::NotLess,
                 };
                 if self.graph.node(a).ty == Ty::Double && b.dtype() == Dtype::F32 {
                     // The difference of two indices keeps its sign when it is narrowed.

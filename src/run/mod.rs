@@ -13,6 +13,9 @@ pub use work::{Band, Chunking, Limits, Round, Rounds};
 use crate::graph::Axis;
 use crate::lower::{Pass, Program};
 
+/// The points in a sample.
+const SAMPLE: usize = 64;
+
 /// The sizes and the kept pairs of a job: all that planning needs to know.
 pub struct Problem {
     pub geometry: Geometry,
@@ -24,6 +27,7 @@ impl Problem {
     pub fn new(program: &Program, geometry: Geometry, kept: &Kept) -> Self {
         let pattern = |pass: &Pass| match pass.rows.zip(pass.columns) {
             Some((rows, _)) if pass.support.is_none() => kept.pattern(&geometry, rows),
+            _ if pass.is_sample => Pattern::dense(1, geometry.len(pass.columns).min(SAMPLE)),
             _ if pass.support.is_some() => Pattern::dense(geometry.len(pass.rows), 0),
             _ => Pattern::dense(
                 geometry.len(pass.rows),

@@ -1,0 +1,116 @@
+//! Rewrites a graph into a new one, knowing for each node how much a rounding there could be amplified.
+
+use rustc_hash::FxHashMap;
+
+use super::{Binary, Fold, Graph, Node, NodeId, Op, Part, Root, Term, Unary};
+use crate::float::Ty;
+use crate::function::Function;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Care {
+    #[default]
+    Free,
+    /// Its sign matters, as under a root. Scaling keeps a sign; a difference of scaled values may not.
+    Sign,
+    Exact,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Facts {
+    pub care: Care,
+    pub uses: usize,
+    /// Whether something computes with it, other than a fold.
+    pub feeds_arithmetic: bool,
+    /// Whether it comes from a sum of products or from a function, and so carries roundings whatever the inputs are.
+    pub rounded: bool,
+}
+
+pub struct Context<'a> {
+    pub old: &'a Graph,
+    pub facts: FxHashMap<NodeId, Facts>,
+}
+
+fn analyse<'a>(old: &'a Graph, order: &[NodeId], roots: &[Root]) -> Context<'a> {
+    let mut facts: FxHashMap<NodeId, Facts> = FxHashMap::default();
+    for &id in order {
+        let op = old.node(id).op;
+        let rounded = match op {
+            Op::Contract(..)
+            | Op::Unary(Unary::Call(_) | Unary::Sqrt | Unary::Rsqrt, _)
+            | Op::Reduce(_, Part::Shift) => true,
+            Op::Unary(Unary::Floor, _) | Op::Compare(..) => false,
+            Op::Linear(map, _) if old.map(map).reach(0) < old.map(map).iterations() => true,
+            _ => op.operands().iter().any(|operand| facts[operand].rounded),
+        };
+        facts.insert(id, Facts { rounded, ..Facts::default() });
+    }
+    roots.iter().for_each(|root| facts.entry(root.node).or_default().uses += 1);
+    for &id in order.iter().rev() {
+        let op = old.node(id).op;
+        let care = care_of_operands(old, op, facts[&id].care);
+        for operand in op.operands() {
+            let operand = facts.entry(operand).or_default();
+            operand.care = operand.care.max(care);
+            operand.uses += 1;
+            operand.feeds_arithmetic |= !matches!(op, Op::Reduce(..));
+        }
+    }
+    Context { old, facts }
+}
+
+fn care_of_operands(graph: &Graph, op: Op, own: Care) -> Care {
+    let is_negative = |id| match graph.node(id).op {
+        Op::Unary(Unary::Neg, _) => true,
+        _ => graph.term(id).as_constant().is_some_and(|value| value < 0.0),
+    };
+    match op {
+        Op::Reduce(reduce, Part::Indices) if matches!(reduce.fold, Fold::Least(_)) => Care::Exact,
+        Op::Reduce(..) => Care::Free,
+        Op::Compare(..)
+        | Op::Unary(Unary::Floor | Unary::Call(Function::Asin | Function::Acos | Function::Log1p), _) => {
+            Care::Exact
+        }
+        Op::Unary(Unary::Sqrt | Unary::Rsqrt | Unary::Call(Function::Log | Function::Rsqrt), _)
+        | Op::Binary(Binary::Pow, ..) => own.max(Care::Sign),
+        Op::Unary(Unary::Call(Function::Exp | Function::Exp2) | Unary::Abs, _) if own == Care::Sign => {
+            Care::Free
+        }
+        Op::Binary(Binary::Mul(_), a, b) | Op::Contract(_, _, a, b) if a == b && own == Care::Sign => {
+            Care::Free
+        }
+        Op::Binary(Binary::Sub, ..) if own == Care::Sign => Care::Exact,
+        Op::Binary(Binary::Add, a, b) if own == Care::Sign && (is_negative(a) || is_negative(b)) => {
+            Care::Exact
+        }
+        _ => own,
+    }
+}
+
+/// Copies what the roots need into a new graph, offering each node to `rule`, with its operands already copied.
+pub fn rebuild(
+    old: &Graph,
+    roots: &[Root],
+    rule: impl for<'g> Fn(&Context<'_>, NodeId, &'g Graph, Node) -> Option<Term<'g>>,
+) -> (Graph, Vec<Root>) {
+    let order = old.needed(roots.iter().map(|root| root.node), |_| true);
+    let context = analyse(old, &order, roots);
+    let new = Graph::default();
+    let mut copies: FxHashMap<NodeId, NodeId> = FxHashMap::default();
+    for id in order {
+        let mut node = old.node(id);
+        node.op = node.op.with_operands(|operand| copies[&operand]);
+        if let Op::Linear(map, _) | Op::Contract(map, ..) = &mut node.op {
+            *map = new.intern(old.map(*map));
+        }
+        let copy =
+            (node.ty == Ty::Real).then(|| rule(&context, id, &new, node)).flatten().unwrap_or_else(|| {
+                match node.op {
+                    Op::Input(_) | Op::Position(_) | Op::Reduce(..) => new.insert(node),
+                    op => new.combine(op, node.dim, node.ty),
+                }
+            });
+        copies.insert(id, copy.repeat(node.dim).id);
+    }
+    let roots = roots.iter().map(|root| Root { node: copies[&root.node], ..*root }).collect();
+    (new, roots)
+}
