@@ -24,7 +24,7 @@ fn transcript(sandbox: &Sandbox, lines: &[&str]) -> String {
 fn formulas() {
     let sandbox = Sandbox::new();
     sandbox.write("formula", "r = Norm2(x);\nExp(-r) *\n  Sqroot(y)\n");
-    assert_snapshot!(transcript(
+    let messages = transcript(
         &sandbox,
         &[
             "run Exp(-x*/y) ARRAYS",
@@ -40,8 +40,9 @@ fn formulas() {
             "run Elem(x,0.5) ARRAYS",
             "run SumT(Sum(x),1000000000000) ARRAYS",
             "run Sum(x) --reduce LogSumExp --weight y+ ARRAYS",
-        ]
-    ));
+        ],
+    );
+    assert_snapshot!(messages);
 }
 
 #[test]
@@ -49,7 +50,7 @@ fn arrays() {
     let sandbox = Sandbox::new();
     sandbox.save("two.npy", &[2, 1, 1], [0.0; 2]);
     sandbox.save("three.npy", &[3, 1, 1], [0.0; 3]);
-    assert_snapshot!(transcript(
+    let messages = transcript(
         &sandbox,
         &[
             "run y*b ARRAYS --j b=1,2",
@@ -57,8 +58,9 @@ fn arrays() {
             "run x --var x=Vi(2) --var y=Vj(2) ARRAYS",
             "run x --var x=Vj(3) --var y=Vj(2) ARRAYS",
             "run x ARRAYS --p x=1",
-        ]
-    ));
+        ],
+    );
+    assert_snapshot!(messages);
 }
 
 #[test]
@@ -72,7 +74,7 @@ fn files() {
     sandbox.save("cut.npy", &[4, 3], [0.0; 12]);
     let whole = std::fs::read(sandbox.path("cut.npy")).unwrap();
     sandbox.write("cut.npy", &whole[..whole.len() - 10]);
-    assert_snapshot!(transcript(
+    let messages = transcript(
         &sandbox,
         &[
             "run x --i x=absent.npy",
@@ -84,13 +86,14 @@ fn files() {
             "run x --i x=arrays.npz",
             "run x --i x=cut.npy",
             "run x --p x=1/3",
-        ]
-    ));
+        ],
+    );
+    assert_snapshot!(messages);
 }
 
 #[test]
 fn blocks() {
-    assert_snapshot!(transcript(
+    let messages = transcript(
         &Sandbox::new(),
         &[
             "run x ARRAYS --ranges 0,2,0,2;1,2,1,3",
@@ -100,13 +103,14 @@ fn blocks() {
             "run x ARRAYS --ranges 0,1.5,0,3",
             "run x ARRAYS --ranges 0,2",
             "run x ARRAYS --blocks 1,1;2,2",
-        ]
-    ));
+        ],
+    );
+    assert_snapshot!(messages);
 }
 
 #[test]
 fn reductions() {
-    assert_snapshot!(transcript(
+    let messages = transcript(
         &Sandbox::new(),
         &[
             "run x ARRAYS --reduce LogSumExpo",
@@ -117,13 +121,14 @@ fn reductions() {
             "run x ARRAYS --weight y",
             "run Sum(x) ARRAYS --reduce SumSoftMaxWeight",
             "run x ARRAYS --sum pairwise",
-        ]
-    ));
+        ],
+    );
+    assert_snapshot!(messages);
 }
 
 #[test]
 fn compiling() {
-    assert_snapshot!(transcript(
+    let messages = transcript(
         &Sandbox::new(),
         &[
             "compile x*y --var x=Vi(3)",
@@ -132,8 +137,9 @@ fn compiling() {
             "compile x --var x=Vi(3) --emit ptx",
             "compile x --var x=Vi(3) --emit ptx --target x86-64-v3",
             "compile x --var x=Vi(3) --emit source --target sm_80 --target sm_90 -o a.cu",
-        ]
-    ));
+        ],
+    );
+    assert_snapshot!(messages);
 }
 
 #[test]

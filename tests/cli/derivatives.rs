@@ -14,6 +14,8 @@ fn gradients_come_in_the_order_asked() {
         sandbox.run(&format!("{JOB} {grad}")).prints("420.0\n\n28.0\n28.0\n\n120.0\n240.0\n360.0\n");
     }
     sandbox.run("Var(0,1,0)**2 --i 0=1,2 --grad 0").prints("2.0\n4.0\n");
+    sandbox.run("x**2 --var x=Vi(1) --i 0=1,2 --grad x").prints("2.0\n4.0\n");
+    sandbox.run("x**2 --var x=Vi(1) --i x=1,2 --grad 0").prints("2.0\n4.0\n");
     sandbox.run("cotangent**2 --i cotangent=1,2 --grad cotangent").prints("2.0\n4.0\n");
 }
 

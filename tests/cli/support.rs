@@ -57,7 +57,7 @@ impl Sandbox {
     /// Makes `KEOPSC_CC` a shell script.
     pub fn fake_compiler(&mut self, script: &str) {
         self.write("draft", format!("#!/bin/sh\n{script}\n"));
-        // Another process writes it, since a program that a forking thread holds open for writing cannot be run.
+        // Another process writes it: a program that a forking thread holds open for writing cannot run.
         assert!(self.program("install").args(["-m755", "draft", "fake-cc"]).status().unwrap().success());
         self.set("KEOPSC_CC", self.path("fake-cc"));
     }
@@ -141,7 +141,7 @@ impl Sandbox {
         (0..n).map(|i| (0..m).map(|j| kernel(i, j) * b[[j, 0]]).sum()).collect()
     }
 
-    /// Runs [`GAUSSIAN`] at this size, checks its values, and gives the engine and the number of kernels compiled.
+    /// Runs [`GAUSSIAN`] at this size, checks its values, and gives the engine and the kernels compiled.
     #[track_caller]
     pub fn gaussian(&self, n: usize, m: usize, options: &str) -> (String, u64) {
         let expected = self.gaussian_problem(n, m);

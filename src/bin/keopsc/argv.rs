@@ -16,8 +16,10 @@ enum Claim {
     Flag,
     /// `-ofile` or `-omega`.
     JoinedOption,
-    /// `-x` or `--x`: a formula, unless there is another, and then a mistyped option.
-    UnknownOption,
+    /// `--x`: a formula, unless there is another, and then a mistyped option.
+    UnknownLong,
+    /// `-x`, likewise.
+    UnknownShort,
     Certain,
     /// The word after `--`.
     Escaped,
@@ -55,7 +57,7 @@ pub fn disambiguate(mut program: Command, mut words: Vec<OsString>) -> Vec<OsStr
 }
 
 fn classify<'a>(command: &'a Command, words: &[OsString]) -> Vec<Word<'a>> {
-    let mut classified = Vec::new();
+    let mut classified: Vec<Word> = Vec::new();
     let mut follows = None;
     let mut rest = words.iter().peekable();
     while let Some(word) = rest.next() {
@@ -72,7 +74,11 @@ fn classify<'a>(command: &'a Command, words: &[OsString]) -> Vec<Word<'a>> {
                 None => (word.clone(), Claim::None),
             }
         } else {
-            (word.clone(), claim_of(command, &word.to_string_lossy()))
+            let is_mistyped_value = classified.last().is_some_and(|last| last.claim == Claim::UnknownLong);
+            (
+                word.clone(),
+                if is_mistyped_value { Claim::None } else { claim_of(command, &word.to_string_lossy()) },
+            )
         };
         if claim != Claim::Certain {
             follows = option.filter(|option| matches!(option.get_action(), ArgAction::Append));
@@ -120,7 +126,11 @@ fn claim_of(command: &Command, word: &str) -> Claim {
     }
     let name = body.trim_start_matches('-').split('=').next().unwrap_or_default();
     let is_name = !name.is_empty() && name.chars().all(|c| c.is_ascii_lowercase() || c == '-');
-    if is_name { Claim::UnknownOption } else { Claim::Certain }
+    match (is_name, body.starts_with('-')) {
+        (true, true) => Claim::UnknownLong,
+        (true, false) => Claim::UnknownShort,
+        (false, _) => Claim::Certain,
+    }
 }
 
 fn joined(option: &Arg, value: &OsStr) -> OsString {
@@ -173,7 +183,8 @@ mod tests {
 
     #[test]
     fn mistakes_are_left_for_clap_to_name() {
-        assert_eq!(rewritten("run --devise cpu -x*y"), "run --devise -- cpu -x*y");
+        assert_eq!(rewritten("run --devise cpu -x*y"), "run --devise cpu -- -x*y");
+        assert_eq!(rewritten("run --devise cpu -x"), "run --devise cpu -- -x");
         assert_eq!(rewritten("run x + y"), "run -- x + y");
         assert_eq!(rewritten("cache prune --max-size 1"), "cache prune --max-size 1");
     }

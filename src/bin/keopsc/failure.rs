@@ -41,12 +41,13 @@ impl Failure {
     pub fn explained_by(self, diagnostic: &dyn Diagnostic) -> Self {
         let every_line = u32::MAX as usize;
         let source = diagnostic.source_code().and_then(|s| s.read_span(&(0, 0).into(), 0, every_line).ok());
-        Self {
-            help: diagnostic.help().map(|help| help.to_string()),
-            formula: source.map(|source| String::from_utf8_lossy(source.data()).into_owned()),
-            labels: diagnostic.labels().into_iter().flatten().collect(),
-            ..self
-        }
+        let labels: Vec<LabeledSpan> = diagnostic.labels().into_iter().flatten().collect();
+        let formula = source.map(|source| {
+            // A label at the very end is drawn only if there is something to point at.
+            let at_end = labels.iter().any(|label| label.offset() >= source.data().len());
+            format!("{}{}", String::from_utf8_lossy(source.data()), if at_end { " " } else { "" })
+        });
+        Self { help: diagnostic.help().map(|help| help.to_string()), formula, labels, ..self }
     }
 
     pub fn exit_code(&self) -> u8 {

@@ -10,6 +10,8 @@ pub struct Formula {
     pub reduction: Reduction,
     /// All the text in which the user may have named a variable.
     names: String,
+    /// The position and the name of each alias that has a name.
+    aliases: Vec<(usize, String)>,
 }
 
 impl Formula {
@@ -28,7 +30,18 @@ impl Formula {
         if !options.var.is_empty() {
             reduction = reduction.declare(options.var.iter().map(String::as_str))?;
         }
-        Ok(Self { reduction, names: [formula, weight.unwrap_or_default(), options.var.concat()].concat() })
+        let aliases = options.var.iter().enumerate().filter_map(|(place, text)| {
+            let alias = keopsc_grammar::parse_alias(text).ok()?;
+            Some((alias.position.unwrap_or(place), alias.name?))
+        });
+        let names = [formula, weight.unwrap_or_default(), options.var.concat()].concat();
+        Ok(Self { reduction, names, aliases: aliases.collect() })
+    }
+
+    /// The declared name of a variable that is given by its position, and any other name as it is.
+    pub fn declared_name<'a>(&'a self, name: &'a str) -> &'a str {
+        let alias = self.aliases.iter().find(|(position, _)| name.parse() == Ok(*position));
+        alias.map_or(name, |(_, declared)| declared)
     }
 
     /// Keeps the variables that derivatives add from taking this name.

@@ -167,7 +167,7 @@ impl<'a, T: Element> Job<'a, T> {
             Some(array) => Operand::fitted(&name, array, values, "the cotangent")?,
             None => Operand::broadcast(&name, T::from_f64(1.0), values.shape),
         });
-        let layout = |name| self.variable(name).map(|v| Layout::of_variable(v, v.array.shape()));
+        let layout = |name| self.variable(formula, name).map(|v| Layout::of_variable(v, v.array.shape()));
         self.layouts = names.iter().map(|name| layout(name)).collect::<Result<_>>()?;
         Ok(())
     }
@@ -178,7 +178,7 @@ impl<'a, T: Element> Job<'a, T> {
         let (reduction, names) = formula.directional(&varied)?;
         self.reduction = reduction;
         for (name, (varied, array)) in names.iter().zip(tangents) {
-            let variable = self.variable(varied)?;
+            let variable = self.variable(formula, varied)?;
             let layout = Layout::of_variable(variable, &variable.bound_shape());
             self.operands.push(if array.shape() == variable.array.shape() {
                 Operand::reshaped(name, None, array, layout.shape)?
@@ -190,9 +190,10 @@ impl<'a, T: Element> Job<'a, T> {
         Ok(())
     }
 
-    fn variable(&self, name: &str) -> Result<&'a Variable> {
+    fn variable(&self, formula: &Formula, name: &str) -> Result<&'a Variable> {
         let variables = &self.inputs.variables;
-        variables.iter().find(|variable| variable.name == name).ok_or_else(|| {
+        let wanted = formula.declared_name(name);
+        variables.iter().find(|variable| formula.declared_name(&variable.name) == wanted).ok_or_else(|| {
             let names: Vec<&str> = variables.iter().map(|variable| variable.name.as_str()).collect();
             Failure::input(format!("cannot differentiate by `{name}`: no array is bound to it"))
                 .fix(format!("the bound variables are {}", names.join(", ")))

@@ -6,11 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use keopsc::{Float, Plan};
 
 const QUIET_FOR: Duration = Duration::from_secs(1);
-/// The bar's length for each repeat.
 const STEPS: u64 = 10_000;
 
 /// Dropping it clears the bar.
@@ -48,22 +47,22 @@ impl Bar {
 
 impl State {
     fn show(&self, share_of_repeat: f64) {
-        if self.start.elapsed() < QUIET_FOR {
+        let elapsed = self.start.elapsed();
+        if elapsed < QUIET_FOR {
             return;
         }
-        let position =
-            self.repeats_done.load(Ordering::Relaxed) * STEPS + (share_of_repeat * STEPS as f64) as u64;
         let bar = self.shown.get_or_init(|| {
-            let style = ProgressStyle::with_template("{wide_bar} {percent:>3}%  {elapsed} spent, {eta} left");
-            let bar = ProgressBar::new(self.repeats.saturating_mul(STEPS))
-                .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
-                .with_elapsed(self.start.elapsed())
-                .with_position(position);
-            // Otherwise the work done unseen would count as done at once.
-            bar.reset_eta();
-            bar
+            let style = ProgressStyle::with_template("{wide_bar} {percent:>3}%  {elapsed} spent{msg}");
+            let style = style.unwrap_or_else(|_| ProgressStyle::default_bar());
+            ProgressBar::new(STEPS).with_style(style).with_elapsed(elapsed)
         });
-        bar.set_position(position);
+        let share =
+            (self.repeats_done.load(Ordering::Relaxed) as f64 + share_of_repeat) / self.repeats as f64;
+        // The bar's own estimate would miss the work done before it appeared.
+        if let Ok(left) = Duration::try_from_secs_f64(elapsed.as_secs_f64() * (1.0 - share) / share) {
+            bar.set_message(format!(", {:#} left", HumanDuration(left)));
+        }
+        bar.set_position((share * STEPS as f64) as u64);
     }
 }
 

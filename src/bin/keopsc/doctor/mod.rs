@@ -25,7 +25,7 @@ pub fn execute(verify: bool) -> Result<()> {
     let native = c_compiler()?;
     let mut engines = gpus()?;
     engines.extend(native);
-    engines.push(Subject { name: "interpreter".into(), device: Device::Interpreter });
+    engines.push(Subject { name: "interpreter".into(), device: Device::Interpreter, multiprocessors: 0 });
     cache()?;
     let names: Vec<&str> = engines.iter().map(|engine| engine.name.as_str()).collect();
     say("engines", names.join(", "))?;
@@ -44,7 +44,7 @@ fn c_compiler() -> Result<Option<Subject>> {
         return Ok(None);
     }
     say("C compiler", format!("{}: {}", compiler.path().display(), compiler.version()))?;
-    Ok(Some(Subject { name: "native".into(), device: Device::Cpu }))
+    Ok(Some(Subject { name: "native".into(), device: Device::Cpu, multiprocessors: 0 }))
 }
 
 /// The GPUs that kernels can be compiled for.
@@ -71,7 +71,11 @@ fn gpus() -> Result<Vec<Subject>> {
                     gpu.multiprocessors()
                 ),
             )?;
-            usable.push(Subject { name: format!("cuda:{ordinal}"), device: Device::Cuda(ordinal) });
+            usable.push(Subject {
+                name: format!("cuda:{ordinal}"),
+                device: Device::Cuda(ordinal),
+                multiprocessors: gpu.multiprocessors(),
+            });
         }
     }
     let Some(nvrtc) = found("NVRTC", Nvrtc::find(driver.map(|(version, _)| version)))? else {

@@ -7,8 +7,8 @@ use super::reference::{Data, Expected};
 use crate::failure::{Failure, Result, counted};
 use crate::write::destination::print;
 
-/// N and M, none a multiple of a tile: tiny, middling, enough rows for tall bands, and so few that j is split.
-const SIZES: [[usize; 2]; 4] = [[7, 4], [257, 131], [70_001, 13], [5, 70_003]];
+/// Enough rows that a GPU's multiprocessor gets two of the tallest bands.
+const ROWS_PER_MULTIPROCESSOR: usize = 2048;
 /// For f32 and for f64.
 const TOLERANCES: [f64; 2] = [1e-5, 1e-12];
 const COLUMN: usize = 17;
@@ -17,12 +17,21 @@ const COLUMN: usize = 17;
 pub struct Subject {
     pub name: String,
     pub device: Device,
+    /// Zero for the CPU.
+    pub multiprocessors: usize,
+}
+
+/// N and M, none a multiple of a tile: tiny, middling, enough rows for tall bands, and so few that j is split.
+fn sizes(subjects: &[Subject]) -> [[usize; 2]; 4] {
+    let filling = subjects.iter().map(|subject| subject.multiprocessors * ROWS_PER_MULTIPROCESSOR);
+    [[7, 4], [257, 131], [filling.fold(70_000, usize::max) + 1, 13], [5, 70_003]]
 }
 
 pub fn execute(subjects: &[Subject]) -> Result<()> {
     let engines: Vec<Engine> = subjects.iter().map(|s| Ok(Engine::new(s.device)?)).collect::<Result<_>>()?;
-    let sizes = SIZES.map(|[n, m]| format!("{n} x {m}")).join(", ");
-    print(&format!("\nThe largest relative error against dense f64, over the sizes {sizes}:\n\n"))?;
+    let sizes = sizes(subjects);
+    let listed = sizes.map(|[n, m]| format!("{n} x {m}")).join(", ");
+    print(&format!("\nThe largest relative error against dense f64, over the sizes {listed}:\n\n"))?;
     let titles = subjects.iter().flat_map(|subject| ["f32", "f64"].map(|t| format!("{} {t}", subject.name)));
     print_row("", titles)?;
 
@@ -30,7 +39,7 @@ pub fn execute(subjects: &[Subject]) -> Result<()> {
     let mut faults = Vec::new();
     for check in &checks {
         let mut worst = vec![[0.0_f64; 2]; subjects.len()];
-        for [n, m] in SIZES {
+        for [n, m] in sizes {
             let data = Data::new([n, m], check.widths, check.sparse);
             let expected: Vec<Expected> =
                 check.formulas.iter().map(|formula| formula.evaluate(&data)).collect();
@@ -56,7 +65,7 @@ pub fn execute(subjects: &[Subject]) -> Result<()> {
         print_row(check.name, worst.iter().flat_map(|errors| errors.iter().zip(TOLERANCES).map(cell)))?;
     }
 
-    let runs = counted(checks.len() * SIZES.len() * subjects.len() * TOLERANCES.len(), "run");
+    let runs = counted(checks.len() * sizes.len() * subjects.len() * TOLERANCES.len(), "run");
     if faults.is_empty() {
         let [single, double] = TOLERANCES;
         return print(&format!("\nAll {runs} are within {single:.0e} in f32 and {double:.0e} in f64.\n"));

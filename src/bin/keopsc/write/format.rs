@@ -38,7 +38,7 @@ impl Format {
             }
             Self::Csv => {
                 let [_, columns] = table_shape(array.shape(), row_axes);
-                // `Debug` gives the fewest digits that read back exactly, with an exponent where that is shorter.
+                // `Debug` gives the fewest digits that read back exactly, and an exponent at the extremes.
                 array.iter().zip(1..).try_for_each(|(value, count)| {
                     write!(out, "{value:?}{}", if count % columns == 0 { '\n' } else { ',' })
                 })

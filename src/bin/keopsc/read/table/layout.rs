@@ -62,7 +62,8 @@ impl<'a> Layout<'a> {
             let spoilt = if is_header {
                 // Among names, `-` is the unit of a column that has none.
                 let is_measured = |cell: &Cell| number::resembles_value(cell.text) && cell.text != "-";
-                cells.iter().any(is_measured) || values == cells.len()
+                let is_name = |cell: &Cell| !cell.text.is_empty() && cell.text != "-";
+                cells.iter().any(is_measured) || !cells.iter().any(is_name)
             } else {
                 values * 2 > cells.len() && cells.len() == self.width
             };

@@ -143,6 +143,8 @@ fn a_spoilt_first_row_is_not_taken_for_a_header() {
         (",2\n3,4\n", "line 1, column 1"),
         ("n/a\n3\n", "line 1, column 1"),
         ("x,y\n-,-\n3,4\n", "line 2, column 1"),
+        ("b\n\"\"\n3\n", "line 2, column 1: the cell is empty"),
+        ("x,y\n,-\n3,4\n", "line 2, column 1"),
         ("#N/A\n3\n", "line 1, column 1"),
         ("$1.50\n3\n", "line 1, column 1"),
         ("about 1.5\n3\n", "line 1, column 1"),
