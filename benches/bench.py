@@ -8,20 +8,21 @@ import os
 import platform
 import re
 import shutil
-import signal
 import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
 
+import costs
 import sass
+import sweep
 from cases import CASES
 from peers import CORES
 from processes import SCRATCH, Keopsc, RunnerError
 from race import NAMES, Race
 from report import paragraph, progress
 
-SECTIONS = ("race", "cuda", "sass")
+SECTIONS = ("race", "cuda", "sass", "latency", "compile", "blocks", "backward", "sweep")
 # What pip installs for each peer. Its version is that of the first.
 PACKAGES = {
     "keops": ["pykeops==2.3"],
@@ -33,6 +34,7 @@ PACKAGES = {
 }
 SLOW_TO_COMPILE = ("keops", "torch")
 GPU_PEERS = ("keops", "torch")
+SWEEP_PICTURE = Path("docs/images/sweep.png")
 
 
 def version(requirement: str) -> str | None:
@@ -99,6 +101,7 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--peers", help=f"some of {','.join(NAMES)}, or none")
     parser.add_argument("--rounds", type=int, help="default: 3, or 2 with --quick")
+    parser.add_argument("--plot", action="store_true", help=f"write {SWEEP_PICTURE}")
     options = parser.parse_args()
     if options.peers is None:
         options.peers = [
@@ -132,6 +135,23 @@ def run_section(section: str, options: argparse.Namespace, level: str) -> None:
             paragraph("Skipped: nvidia-smi finds no GPU.")
         case "sass":
             sass.run()
+        case "latency":
+            costs.latency(rounds, seconds)
+        case "compile":
+            costs.compile_times((rounds + 2) // 3)
+        case "blocks":
+            costs.blocks(rounds, seconds)
+        case "backward":
+            costs.backward(rounds, seconds)
+        case "sweep":
+            if options.plot and not version("matplotlib"):
+                raise RunnerError(
+                    "--plot needs matplotlib, which pip could not install"
+                )
+            widths = sweep.QUICK_WIDTHS if options.quick else sweep.WIDTHS
+            sweep.run(
+                widths, rounds, seconds / 8, SWEEP_PICTURE if options.plot else None
+            )
 
 
 def main() -> int:
@@ -139,9 +159,6 @@ def main() -> int:
     sections = [name for name in SECTIONS if name in options.names or not options.names]
     if set(options.names) & set(CASES) and not {"race", "cuda"} & set(sections):
         sections.insert(0, "race")
-    # An orderly exit, since a stopped runner would never notice that it is alone.
-    for number in signal.SIGTERM, signal.SIGHUP:
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
     SCRATCH.mkdir(parents=True, exist_ok=True)
     level = describe_machine()
     status = 0

@@ -29,6 +29,15 @@ def best_time(call: Callable[[], Any], seconds: float) -> float:
             return best
 
 
+def wait_until_idle() -> None:
+    """A pool's threads spin after their work, which would slow the next runner."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - used < 0.002:
+            return
+
+
 class Server:
     def __init__(self, name: str, device: str, level: str) -> None:
         self.device, self.level = device, level
@@ -90,6 +99,7 @@ def main() -> None:
         except Exception as error:  # noqa: BLE001 (a peer may fail in any way)
             summary = traceback.format_exception_only(error)[0].splitlines()[0]
             answer = {"error": summary[:200]}
+        wait_until_idle()
         print(json.dumps(answer), file=answers)
 
 

@@ -1,14 +1,10 @@
-"""Runners, each in a process that is stopped between its turns.
-
-Stopping keeps the spinning threads of one runner's pool out of the next one's time.
-"""
+"""Runners, each in a process of its own, so that they share no thread pool."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -53,7 +49,6 @@ class Process:
 
     def send(self, message: dict[str, Any]) -> None:
         assert self.child.stdin
-        self.child.send_signal(signal.SIGCONT)
         try:
             os.write(self.child.stdin.fileno(), f"{json.dumps(message)}\n".encode())
         except BrokenPipeError:
@@ -67,7 +62,6 @@ class Process:
         if not line:
             last_words = self.log.read_text().strip().splitlines()[-2:]
             raise RunnerError(" ".join(last_words) or f"exit {self.child.wait()}")
-        self.child.send_signal(signal.SIGSTOP)
         answer = json.loads(line)
         if "error" in answer:
             raise RunnerError(answer["error"])
@@ -108,7 +102,7 @@ class Keopsc(Process):
         super().__init__([worker_binary(), "serve"], settings)
         names = [alias.split("=")[0] for alias in job.aliases]
         names += ["e"] if job.gradients else []
-        inputs = {}
+        inputs: dict[str, Any] = {}
         for name, array in (data or {}).items():
             if name in names:
                 path = Path(self.folder.name, f"{len(inputs)}.raw")
