@@ -44,11 +44,11 @@ mod math;
 mod run;
 mod schedule;
 
-pub use ndarray;
+pub use {half, ndarray};
 
 pub use api::{
-    Args, Destination, Device, DeviceArray, Emit, Engine, EngineBuilder, EngineKind, Operand, Output, Plan,
-    Reduction, Report, Target,
+    Args, Destination, Device, DeviceArray, Element, Emit, Engine, EngineBuilder, EngineKind, Operand,
+    Output, Plan, Reduction, Report, Target,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use float::{Dtype, Float};

@@ -1,12 +1,12 @@
 //! The caller's arrays, of any strides, as memory that many threads read and write at once.
 
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use bytemuck::Pod;
 use ndarray::{ArrayView, ArrayViewMut, Dimension};
 
-/// The elements of an array, addressed by their offset from its first one. They have 4 or 8 bytes.
+/// The elements of an array, addressed by their offset from its first one. They have 2, 4 or 8 bytes.
 ///
 /// Every access is checked to lie between the array's lowest and highest element. Callers must form offsets from
 /// the array's own strides, since the gaps of a strided view may belong to someone else.
@@ -34,7 +34,7 @@ impl<'a, T: Pod> Strided<'a, T> {
     }
 
     fn new(first: *mut T, shape: &[usize], strides: &[isize], writable: bool) -> Self {
-        const { assert!((size_of::<T>() == 4 || size_of::<T>() == 8) && align_of::<T>() == size_of::<T>()) };
+        const { assert!(matches!(size_of::<T>(), 2 | 4 | 8) && align_of::<T>() == size_of::<T>()) };
         let reaches = shape.iter().zip(strides).map(|(&len, &stride)| (len as isize - 1) * stride);
         let span = match shape.contains(&0) {
             true => (0, -1),
@@ -61,6 +61,7 @@ impl<'a, T: Pod> Strided<'a, T> {
             unsafe {
                 let element = self.first.offset(offset + k as isize * stride);
                 match size_of::<T>() {
+                    2 => bytemuck::cast((*element.cast::<AtomicU16>()).load(Relaxed)),
                     4 => bytemuck::cast((*element.cast::<AtomicU32>()).load(Relaxed)),
                     _ => bytemuck::cast((*element.cast::<AtomicU64>()).load(Relaxed)),
                 }
@@ -79,6 +80,7 @@ impl<'a, T: Pod> Strided<'a, T> {
             unsafe {
                 let element = self.first.offset(offset + k as isize * stride);
                 match size_of::<T>() {
+                    2 => AtomicU16::from_ptr(element.cast()).store(bytemuck::cast(value), Relaxed),
                     4 => AtomicU32::from_ptr(element.cast()).store(bytemuck::cast(value), Relaxed),
                     _ => AtomicU64::from_ptr(element.cast()).store(bytemuck::cast(value), Relaxed),
                 }

@@ -6,7 +6,7 @@ use ndarray::{ArrayBase, ArrayView, ArrayView1, Data as ArrayData, Dimension};
 use super::DeviceArray;
 use crate::float::Float;
 use crate::graph::Varies;
-use crate::run::{Data, Dims, Strides, compact_strides};
+use crate::run::{Data, Dims, Foreign, Strides, compact_strides};
 
 /// A borrowed array, or a number.
 ///
@@ -27,7 +27,44 @@ enum Storage<'a, T> {
     Borrowed(Data<'a, T>),
 }
 
-impl<T: Float> Operand<'_, T> {
+/// A type of element that [`Operand::converted`] reads: [`half::f16`], [`half::bf16`], `f32` or `f64`.
+pub trait Element: sealed::Element {}
+
+mod sealed {
+    pub trait Element: bytemuck::Pod {
+        fn wrap(values: super::Strided<'_, Self>) -> super::Foreign<'_>;
+    }
+}
+
+macro_rules! elements {
+    ($($t:ty: $variant:ident),*) => {$(
+        impl Element for $t {}
+
+        impl sealed::Element for $t {
+            fn wrap(values: Strided<'_, Self>) -> Foreign<'_> {
+                Foreign::$variant(values)
+            }
+        }
+    )*};
+}
+
+elements!(half::f16: F16, half::bf16: Bf16, f32: F32, f64: F64);
+
+impl<'a, T: Float> Operand<'a, T> {
+    /// An array of another precision. It is converted piece by piece as it is read, and the arithmetic is in `T`.
+    ///
+    /// ```
+    /// # use keopsc::{Args, Operand, Reduction, half::f16, ndarray::array};
+    /// let y = array![2048.0, 1.0].mapv(f16::from_f32);
+    /// let args = Args::<f32>::new().j("y", Operand::converted(y.view()));
+    /// assert_eq!(Reduction::sum("y")?.run(&args)?[[0, 0]], 2049.0); // which f16 cannot hold
+    /// # Ok::<(), keopsc::Error>(())
+    /// ```
+    pub fn converted<E: Element, D: Dimension>(view: ArrayView<'a, E, D>) -> Self {
+        let storage = Storage::Borrowed(Data::Foreign(E::wrap(Strided::of(&view))));
+        Self { storage, shape: view.shape().into(), strides: view.strides().into(), is_flat: false }
+    }
+
     pub(crate) fn data(&self) -> Data<'_, T> {
         match &self.storage {
             Storage::Number(number) => {

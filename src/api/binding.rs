@@ -32,6 +32,9 @@ pub struct Binding<'a, T> {
 }
 
 pub fn describe_shape(shape: &[usize]) -> String {
+    if let [len] = shape {
+        return format!("({len},)");
+    }
     format!("({})", shape.iter().map(usize::to_string).collect::<Vec<_>>().join(", "))
 }
 

@@ -10,7 +10,7 @@ use super::Operand;
 use super::binding::{describe_shape, len_of};
 use crate::error::{Error, Result};
 use crate::float::Float;
-use crate::run::{Data, zeroed};
+use crate::run::zeroed;
 
 /// A row-major array in a GPU's memory, made by [`Engine::upload`](crate::Engine::upload) or
 /// [`Engine::zeros`](crate::Engine::zeros). It can be an argument or a destination, and is then not copied.
@@ -47,11 +47,11 @@ impl<T: Float> DeviceArray<T> {
     }
 
     pub(super) fn upload(gpu: &Arc<Gpu>, source: &Operand<'_, T>) -> Result<Self> {
-        let Data::Values(values) = source.data() else {
+        if !source.data().is_on_host() {
             return Err(Error::input("the array is on a GPU already"));
-        };
+        }
         let array = Self::allocate(gpu, &source.shape)?;
-        crate::cuda::upload(values, &source.shape, &source.strides, &array.buffer, 0)?;
+        crate::cuda::upload(source.data(), &source.shape, &source.strides, &array.buffer, 0)?;
         Ok(array)
     }
 

@@ -12,7 +12,7 @@ mod recent;
 mod reduction;
 mod unbroadcast;
 
-pub use args::{Args, Operand};
+pub use args::{Args, Element, Operand};
 pub use device_array::DeviceArray;
 pub use engine::{Device, Engine, EngineBuilder, EngineKind};
 pub use inspect::{Emit, Target};

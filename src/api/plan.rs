@@ -396,6 +396,6 @@ fn clear<T: Float>(output: &Bound<'_, T>) -> Result<()> {
             Ok(())
         }),
         Data::Device(buffer) => Ok(buffer.zero(0, buffer.bytes())?),
-        Data::Indices(_) => Ok(()),
+        Data::Indices(_) | Data::Foreign(_) => Ok(()),
     }
 }

@@ -37,6 +37,6 @@ pub fn sum_into<T: Float>(gradients: &[T], geometry: &Geometry, target: &Bound<'
                 Ok(())
             })
         }
-        Data::Indices(_) => unreachable!("a gradient holds values"),
+        Data::Indices(_) | Data::Foreign(_) => unreachable!("a gradient holds values in working precision"),
     }
 }

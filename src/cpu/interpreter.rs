@@ -9,6 +9,7 @@ use keopsc_runtime::cpu::Level;
 
 use super::frame::{Frame, LANES, MAX_GROUPS, TILE};
 use super::heap;
+use super::product::{COLUMNS, Product, Walk};
 use super::tape::{Address, Memory, Slot, Step, Tape};
 use crate::body::{Index, Op, Ty};
 use crate::float::{Dtype, Float, Lane};
@@ -215,6 +216,7 @@ impl<T: Float> Machine<'_, '_, T> {
                 Step::Offer { ref heap, len, mask, value, index } => {
                     self.offer(heap, value_of(&heap.index, &counters), len, [mask, value, index]);
                 }
+                Step::Product(ref product) => self.product::<FUSED>(product, &counters, column),
                 Step::ZeroCounter(counter) => counters[counter] = 0,
                 Step::Repeat { counter, extent, back } => {
                     counters[counter] += 1;
@@ -360,6 +362,30 @@ impl<T: Float> Machine<'_, '_, T> {
             } else {
                 groups[at] = self.reals.register(value).get(group);
             }
+        }
+    }
+
+    #[inline(always)]
+    fn product<const FUSED: bool>(&self, product: &Product, counters: &[usize], column: usize) {
+        let locate = |walk: &Walk| self.locate(&walk.start, value_of(&walk.start.index, counters), column);
+        let (rows, (first_row, stride)) = (self.frame.rows.as_chunks::<LANES>().0, locate(&product.rows));
+        let registers = product.sums.map(|sum| self.reals.register(sum));
+        for group in 0..self.reals.groups {
+            let mut sums = registers.map(|register| register.get(group));
+            let (mut row, mut columns) =
+                (first_row + group * stride, product.columns.each_ref().map(|walk| locate(walk).0));
+            for _ in 0..product.extent {
+                let lanes = rows[row];
+                for k in 0..COLUMNS {
+                    let factor = self.frame.column_panel[columns[k]];
+                    for lane in 0..LANES {
+                        sums[k][lane] = mul_add::<T, FUSED>(lanes[lane], factor, sums[k][lane]);
+                    }
+                    columns[k] = columns[k].wrapping_add_signed(product.columns[k].step);
+                }
+                row = row.wrapping_add_signed(product.rows.step);
+            }
+            registers.iter().zip(sums).for_each(|(register, sum)| register.set(group, sum));
         }
     }
 

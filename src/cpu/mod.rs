@@ -3,11 +3,13 @@
 //! The bodies that run once for each point are always interpreted. They are a small share of the work, and leaving
 //! them out of the C keeps compiles short.
 
+mod across;
 pub mod frame;
 mod heap;
 pub mod interpreter;
 mod pass;
 mod pool;
+mod product;
 mod sizes;
 pub mod tape;
 mod transfer;
@@ -38,6 +40,7 @@ pub struct PassCode {
     start: Tape,
     pairs: Tape,
     kernel: Option<Kernel>,
+    across: Option<Tape>,
     merge: Tape,
     finish: Tape,
     level: Level,
@@ -54,6 +57,7 @@ impl PassCode {
             start: tape(&pass.start, 0),
             pairs: tape(&pass.pairs.body, 0),
             kernel,
+            across: across::tape(pass),
             merge: tape(&pass.merge, 0),
             finish: tape(&pass.finish.body, 0),
             level,

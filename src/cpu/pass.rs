@@ -27,12 +27,12 @@ pub struct Run<'a, T> {
 }
 
 /// The memory of one thread.
-struct Worker<'a, T> {
+pub struct Worker<'a, T> {
     is_caller: bool,
-    registers: &'a mut [u8],
+    pub registers: &'a mut [u8],
     input: &'a mut [T],
-    output: &'a mut [T],
-    scratch: &'a mut [T],
+    pub output: &'a mut [T],
+    pub scratch: &'a mut [T],
 }
 
 /// The parameters of the batch elements of a round.
@@ -54,18 +54,18 @@ fn lanes_of(band: &Band) -> usize {
 }
 
 /// Cuts a panel into consecutive parts, which may be empty.
-fn parts<T>(mut panel: &mut [T], lens: impl Iterator<Item = usize>) -> impl Iterator<Item = &mut [T]> {
+pub fn parts<T>(mut panel: &mut [T], lens: impl Iterator<Item = usize>) -> impl Iterator<Item = &mut [T]> {
     lens.map(move |len| panel.split_off_mut(..len).expect("the panel was sized for its round"))
 }
 
-fn pieces(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+pub fn pieces(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
 }
 
 impl<T: Float> Run<'_, T> {
     pub fn run(&self, pattern: &Pattern, memory: &mut Memory<'_>, bands: &mut Vec<Band>) -> Result<()> {
         let (geometry, monitor) = (&self.arrays.job.problem.geometry, self.arrays.job.monitor);
-        let [params, rows, states, columns] = self.sizes.panels.map(|slots| memory.take::<T>(slots));
+        let [params, rows, states, columns, across] = self.sizes.panels.map(|slots| memory.take::<T>(slots));
         let worker = |number| {
             let [input, output, scratch] = self.sizes.buffers.map(|slots| memory.take(slots));
             Worker {
@@ -78,6 +78,10 @@ impl<T: Float> Run<'_, T> {
         };
         let workers = &mut (0..self.sizes.workers).map(worker).collect::<SmallVec<[_; 2]>>()[..];
 
+        let len = |axis| geometry.len(axis);
+        let rest = (self.sizes.across.columns > 0)
+            .then(|| Pattern::dense(len(self.pass.rows), self.sizes.across.columns..len(self.pass.columns)));
+        let pattern = rest.as_ref().unwrap_or(pattern);
         let mut rounds =
             Rounds::new(pattern, self.sizes.chunking, geometry.batches(), geometry.len(self.pass.columns));
         let mut packed = 0..0;
@@ -86,6 +90,17 @@ impl<T: Float> Run<'_, T> {
             let params =
                 Params { panel: params, first_batch: round.batches.start, slots: self.pass.panels.params };
             self.pack_rows(workers, &round, params, rows, states);
+            for (band, states) in self.states_of(&round, states).filter(|_| rest.is_some()) {
+                self.visit_across(
+                    workers,
+                    band,
+                    params.of(band.batch),
+                    &rows[band.lane * self.pass.panels.rows..],
+                    states,
+                    across,
+                );
+                monitor.check()?;
+            }
             for window in round.windows(self.sizes.chunking.window) {
                 if window != packed {
                     self.pack_columns(workers, &window, params, columns);
@@ -100,7 +115,7 @@ impl<T: Float> Run<'_, T> {
     }
 
     /// Runs a point body. What it packs or outputs goes to `target`, or else to the worker's own buffer.
-    fn run_points(
+    pub(super) fn run_points(
         &self,
         worker: &mut Worker<'_, T>,
         (stage, tape): (&Stage, &Tape),
@@ -116,7 +131,7 @@ impl<T: Float> Run<'_, T> {
     }
 
     /// Turns what a body has packed across lanes into one record for each lane.
-    fn to_records(packed: &[T], slots: usize, records: &mut [T]) {
+    pub(super) fn to_records(packed: &[T], slots: usize, records: &mut [T]) {
         for (group, records) in
             packed.as_chunks::<LANES>().0.chunks(slots).zip(records.chunks_mut(LANES * slots))
         {
@@ -284,13 +299,17 @@ impl<T: Float> Run<'_, T> {
                         None => interpreter::run(&self.code.pairs, self.code.level, frame, worker.registers),
                     }
                     self.arrays.write(&pass.pairs, &self.code.pairs.output_offsets, &patch, worker.output);
-                    monitor.add_pairs(pass.rows.map_or(0, |_| band.rows.len() * piece.len()) as u64);
-                    if worker.is_caller {
-                        monitor.report();
-                    }
+                    self.count_pairs(worker, band.rows.len() * piece.len());
                 }
             },
         );
+    }
+
+    pub(super) fn count_pairs(&self, worker: &Worker<'_, T>, pairs: usize) {
+        self.arrays.job.monitor.add_pairs(self.pass.rows.map_or(0, |_| pairs as u64));
+        if worker.is_caller {
+            self.arrays.job.monitor.report();
+        }
     }
 
     fn finish(

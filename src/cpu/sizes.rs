@@ -1,6 +1,7 @@
 //! Chooses the pieces of a CPU pass, and with them the size of every buffer.
 
 use super::PassCode;
+use super::across::{self, Share};
 use super::frame::{LANES, MAX_GROUPS, TILE};
 use super::interpreter::register_bytes;
 use super::workspace::padded;
@@ -31,8 +32,9 @@ pub struct Sizes {
     pub points: usize,
     /// Columns in one call of the pair body.
     pub columns: usize,
-    /// Slots of the parameters, the rows, the states and the columns.
-    pub panels: [usize; 4],
+    pub across: Share,
+    /// Slots of the parameters, the rows, the states, the columns, and the share with lanes over columns.
+    pub panels: [usize; 5],
     /// Slots of a worker's input, output and scratch memory.
     pub buffers: [usize; 3],
     pub register_bytes: usize,
@@ -96,7 +98,21 @@ impl Sizes {
             column_slots: panel(panels.columns * 1024),
         };
         let columns = pass.columns.map_or(0, |axis| geometry.len(Some(axis)));
-        let chunking = Chunking::new(pattern, geometry, columns, panels, limits);
+        let rows = geometry.len(pass.rows);
+        // Compiled code is worth a few idle lanes.
+        let few_rows = if code.kernel.is_some() {
+            (code.level.vector_bytes() / size_of::<T>() / 4).max(1)
+        } else {
+            LANES
+        };
+        let goes_across =
+            code.across.is_some() && shrink == 0 && rows <= few_rows && pattern.is_dense(columns);
+        let across = if goes_across { Share::of(columns) } else { Share::default() };
+        let rest = (across.columns > 0).then(|| Pattern::dense(rows, across.columns..columns));
+        let mut chunking = Chunking::new(rest.as_ref().unwrap_or(pattern), geometry, columns, panels, limits);
+        if across.columns > 0 {
+            chunking.window = across::CHUNK;
+        }
 
         let band = chunking.band;
         let fit = (slots(BUFFER_BYTES) / (band * ports).max(1))
@@ -116,9 +132,16 @@ impl Sizes {
         let pair_slots =
             [call_columns * pairs.input_slots(), call_columns * pairs.output_slots(), pairs.scratch];
 
+        let across_slots = if across.columns > 0 {
+            [0, across::CHUNK * panels.columns, across::WIDTH * pairs.scratch]
+        } else {
+            [0; 3]
+        };
+
         let tapes = point_tapes
             .into_iter()
             .chain([&code.start, &code.merge])
+            .chain(code.across.as_ref().filter(|_| across.columns > 0))
             .chain(code.kernel.is_none().then_some(pairs));
         let for_each_point = 32 * (1 + point_slots[0] + point_slots[1]);
         let operations =
@@ -129,14 +152,18 @@ impl Sizes {
             chunking,
             workers: (operations / THREAD_OPERATIONS).clamp(1, threads),
             points,
+            across,
             columns: call_columns,
             panels: [
                 chunking.batches * panels.params,
                 chunking.lanes * panels.rows,
                 chunking.lanes * panels.state * chunking.splits,
                 chunking.window * panels.columns,
+                across.slots(rows, panels),
             ],
-            buffers: std::array::from_fn(|k| (points * point_slots[k]).max(band * pair_slots[k])),
+            buffers: std::array::from_fn(|k| {
+                (points * point_slots[k]).max(band * pair_slots[k]).max(across_slots[k])
+            }),
             register_bytes: tapes.map(register_bytes::<T>).max().unwrap_or(0),
         }
     }

@@ -1,5 +1,6 @@
 //! Prepares a body for the interpreter: gives out registers, and resolves jumps and addresses.
 
+use super::product::Product;
 use crate::body::{Body, Index, Instr, Op, Panels, Place, Reg, Scope, Space, Ty};
 
 /// A register of the interpreter's, in the file of its type.
@@ -45,6 +46,7 @@ pub enum Step {
         value: Slot,
         index: Slot,
     },
+    Product(Box<Product>),
     ZeroCounter(usize),
     /// Increments a counter, and jumps back unless it has reached the extent.
     Repeat {
@@ -144,6 +146,12 @@ impl Tape {
     }
 
     fn close(&mut self, scope: Scope, start: usize, slots: &[Slot]) {
+        if let Scope::Count(counter, extent) = scope
+            && let Some(product) = Product::recognise(&self.steps[start + 1..], counter, extent)
+        {
+            self.steps.truncate(start);
+            return self.steps.push(Step::Product(Box::new(product)));
+        }
         let after = self.steps.len() + 1;
         let (first, last) = match scope {
             Scope::Count(counter, extent) => {

@@ -81,20 +81,30 @@ impl<T: Float> Arrays<'_, T> {
         let (panel, slots) = (panel.as_chunks_mut::<LANES>().0, offsets[offsets.len() - 1]);
         for ((&array, &port), &first) in stage.sources.iter().zip(&stage.body.inputs).zip(offsets) {
             let bound = self.bound(array);
-            if let Some(&Bound { data: Data::Values(values), .. }) = bound {
+            if let Some(Bound { data, .. }) = bound.filter(|_| port.ty == Ty::Real) {
                 self.for_each_line(bound, port, [first, slots], patch, |line| {
-                    fill(&mut panel[line.slot], values.read(line.offset, line.stride, line.len));
+                    match (data, &mut panel[line.slot]) {
+                        // The usual case, with a constant length, unrolls.
+                        (Data::Values(_), group) if line.len == LANES => {
+                            data.read(line.offset, line.stride, group)
+                        }
+                        (_, group) => {
+                            data.read(line.offset, line.stride, &mut group[..line.len]);
+                            let last = group[line.len - 1];
+                            group[line.len..].fill(last);
+                        }
+                    }
                 });
                 continue;
             }
             self.for_each_line(bound, port, [first, slots], patch, |line| {
-                let mut indices = [0; LANES];
-                match bound {
-                    Some(&Bound { data: Data::Indices(stored), .. }) => {
-                        fill(&mut indices, stored.read(line.offset, line.stride, line.len))
+                let indices: [i64; LANES] = std::array::from_fn(|lane| {
+                    let offset = line.offset + lane.min(line.len - 1) as isize * line.stride;
+                    match bound {
+                        Some(Bound { data: Data::Indices(stored), .. }) => stored.read(offset, 0, 1).sum(),
+                        _ => offset as i64,
                     }
-                    _ => fill(&mut indices, (0..line.len).map(|lane| (line.offset + lane as isize) as i64)),
-                }
+                });
                 for word in 0..Ty::Double.slots(T::DTYPE) {
                     panel[line.slot + word] = indices.map(|index| T::to_words(index as f64)[word]);
                 }
@@ -126,12 +136,4 @@ impl<T: Float> Arrays<'_, T> {
             }
         }
     }
-}
-
-#[inline(always)]
-fn fill<V: Copy>(group: &mut [V; LANES], values: impl ExactSizeIterator<Item = V>) {
-    let len = values.len();
-    group.iter_mut().zip(values).for_each(|(lane, value)| *lane = value);
-    let last = group[len - 1];
-    group[len..].fill(last);
 }

@@ -22,7 +22,7 @@ fn stored_shape<T>(bound: &Bound<'_, T>) -> Dims {
 /// The device memory that an array's copy takes.
 pub fn bytes<T>(bound: &Bound<'_, T>) -> usize {
     let element = match bound.data {
-        Data::Values(_) => size_of::<T>(),
+        Data::Values(_) | Data::Foreign(_) => size_of::<T>(),
         Data::Indices(_) => size_of::<i64>(),
         Data::Device(_) => 0,
     };
@@ -59,11 +59,11 @@ impl<'a, T: Float> Placed<'a, T> {
     }
 
     pub fn upload(&self) -> Result<()> {
-        match self.bound.data {
-            Data::Values(values) => {
-                upload(values, &stored_shape(self.bound), &self.bound.strides, self.buffer, self.offset)
-            }
-            _ => Ok(()),
+        let Bound { data, ref strides, .. } = *self.bound;
+        if data.is_on_host() {
+            upload(data, &stored_shape(self.bound), strides, self.buffer, self.offset)
+        } else {
+            Ok(())
         }
     }
 
@@ -76,7 +76,7 @@ impl<'a, T: Float> Placed<'a, T> {
         match self.bound.data {
             Data::Values(values) => self.download_to(values),
             Data::Indices(indices) => self.download_to(indices),
-            Data::Device(_) => Ok(()),
+            Data::Device(_) | Data::Foreign(_) => Ok(()),
         }
     }
 
@@ -99,25 +99,25 @@ impl<'a, T: Float> Placed<'a, T> {
     }
 }
 
-/// Writes the elements of an array to the device, in row-major order.
-pub fn upload<E: Pod>(
-    array: Strided<'_, E>,
+/// Writes the values of a host array to the device, in row-major order.
+pub fn upload<T: Float>(
+    array: Data<'_, T>,
     shape: &[usize],
     strides: &[isize],
     buffer: &Buffer,
     mut to: usize,
 ) -> Result<()> {
     let mut left: usize = shape.iter().product();
-    let mut piece = Vec::with_capacity(left.min(PIECE));
+    let (mut piece, mut filled) = (vec![T::default(); left.min(PIECE)], 0);
     for_each_line(shape, strides, |mut offset, stride, mut len| {
         while len > 0 {
-            let count = len.min(PIECE - piece.len());
-            piece.extend(array.read(offset, stride, count));
-            (offset, len, left) = (offset + count as isize * stride, len - count, left - count);
-            if piece.len() == PIECE || left == 0 {
-                buffer.upload(to, &piece)?;
-                to += size_of_val(&piece[..]);
-                piece.clear();
+            let count = len.min(PIECE - filled);
+            array.read(offset, stride, &mut piece[filled..filled + count]);
+            (offset, len, left, filled) =
+                (offset + count as isize * stride, len - count, left - count, filled + count);
+            if filled == PIECE || left == 0 {
+                buffer.upload(to, &piece[..filled])?;
+                to += std::mem::take(&mut filled) * size_of::<T>();
             }
         }
         Ok(())

@@ -179,31 +179,31 @@ impl ThreadNest<'_> {
             const long long first_column = start + item[8];
             const real *records = all_columns + start*{record};
             {fill}
-            offset at = 0;"
+            const real *group = tile;
+            int left = count;"
         )
     }
 
     /// With tensor cores, the four threads that share rows take every fourth column, from `own` on.
-    ///
-    /// The loop counts bytes of the tile, which the loads then use as they are.
     fn open_group(&self, group: usize) -> String {
         let (spread, record) = (self.pass.schedule.spread(), self.tile_record());
-        let (step, bytes) = (group * spread, record.max(1) * self.pass.pairs.body.dtype.bytes());
+        let step = group * spread;
         let needed = if group == 1 { 1 } else { step };
         let mut lines = format!(
             "#pragma unroll 1
-            for (const offset last = (offset)(count - {needed})*{bytes}; at <= last; at += (offset){step}*{bytes}) {{
-            const int j = at/{bytes};
-            const real *group = (const real *)((const char *)tile + at), *column = group + own*{record};"
+            for (; left >= {needed}; left -= {step}, group += {}) {{
+            const int j = count - left;
+            const real *column = group + own*{record};",
+            step * record,
         );
         for (product, _, offset, _) in products(self.pass) {
             lines += &format!(
                 "
                 real product{product}[ROWS][{group}];
-                multiply(product{product}, factor{product}, group + {offset}, {record}, count - j);"
+                multiply(product{product}, factor{product}, group + {offset}, {record}, left);"
             );
         }
-        lines + if needed < step { "\nif (j + own >= count) continue;" } else { "" }
+        lines + if needed < step { "\nif (own >= left) continue;" } else { "" }
     }
 
     fn declare_ports(&self, text: &mut Text) {
@@ -336,7 +336,6 @@ fn pair_kernel(text: &mut Text, pass: &Pass, variant: Variant) {
             _ => "const int own = 0, first_row = threadIdx.x, ROW_STEP = THREADS;",
         },
     ));
-    text.push(if tile(pass).1 { "typedef int offset;" } else { "typedef long long offset;" });
     if let (columns, true) = tile(pass) {
         text.push(format!("__shared__ __align__(16) real tile[{}];", columns * pass.hot_columns));
     }

@@ -93,7 +93,10 @@ impl<'g> Scope<'g> {
                 self.variables.iter().take(12).map(|variable| format!("`{}`", variable.label())).collect();
             let help = operator.or_else(|| suggestion(name, names)).unwrap_or_else(|| match given.len() {
                 0 => format!("give an array for `{name}`, or declare it, as in `{name}=Vi(3)`"),
-                _ => format!("give an array for `{name}`; the variables so far are {}", given.join(", ")),
+                _ => format!(
+                    "give an array for `{name}`, or declare it; the variables so far are {}",
+                    given.join(", ")
+                ),
             });
             Error::input(format!("unknown name `{name}`: the variable is missing"))
                 .label(span, "not given")

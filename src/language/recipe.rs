@@ -115,11 +115,13 @@ impl Derivation {
         outcomes: &[Outcome<'g>],
         variables: &mut Vec<Variable>,
     ) -> Result<Vec<Outcome<'g>>> {
-        let values: Vec<Outcome<'g>> =
+        let mut values: Vec<Outcome<'g>> =
             outcomes.iter().filter(|outcome| outcome.term.node().ty == Ty::Real).copied().collect();
         if values.is_empty() {
-            return Err(Error::input("indices have no derivative")
-                .advise("use the reduction that gives the values, such as `Min` or `KMin`"));
+            // Indices alone are a flat function of the variables.
+            values.extend(
+                outcomes.iter().map(|outcome| Outcome { term: graph.zeros(outcome.term.dim()), ..*outcome }),
+            );
         }
         if self.reverse && self.seeds.len() != values.len() {
             let message =

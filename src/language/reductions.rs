@@ -47,7 +47,10 @@ pub enum Reduce {
     None,
 }
 
-const NAMES: &[(&str, fn(usize) -> Reduce)] = &[
+/// Makes a reduction, given K.
+type Make = fn(usize) -> Reduce;
+
+const NAMES: &[(&str, Make)] = &[
     ("Sum", |_| Reduce::Sum),
     ("Min", |_| Reduce::Min),
     ("Max", |_| Reduce::Max),

@@ -114,16 +114,17 @@ impl Nest<'_> {
         let Some((inner, outer)) = self.summed.split_last().filter(|_| !self.sums_unroll) else {
             let mut sums = vec![b.real(0.0); count];
             walk(b, self.summed, true, &Indices::default(), &mut |at| {
-                sums = self.add_terms(&sums, starts, at)
+                self.add_terms(&sums.clone(), starts, at, |place, sum| sums[place] = sum)
             });
             return sums;
         };
         let variables = || (0..count).map(|_| b.variable(b.real(0.0))).collect::<Vec<_>>();
-        let assign = |variables: &[Reg], sums: Vec<Reg>| {
-            variables.iter().zip(sums).for_each(|(&to, sum)| b.assign(to, sum))
-        };
         let run = |sums: &[Reg], at: &Indices, len: usize| {
-            b.repeat(len, |k| assign(sums, self.add_terms(sums, starts, &advanced(at, inner, &k))));
+            b.repeat(len, |k| {
+                self.add_terms(sums, starts, &advanced(at, inner, &k), |place, sum| {
+                    b.assign(sums[place], sum)
+                })
+            });
         };
         let totals = variables();
         let block = |at: &Indices, len: usize| {
@@ -148,7 +149,8 @@ impl Nest<'_> {
         totals.into_iter().map(|total| b.settle(total)).collect()
     }
 
-    fn add_terms(&self, sums: &[Reg], starts: &[Indices], at: &Indices) -> Vec<Reg> {
+    /// Adds one term to each sum, and hands on the result with its place.
+    fn add_terms(&self, sums: &[Reg], starts: &[Indices], at: &Indices, mut take: impl FnMut(usize, Reg)) {
         let (b, columns) = (self.values.builder, self.values.columns);
         let add = |(place, &sum): (usize, &Reg)| {
             let (start, column) = (&starts[place / columns], place % columns);
@@ -167,7 +169,7 @@ impl Nest<'_> {
             let [x, y] = guarded_factors(b, self.guards, factor(1), factor(2));
             b.mul_add(x, y, sum)
         };
-        sums.iter().enumerate().map(add).collect()
+        sums.iter().enumerate().for_each(|(place, sum)| take(place, add((place, sum))));
     }
 }
 

@@ -1,11 +1,12 @@
 //! Arrays as the engines see them: memory, and a stride for each role.
 
-use bytemuck::Zeroable;
+use bytemuck::{Pod, Zeroable};
 use keopsc_runtime::cuda::Buffer;
 use keopsc_runtime::strided::Strided;
 use smallvec::SmallVec;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::float::Float;
 use crate::graph::{Axis, Varies};
 
 pub type Dims = SmallVec<[usize; 4]>;
@@ -43,8 +44,51 @@ impl Geometry {
 #[derive(Clone, Copy, Debug)]
 pub enum Data<'a, T> {
     Values(Strided<'a, T>),
+    /// Values that are converted as they are read.
+    Foreign(Foreign<'a>),
     Indices(Strided<'a, i64>),
     Device(&'a Buffer),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Foreign<'a> {
+    F16(Strided<'a, half::f16>),
+    Bf16(Strided<'a, half::bf16>),
+    F32(Strided<'a, f32>),
+    F64(Strided<'a, f64>),
+}
+
+impl<T: Float> Data<'_, T> {
+    /// Reads the host's values that are `stride` apart from `offset` on.
+    #[inline(always)]
+    pub fn read(&self, offset: isize, stride: isize, out: &mut [T]) {
+        #[inline(always)]
+        fn copy<E: Pod, T>(
+            array: Strided<'_, E>,
+            (offset, stride): (isize, isize),
+            out: &mut [T],
+            convert: impl Fn(E) -> T,
+        ) {
+            array.read(offset, stride, out.len()).zip(out).for_each(|(value, out)| *out = convert(value));
+        }
+        let line = (offset, stride);
+        match *self {
+            Self::Values(values) => copy(values, line, out, |value| value),
+            Self::Foreign(Foreign::F16(values)) => {
+                copy(values, line, out, |value| T::from_f64(value.to_f32().into()))
+            }
+            Self::Foreign(Foreign::Bf16(values)) => {
+                copy(values, line, out, |value| T::from_f64(value.to_f32().into()))
+            }
+            Self::Foreign(Foreign::F32(values)) => copy(values, line, out, |value| T::from_f64(value.into())),
+            Self::Foreign(Foreign::F64(values)) => copy(values, line, out, T::from_f64),
+            Self::Indices(_) | Self::Device(_) => unreachable!("these are not values on the host"),
+        }
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        !matches!(self, Self::Device(_))
+    }
 }
 
 /// An array whose axes are known: batch axes, the indices of `varies`, and `component_axes` axes of components.

@@ -5,7 +5,7 @@ mod monitor;
 mod pattern;
 mod work;
 
-pub use arrays::{Bound, Data, Dims, Geometry, Strides, compact_strides, for_each_line, zeroed};
+pub use arrays::{Bound, Data, Dims, Foreign, Geometry, Strides, compact_strides, for_each_line, zeroed};
 pub use monitor::{Monitor, Progress, ProgressCallback};
 pub use pattern::{Kept, Pattern};
 pub use work::{Band, Chunking, Limits, Round, Rounds};
@@ -27,11 +27,11 @@ impl Problem {
     pub fn new(program: &Program, geometry: Geometry, kept: &Kept) -> Self {
         let pattern = |pass: &Pass| match pass.rows.zip(pass.columns) {
             Some((rows, _)) if pass.support.is_none() => kept.pattern(&geometry, rows),
-            _ if pass.is_sample => Pattern::dense(1, geometry.len(pass.columns).min(SAMPLE)),
-            _ if pass.support.is_some() => Pattern::dense(geometry.len(pass.rows), 0),
+            _ if pass.is_sample => Pattern::dense(1, 0..geometry.len(pass.columns).min(SAMPLE)),
+            _ if pass.support.is_some() => Pattern::dense(geometry.len(pass.rows), 0..0),
             _ => Pattern::dense(
                 geometry.len(pass.rows),
-                pass.columns.map_or(0, |axis| geometry.len(Some(axis))),
+                0..pass.columns.map_or(0, |axis| geometry.len(Some(axis))),
             ),
         };
         Self { patterns: program.passes.iter().map(pattern).collect(), geometry }

@@ -71,7 +71,7 @@ impl Kept {
     pub fn pattern(&self, geometry: &Geometry, rows: Axis) -> Pattern {
         let len = geometry.len(Some(rows));
         let Self::Rectangles(rectangles) = self else {
-            return Pattern::dense(len, geometry.len(Some(rows.other())));
+            return Pattern::dense(len, 0..geometry.len(Some(rows.other())));
         };
         let mut pattern = Pattern::default();
         let disjoint = sweep(rectangles, rows, len, |rows, active| {
@@ -143,11 +143,12 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    pub fn dense(rows: usize, columns: usize) -> Self {
-        let stripe = Stripe { rows: 0..rows, intervals: 0..usize::from(columns > 0), columns };
+    pub fn dense(rows: usize, columns: Range<usize>) -> Self {
+        let stripe =
+            Stripe { rows: 0..rows, intervals: 0..usize::from(!columns.is_empty()), columns: columns.len() };
         Self {
             stripes: (rows > 0).then_some(stripe).into_iter().collect(),
-            intervals: smallvec![0..columns],
+            intervals: smallvec![columns],
             batch_starts: Vec::new(),
         }
     }
@@ -186,6 +187,10 @@ impl Pattern {
         count
             .saturating_mul(for_each_pair)
             .saturating_add((rows + 1).saturating_mul(size_of::<Stripe>() + size_of::<usize>()))
+    }
+
+    pub fn is_dense(&self, columns: usize) -> bool {
+        matches!(&self.stripes[..], [stripe] if stripe.columns == columns) && self.batch_starts.is_empty()
     }
 
     pub fn bytes(&self) -> usize {

@@ -159,11 +159,12 @@ impl<'a> Rounds<'a> {
 }
 
 impl Round<'_> {
-    /// Cuts the span into windows of about equal length.
-    pub fn windows(&self, most: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    /// Cuts the span into windows of about equal length, and leaves out those in which no band has a column.
+    pub fn windows(&self, most: usize) -> impl Iterator<Item = Range<usize>> {
         let (span, len) =
             (self.span.clone(), self.span.len().div_ceil(self.span.len().div_ceil(most).max(1)).max(1));
-        span.clone().step_by(len).map(move |start| start..span.end.min(start + len))
+        let windows = span.clone().step_by(len).map(move |start| start..span.end.min(start + len));
+        windows.filter(|window| self.bands.iter().any(|band| self.share(band, window, 0).next().is_some()))
     }
 
     /// What must be added to a column's place in the window to give its index within the band's batch element.
