@@ -99,12 +99,11 @@ double fma_chains(long steps) {
     double operations = 0;
 #pragma omp parallel reduction(+ : operations)
     {
-        floats chains[PEAK_CHAINS], total = {0};
-        UNROLLED(c, PEAK_CHAINS) chains[c] = total + (float)(c + 2);
+        floats chains[PEAK_CHAINS];
+        UNROLLED(c, PEAK_CHAINS) chains[c] = (floats){0} + (float)(c + 2);
         for (long step = 0; step < steps; step++) UNROLLED(c, PEAK_CHAINS) chains[c] = chains[c] * 0.75f + 0.3f;
-        UNROLLED(c, PEAK_CHAINS) total += chains[c];
-        volatile floats kept = total;
-        (void)kept;
+        // Without a use, the compiler would drop the chains.
+        UNROLLED(c, PEAK_CHAINS) __asm__ volatile("" : : "v"(chains[c]));
         operations += 2.0 * LANES * PEAK_CHAINS * steps;
     }
     return operations;

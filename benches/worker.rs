@@ -128,7 +128,7 @@ impl<T: Float> Warm<T> {
             }
             "time without a plan" => {
                 let calls = request["calls"].as_u64().unwrap_or(1);
-                let call = || Ok(drop(black_box(self.reduction.run(args)?)));
+                let call = || Ok(black_box(self.reduction.run(args)).map(drop)?);
                 Ok(json!({ "seconds": best_time(seconds, calls, call)? }))
             }
             "values" => {
