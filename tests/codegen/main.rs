@@ -1,0 +1,107 @@
+//! What formulas compile to. Snapshots pin its shape; the `engines` tests pin its values.
+
+mod other_cpus;
+
+use keopsc::{Dtype, Emit, Reduce, Reduction};
+
+const GAUSSIAN: &str = "Exp(-SqDist(x,y)/l)*b";
+
+fn declared(reduction: Reduction, dim: usize, columns: usize) -> Reduction {
+    let aliases =
+        [format!("x=Vi({dim})"), format!("y=Vj({dim})"), format!("b=Vj({columns})"), "l=Pm(1)".into()];
+    reduction.declare(aliases).unwrap()
+}
+
+fn sum(formula: &str, dim: usize) -> Reduction {
+    declared(Reduction::sum(formula).unwrap(), dim, 1)
+}
+
+fn emit(reduction: &Reduction, stage: Emit, target: &str, dtype: Dtype) -> String {
+    String::from_utf8(reduction.emit(stage, target.parse().unwrap(), dtype).unwrap()).unwrap()
+}
+
+fn explain(reduction: &Reduction, target: &str) -> String {
+    reduction.explain(target.parse().unwrap(), Dtype::F32).unwrap()
+}
+
+#[test]
+fn the_gaussian_scales_by_a_factor_that_is_computed_once() {
+    insta::assert_snapshot!(emit(&sum(GAUSSIAN, 2), Emit::Ir, "x86-64-v3", Dtype::F32));
+}
+
+#[test]
+fn a_bandwidth_for_each_dimension_divides_each_point_once() {
+    insta::assert_snapshot!(explain(&sum("Exp(-SqDist(x/l,y/l))*b", 3), "sm_90"));
+}
+
+#[test]
+fn a_division_stays_exact_under_a_floor() {
+    insta::assert_snapshot!(explain(&sum("Floor(SqDist(x,y)/l)", 3), "sm_90"));
+}
+
+#[test]
+fn a_gradient_shares_the_forward_terms_and_takes_row_factors_out_of_its_sums() {
+    insta::assert_snapshot!(explain(&sum(GAUSSIAN, 3).gradient(["x", "l", "b"], "e").unwrap(), "sm_90"));
+}
+
+#[test]
+fn a_wide_distance_is_a_matrix_product() {
+    insta::assert_snapshot!(explain(&sum(GAUSSIAN, 64), "sm_90"));
+}
+
+#[test]
+fn the_cuda_kernel_tiles_columns_and_holds_several_rows() {
+    let source = emit(&declared(Reduction::sum("x*y").unwrap(), 1, 1), Emit::Source, "sm_90", Dtype::F32);
+    insta::assert_snapshot!(source[source.find("extern \"C\"").unwrap()..]);
+}
+
+#[test]
+fn tensor_cores_take_every_wide_product_that_may_be_rounded() {
+    let uses_them = |reduction: &Reduction, target, dtype| {
+        emit(reduction, Emit::Source, target, dtype).contains("mma.sync")
+    };
+    for formula in
+        [GAUSSIAN, "Tanh(x|y)", "Exp(-SqDist(x/l,y/l))", "Exp(-SqNorm2((x-y)/l))", "Norm2(x-y)*(Sin(x)|y)"]
+    {
+        assert!(uses_them(&sum(formula, 40), "sm_80", Dtype::F32), "{formula}");
+    }
+    for weights in [40, 1600] {
+        let weighted = sum("Exp(-WeightedSqDist(s,x,y))", 40).declare([format!("s=Pm({weights})")]).unwrap();
+        assert!(uses_them(&weighted, "sm_80", Dtype::F32), "{weights} weights");
+    }
+    assert!(uses_them(&sum(GAUSSIAN, 40).gradient(["y"], "e").unwrap(), "sm_80", Dtype::F32));
+
+    assert!(!uses_them(&sum(GAUSSIAN, 40), "sm_75", Dtype::F32));
+    assert!(!uses_them(&sum(GAUSSIAN, 40), "sm_90", Dtype::F64));
+    assert!(!uses_them(&sum("SqDist(x,y)<l", 40), "sm_90", Dtype::F32));
+    let neighbours = declared(Reduction::new(Reduce::ArgKMin(3), "SqDist(x,y)").unwrap(), 40, 1);
+    assert!(!uses_them(&neighbours, "sm_90", Dtype::F32));
+}
+
+#[test]
+fn source_does_not_grow_with_the_dimension() {
+    for formula in
+        ["(x|y)*b", GAUSSIAN, "Max(Normalize(x)*Sin(y))*b", "Concat(x*y,b)", "TensorProd(Extract(x,1,2),b)"]
+    {
+        for target in ["x86-64-v3", "sm_90"] {
+            let lines = |dim| {
+                emit(&declared(Reduction::sum(formula).unwrap(), dim, dim), Emit::Source, target, Dtype::F32)
+                    .lines()
+                    .count()
+            };
+            assert_eq!(lines(1000), lines(51000), "{formula} for {target}");
+        }
+    }
+}
+
+#[test]
+fn source_does_not_depend_on_names_or_on_the_order_of_declarations() {
+    let renamed = Reduction::sum("Exp(-SqDist(secret,v)/w)*u # a comment").unwrap();
+    let renamed = renamed.declare(["w=Pm(1)", "unused=Vi(7)", "u=Vj(1)", "v=Vj(3)", "secret=Vi(3)"]).unwrap();
+    for target in ["x86-64-v4", "sm_90"] {
+        assert_eq!(
+            emit(&renamed, Emit::Source, target, Dtype::F32),
+            emit(&sum(GAUSSIAN, 3), Emit::Source, target, Dtype::F32)
+        );
+    }
+}
