@@ -1,0 +1,10 @@
+//! Faults that users of kernel reductions have met elsewhere, each on all three engines.
+
+mod batches;
+mod degenerate;
+mod derivatives;
+mod meaning;
+mod passes;
+mod precision;
+mod sizes;
+mod wide;

@@ -1,0 +1,94 @@
+//! Wide variables, outputs and cotangents.
+
+use keopsc::ndarray::{Array1, Array2, Axis, array};
+use keopsc::{Args, Dtype, Emit, Reduce, Reduction};
+
+use crate::support::arrays::{flat, random};
+use crate::support::reductions::{gradient, joined, reduce, sum};
+use crate::support::{assert_gives, is_full};
+
+#[test]
+fn a_wide_parameter() {
+    let (x, y, v) = (Array2::ones((1, 100)), Array2::zeros((2, 100)), Array2::ones((2, 120)));
+    let s = Array1::from_elem(100, 10f32);
+    let args = Args::new().i("x", &x).j("y", &y).j("v", &v).param("s", &s);
+    assert_gives(&sum("Exp(-SqDist(x/s,y/s)/2)*v"), &args, &[&[1.2130613; 120]], 1e-6);
+}
+
+#[test]
+fn the_last_component_of_a_wide_product_decides_the_index() {
+    let (x, mut y) = (Array2::<f32>::ones((1, 99)), Array2::zeros((2, 99)));
+    y[[1, 98]] = 1.0;
+    assert_gives(&reduce(Reduce::ArgMax, "(x|y)"), &Args::new().i("x", &x).j("y", &y), &[&[1.0]], 0.0);
+}
+
+#[test]
+fn a_wide_cotangent() {
+    let (mut x, y, v) = (Array2::<f32>::zeros((1, 15)), Array2::zeros((1, 15)), Array2::ones((1, 120)));
+    x[[0, 0]] = 1.0;
+    let args = Args::new().i("x", &x).j("y", &y).j("v", &v).with("e", 1.0);
+    let expected = flat(&x.mapv(|x| -72.78368 * f64::from(x)));
+    assert_gives(&gradient(&sum("Exp(-SqDist(x,y)/2)*v"), &["x"]), &args, &[&expected], 1e-6);
+}
+
+#[test]
+fn a_wide_product_times_a_wide_vector() {
+    let (x, y, v) = (Array2::<f32>::ones((2, 1000)), Array2::ones((3, 1000)), Array2::ones((3, 10000)));
+    let args = Args::new().i("x", &x).j("y", &y).j("v", &v);
+    assert_gives(&sum("(x|y)*v"), &args, &[&vec![3000.0; 20000]], 0.0);
+}
+
+#[test]
+fn reductions_and_their_gradients_are_right_around_each_width_switch() {
+    let softmax = Reduction::weighted(Reduce::SumSoftMaxWeight, "(x|y)", "v").unwrap();
+    let forward = joined([sum("(x|y)*v"), softmax, reduce(Reduce::Max, "(x|y)*v")]);
+    let backward = forward.gradient_of_all(["x", "v"], ["e", "f", "g"]).unwrap();
+    let widths = [16, 17, 64, 65, 128, 129];
+    let pairs = match is_full() {
+        true => widths.into_iter().flat_map(|dim| widths.map(|width| (dim, width))).collect(),
+        false => Vec::from_iter(widths.into_iter().zip(widths.into_iter().rev())),
+    };
+    for (dim, width) in pairs {
+        let (x, y, v) = (random((19, dim), 1), random((70, dim), 2), random((70, width), 3));
+        let [e, f, g] = [4, 5, 6].map(|seed| random((19, width), seed));
+        let row_sums = |matrix: &Array2<f64>| matrix.sum_axis(Axis(1)).insert_axis(Axis(1));
+        let dots = x.dot(&y.t());
+        let shares = dots.exp() / row_sums(&dots.exp());
+        let means = shares.dot(&v);
+        let mut by_dots = e.dot(&v.t()) + &shares * (f.dot(&v.t()) - row_sums(&(&f * &means)));
+        let mut dv = dots.t().dot(&e) + shares.t().dot(&f);
+        let most = Array2::from_shape_fn((19, width), |(i, k)| {
+            let term = |j: usize| dots[[i, j]] * v[[j, k]];
+            let j = (0..70).max_by(|&a, &b| term(a).total_cmp(&term(b))).unwrap();
+            by_dots[[i, j]] += g[[i, k]] * v[[j, k]];
+            dv[[j, k]] += g[[i, k]] * dots[[i, j]];
+            term(j)
+        });
+        let args = Args::new().i("x", &x).j("y", &y).j("v", &v);
+        assert_gives(&forward, &args, &[&flat(&dots.dot(&v)), &flat(&means), &flat(&most)], 1e-12);
+        let args = args.with("e", &e).with("f", &f).with("g", &g);
+        assert_gives(&backward, &args, &[&flat(&by_dots.dot(&y)), &flat(&dv)], 1e-12);
+    }
+}
+
+#[test]
+fn a_large_tensor_product_is_right() {
+    let (x, y) = (random((1, 20 * 8 * 27), 1), random((2, 27 * 3 * 64), 2));
+    let expected = x.to_shape((160, 27)).unwrap().dot(&y.sum_axis(Axis(0)).to_shape((27, 192)).unwrap());
+    let product = sum("TensorDot(x,y,[20,8,27],[27,3,64],[2],[0])");
+    assert_gives(&product, &Args::new().i("x", &x).j("y", &y), &[&flat(&expected)], 1e-13);
+}
+
+#[test]
+fn code_does_not_grow_with_the_dimension() {
+    for target in ["sm_90", "x86-64-v3"] {
+        let [narrow, wide] = [510, 51000].map(|dim| {
+            let product = sum("(x|y)").declare([format!("x=Vi({dim})"), format!("y=Vj({dim})")]).unwrap();
+            product.emit(Emit::Source, target.parse().unwrap(), Dtype::F32).unwrap().len()
+        });
+        assert!(wide < narrow + narrow / 4, "{target}: {narrow} bytes become {wide}");
+    }
+    let (x, y) = (random((2, 51000), 1), random((3, 51000), 2));
+    let expected = x.dot(&y.t()).dot(&array![1.0, 1.0, 1.0]);
+    assert_gives(&sum("(x|y)"), &Args::new().i("x", &x).j("y", &y), &[&flat(&expected)], 1e-12);
+}

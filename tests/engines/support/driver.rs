@@ -1,0 +1,32 @@
+//! The stand-in CUDA driver.
+
+use std::ffi::{CString, c_char};
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::OnceLock;
+
+/// Builds the stand-in driver and opens it, so that the product finds it as `libcuda.so.1`.
+/// `KEOPSC_TEST_GPU` leaves the real driver in its place.
+pub fn stand_in() -> Option<&'static libloading::Library> {
+    static LIBRARY: OnceLock<Option<libloading::Library>> = OnceLock::new();
+    let open = || {
+        let target = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("../stand-in");
+        let mut build = Command::new(env!("CARGO"));
+        build.args(["build", "--quiet", "-p", "keopsc-stand-in", "--target-dir"]).arg(&target);
+        assert!(build.current_dir(env!("CARGO_MANIFEST_DIR")).status().unwrap().success());
+        // SAFETY: the stand-in runs no code when it is loaded, and is never unloaded.
+        unsafe { libloading::Library::new(target.join("debug/libkeopsc_stand_in.so")) }.unwrap()
+    };
+    LIBRARY.get_or_init(|| std::env::var_os("KEOPSC_TEST_GPU").is_none().then(open)).as_ref()
+}
+
+/// One of the stand-in's counters. A real driver has none.
+pub fn counter(name: &str) -> Option<u64> {
+    let (library, text) = (stand_in()?, CString::new(name).unwrap());
+    // SAFETY: this is the function's signature, and the name ends in a null.
+    let count = unsafe {
+        library.get::<unsafe extern "C" fn(*const c_char) -> u64>(b"stand_in_counter").unwrap()(text.as_ptr())
+    };
+    assert_ne!(count, u64::MAX, "there is no counter `{name}`");
+    Some(count)
+}

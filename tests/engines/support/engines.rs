@@ -1,0 +1,65 @@
+//! The three engines, and ways to run on them that rule out a fallback.
+
+use std::sync::OnceLock;
+
+use keopsc::ndarray::ArrayD;
+use keopsc::{Args, Device, Engine, EngineBuilder, EngineKind, Float, Output, Plan, Reduction, Result};
+
+use super::stand_in;
+
+/// Whether the slow, exhaustive form of each test is wanted.
+pub fn is_full() -> bool {
+    std::env::var_os("KEOPSC_TEST_FULL").is_some()
+}
+
+pub const KINDS: [EngineKind; 3] = [EngineKind::Interpreter, EngineKind::Native, EngineKind::Cuda];
+
+/// The settings that select an engine.
+pub fn settings(kind: EngineKind) -> EngineBuilder {
+    stand_in();
+    Engine::builder().device(match kind {
+        EngineKind::Interpreter => Device::Interpreter,
+        EngineKind::Native => Device::Cpu,
+        _ => Device::Cuda(0),
+    })
+}
+
+/// One shared engine of each kind.
+pub fn engines() -> &'static [(EngineKind, Engine); 3] {
+    static ENGINES: OnceLock<[(EngineKind, Engine); 3]> = OnceLock::new();
+    ENGINES.get_or_init(|| KINDS.map(|kind| (kind, settings(kind).build().unwrap())))
+}
+
+/// The shared engine of this kind.
+pub fn engine(kind: EngineKind) -> &'static Engine {
+    &engines().iter().find(|(known, _)| *known == kind).unwrap().1
+}
+
+/// Plans on an engine that should be of this kind. `Device::Cpu` can fall back, which would hide a fault.
+pub fn plan_on<T: Float>(
+    kind: EngineKind,
+    engine: &Engine,
+    reduction: &Reduction,
+    args: &Args<'_, T>,
+) -> Result<Plan<T>> {
+    let plan = engine.plan(reduction, args)?;
+    assert_eq!(plan.engine(), kind, "{reduction:?} fell back to another engine");
+    Ok(plan)
+}
+
+/// Plans on the shared engine of this kind.
+pub fn plan<T: Float>(kind: EngineKind, reduction: &Reduction, args: &Args<'_, T>) -> Plan<T> {
+    plan_on(kind, engine(kind), reduction, args)
+        .unwrap_or_else(|error| panic!("{reduction:?} on {kind}: {error}"))
+}
+
+/// Every output, from the shared engine of this kind.
+pub fn run_all<T: Float>(kind: EngineKind, reduction: &Reduction, args: &Args<'_, T>) -> Vec<Output<T>> {
+    plan(kind, reduction, args).run(args).unwrap_or_else(|error| panic!("{reduction:?} on {kind}: {error}"))
+}
+
+/// The one output, which holds values.
+pub fn run<T: Float>(kind: EngineKind, reduction: &Reduction, args: &Args<'_, T>) -> ArrayD<T> {
+    let [output] = run_all(kind, reduction, args).try_into().expect("there is one output");
+    output.into_values().expect("the output holds values")
+}
