@@ -121,7 +121,7 @@ class Race:
     def print_summary(self) -> None:
         paragraph(
             f"Rates are 1e9 pairs/s with M = {COLUMNS}, the best of {self.rounds}"
-            " in alternating rounds. Errors are against dense f64 on a subset of rows,"
+            " alternating rounds. Errors are against dense f64 on a subset of rows,"
             " relative to the largest value."
         )
         if self.peak:
