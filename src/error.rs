@@ -45,7 +45,13 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), help: None, text: None, labels: Vec::new() }))
+        Self(Box::new(Details {
+            kind,
+            message: abridged(message.into()),
+            help: None,
+            text: None,
+            labels: Vec::new(),
+        }))
     }
 
     pub(crate) fn input(message: impl Into<String>) -> Self {
@@ -57,7 +63,7 @@ impl Error {
     }
 
     pub(crate) fn with_help(mut self, help: impl Into<Option<String>>) -> Self {
-        self.0.help = help.into();
+        self.0.help = help.into().map(abridged);
         self
     }
 
@@ -121,6 +127,20 @@ impl Diagnostic for Error {
         let labels = self.0.labels.iter().map(|(span, label)| LabeledSpan::at(span.start..span.end, label));
         self.0.text.as_ref().map(|_| Box::new(labels) as _)
     }
+}
+
+/// Cuts short any word that is too long to read, as a name can be.
+fn abridged(text: String) -> String {
+    const LONGEST: usize = 4 * CONTEXT;
+    let cut = |word: &str| match word.len() > LONGEST {
+        true => format!(
+            "{}…{}",
+            &word[..word.floor_char_boundary(40)],
+            &word[word.ceil_char_boundary(word.len() - 40)..]
+        ),
+        false => word.to_owned(),
+    };
+    if text.len() <= LONGEST { text } else { text.split_inclusive(char::is_whitespace).map(cut).collect() }
 }
 
 /// "did you mean ..?", if one of the candidates is close to the name.

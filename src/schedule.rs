@@ -113,13 +113,16 @@ impl Costs {
 }
 
 impl Schedule {
-    pub fn choose(machine: Machine, costs: Costs) -> Self {
+    /// `has_short_bands` is for a pass with one row, or with few columns in common among its rows.
+    pub fn choose(machine: Machine, costs: Costs, has_short_bands: bool) -> Self {
         let products = match costs {
             Costs { tensor_components: 1.., .. } => Products::TensorCores,
             Costs { loop_operations: 1.., .. } => Products::Registers,
             _ => Products::None,
         };
         let (rows, columns, code_budget) = match (machine, products) {
+            (_, Products::TensorCores) if has_short_bands => (2, 2, 0),
+            _ if has_short_bands => (1, 1, 0),
             (Machine::Interpreter, _) => {
                 (1, if products == Products::None && !costs.branches { 1 } else { 4 }, 2000)
             }

@@ -95,6 +95,7 @@ impl Matched {
                 });
             }
         }
+        given[declared..].sort_by_key(Variable::label);
         given[declared..].iter().try_for_each(Variable::check_dim)?;
         let instance = reduction.instantiate(&given)?;
         let entry_of = |variable: &Variable| {

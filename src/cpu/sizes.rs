@@ -13,8 +13,8 @@ const NATIVE_BAND: usize = 192;
 /// Enough tasks for a large machine. It is fixed, so that results do not depend on the number of threads.
 const TASKS: usize = 256;
 const SPLIT_COLUMNS: usize = 1024;
-/// The panels of a round and of a window, each. They stay in the outer cache, and repacking costs next to nothing.
-const PANEL_BYTES: usize = 4 << 20;
+/// The panels of a round and of a window, each. Repacking then costs next to nothing.
+const PANEL_BYTES: usize = 16 << 20;
 /// Wide rows and columns get more, up to this, to keep enough of them in a round or a window.
 const WIDE_PANEL_BYTES: usize = 128 << 20;
 /// What a thread works through at a time stays in its own cache.

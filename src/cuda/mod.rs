@@ -40,7 +40,7 @@ impl PassCode {
         for kernel in PointKernel::ALL.into_iter().filter(|kernel| kernel.exists(pass)) {
             code.points[kernel as usize] = Some(module.function(kernel.name())?);
         }
-        for variant in [Variant::Tall, Variant::Short].into_iter().filter(|_| pass.columns.is_some()) {
+        for variant in Variant::all(pass) {
             code.pairs[variant as usize] = Some(module.function(variant.name())?);
         }
         if pass.schedule.products == Products::TensorCores {

@@ -79,7 +79,7 @@ impl Sizes {
         let is_tall = geometry.points(pass.rows) as f64 >= 0.75 * tall as f64 * tall_bands as f64
             && tall_tasks >= 2 * multiprocessors
             && tall * (panels.rows + panels.state + pass.pairs.body.scratch) <= slots;
-        let variant = if is_tall && pass.support.is_none() { Variant::Tall } else { Variant::Short };
+        let variant = Variant::all(pass).next().filter(|_| is_tall).unwrap_or(Variant::Short);
 
         let limits = Limits {
             band: if pass.support.is_some() { LANES.min(variant.band(pass)) } else { variant.band(pass) },

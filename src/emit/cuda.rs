@@ -18,7 +18,7 @@ const TILE_BYTES: usize = 36 << 10;
 /// With fewer columns in a tile, barriers cost more than shared memory saves.
 const SMALLEST_TILE: usize = 16;
 
-/// The two pair kernels. Which one runs depends on the sizes, and both are always compiled.
+/// The pair kernels. Which one runs depends on the sizes, so all of a pass's are compiled together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Variant {
     Tall,
@@ -26,6 +26,12 @@ pub enum Variant {
 }
 
 impl Variant {
+    /// Those that a pass has, tallest first. A pass whose threads hold no more rows in a tall band has only short ones.
+    pub fn all(pass: &Pass) -> impl Iterator<Item = Self> {
+        let tall = (Self::Tall.rows(pass) > Self::Short.rows(pass)).then_some(Self::Tall);
+        tall.into_iter().chain([Self::Short]).filter(|_| pass.columns.is_some())
+    }
+
     pub fn name(self) -> &'static str {
         if self == Self::Tall { "pairs_tall" } else { "pairs_short" }
     }
@@ -106,9 +112,7 @@ pub fn source(pass: &Pass) -> String {
     for kernel in PointKernel::ALL.into_iter().filter(|kernel| kernel.exists(pass)) {
         point_kernel(&mut text, pass, kernel);
     }
-    if pass.columns.is_some() {
-        [Variant::Tall, Variant::Short].into_iter().for_each(|variant| pair_kernel(&mut text, pass, variant));
-    }
+    Variant::all(pass).for_each(|variant| pair_kernel(&mut text, pass, variant));
     if pass.schedule.products == Products::TensorCores {
         text.push_verbatim(include_str!("tensor_check.h"));
     }
@@ -118,7 +122,7 @@ pub fn source(pass: &Pass) -> String {
 /// The kernel that does the work when N is large.
 pub fn tall_source(pass: &Pass) -> String {
     let mut text = prelude(pass);
-    pair_kernel(&mut text, pass, Variant::Tall);
+    Variant::all(pass).take(1).for_each(|variant| pair_kernel(&mut text, pass, variant));
     text.finish()
 }
 
@@ -167,6 +171,7 @@ impl ThreadNest<'_> {
         let fill = match shared {
             true => format!(
                 "__syncthreads();
+                #pragma unroll 2
                 for (int k = threadIdx.x; k < count*{words}; k += THREADS) (({word} *)tile)[k] = ((const {word} *)records)[{from}];
                 __syncthreads();"
             ),
@@ -286,8 +291,9 @@ fn point_kernel(text: &mut Text, pass: &Pass, kernel: PointKernel) {
         long long split_size, real *all_scratch) {{
         const long long thread = (long long)blockIdx.x*{POINT_THREADS} + threadIdx.x;
         real *scratch_0 = all_scratch + in_panel(thread, {scratch});
+        #pragma unroll 1
         for (long long lane = thread; lane < lanes; lane += (long long)gridDim.x*{POINT_THREADS}) {{
-        const long long batch = (first + lane)/points, point_0 = first + lane - batch*points;
+        const long long batch = quotient(first + lane, points), point_0 = first + lane - batch*points;
         const real *params = all_params + (batch - first_batch)*{params};",
         name = kernel.name(),
         scratch = stage.body.scratch,

@@ -51,7 +51,9 @@ typedef real scalar;
 #define greater fmax
 
 // A panel holds, for each group of 32 lanes, each slot's lanes side by side.
-INLINE long long in_panel(long long lane, long long slots) { return lane / LANES * LANES * slots + lane % LANES; }
+INLINE long long in_panel(long long lane, long long slots) { return (lane & -LANES) * slots + (lane & (LANES - 1)); }
+
+INLINE long long quotient(unsigned long long a, unsigned long long b) { return a / b; }
 
 // The table of ports holds the rank and the extents of the batch. Then, for each port: its address, and its strides
 // across lanes, columns, components and each batch axis.
@@ -63,8 +65,9 @@ template <class T> struct Port {
     first = (T *)record[0], lane = record[1], column = record[2], component = record[3];
 #pragma unroll 1
     for (long long axis = rank - 1; batch > 0; axis--) {
-      first += batch % table[1 + axis] * record[4 + axis];
-      batch /= table[1 + axis];
+      const long long rest = quotient(batch, table[1 + axis]);
+      first += (batch - rest * table[1 + axis]) * record[4 + axis];
+      batch = rest;
     }
   }
   INLINE T &at(long long i, long long j, long long k) const { return first[i * lane + j * column + k * component]; }

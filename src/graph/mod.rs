@@ -75,7 +75,7 @@ impl Graph {
     /// Whether the graph has passed its size limit. Whatever builds in a loop must look, and give up.
     pub fn is_full(&self) -> bool {
         let arena = self.arena.borrow();
-        arena.nodes.len() > MAX_NODES || arena.effort > 8 * MAX_NODES
+        arena.nodes.len() > MAX_NODES || arena.effort > 4 * MAX_NODES
     }
 
     fn insert(&self, node: Node) -> Term<'_> {

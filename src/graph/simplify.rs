@@ -39,6 +39,10 @@ fn rewrite<'g>(context: &Context<'_>, id: NodeId, graph: &'g Graph, node: Node) 
                 Unary::Rsqrt if loose => x.equals(0.0).select(0.0, x.call(Function::Rsqrt)),
                 Unary::Rsqrt => x.equals(0.0).select(0.0, 1.0 / x.sqrt()),
                 Unary::Call(Function::Exp) => exp(x),
+                // The whole power could be subnormal, and be flushed, where its reciprocal is finite.
+                Unary::Power(n @ -4..=-2) if !rounded => {
+                    1.0 / by_squaring(x, n.unsigned_abs() / 2) / by_squaring(x, n.unsigned_abs().div_ceil(2))
+                }
                 Unary::Power(n) if n.unsigned_abs() <= if rounded { CHEAP_POWER } else { ACCURATE_POWER } => {
                     let power = by_squaring(x, n.unsigned_abs());
                     if n < 0 { 1.0 / power } else { power }

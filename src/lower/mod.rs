@@ -126,7 +126,8 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
 
     let mut pairs = pair_stage(builder(), &mut hoisting, &forms, &folds, &outline.emitted, 1);
     let costs = Costs::of(&pairs.body);
-    let schedule = Schedule::choose(options.machine, costs);
+    let has_short_bands = outline.rows.is_none() || outline.support.is_some();
+    let schedule = Schedule::choose(options.machine, costs, has_short_bands);
     if schedule.columns > 1 {
         pairs = pair_stage(builder(), &mut hoisting, &forms, &folds, &outline.emitted, schedule.columns);
     }

@@ -30,6 +30,8 @@ const FUNCTIONS: [&str; 12] = [
 
 /// From this version on, NVRTC starts the driver for the sake of its own cache, unless given `--no-cache`.
 const FIRST_WITH_CACHE: (u32, u32) = (12, 9);
+/// From this version on, `--minimal` leaves textures and the device runtime undeclared, which shortens each compile.
+const FIRST_WITH_MINIMAL: (u32, u32) = (12, 4);
 
 /// The copy of NVRTC that this process uses. `cudarc` can reach only one.
 #[derive(Debug)]
@@ -91,8 +93,9 @@ impl Nvrtc {
     /// Compiles a source with these flags, without touching the driver.
     pub fn compile(&self, source: &str, flags: &[String]) -> Result<Compiled, Error> {
         let no_cache = (self.version >= FIRST_WITH_CACHE).then_some("--no-cache");
+        let minimal = (self.version >= FIRST_WITH_MINIMAL).then_some("--minimal");
         let program = Program::new(self, source)?;
-        program.compile(flags.iter().map(String::as_str).chain(no_cache))?;
+        program.compile(flags.iter().map(String::as_str).chain(no_cache).chain(minimal))?;
         Ok(Compiled { cubin: program.cubin()?, ptx: program.ptx()?, log: program.log() })
     }
 
