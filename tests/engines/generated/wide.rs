@@ -1,0 +1,224 @@
+//! Wide dot products and distances, on the points that an expansion into matrix products finds hardest.
+
+use keopsc::ndarray::{Array1, Array2, ArrayD, ArrayView1, Axis};
+use keopsc::{Args, Dtype, EngineKind, Float, Reduce, Reduction};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use super::check::{round_to, run};
+use crate::support::{KINDS, is_full};
+
+const NEIGHBOURS: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Cloud {
+    Plain,
+    FarFromOrigin,
+    /// Tight groups that are far apart, so that no one centre suits them.
+    Clustered,
+    /// Points that come several times, on both sides.
+    Duplicates,
+    /// The norms overflow, and the distances do not.
+    Huge,
+    Tiny,
+    /// One point on each side is so far out that its distances overflow.
+    Outlier,
+    NotFinite,
+}
+
+const CLOUDS: [Cloud; 8] = {
+    use Cloud::*;
+    [Plain, FarFromOrigin, Clustered, Duplicates, Huge, Tiny, Outlier, NotFinite]
+};
+
+fn points(cloud: Cloud, dtype: Dtype, [n, m, dim]: [usize; 3]) -> [Array2<f64>; 2] {
+    let rng = &mut StdRng::seed_from_u64((n + m + dim) as u64);
+    let (far, huge) = if dtype == Dtype::F32 { (1e4, 1e19) } else { (1e9, 1e154) };
+    let centres = Array2::from_shape_simple_fn((5, dim), || rng.random_range(-1.0..1.0));
+    [n, m].map(|count| {
+        let groups: Vec<_> = (0..count).map(|_| rng.random_range(0..5)).collect();
+        Array2::from_shape_fn((count, dim), |(point, k)| {
+            let (noise, centre): (f64, f64) = (rng.random_range(-1.0..1.0), centres[[groups[point], k]]);
+            let value = match cloud {
+                Cloud::FarFromOrigin => far + noise,
+                // From groups that cancel a little to groups that cancel almost everything.
+                Cloud::Clustered => centre + noise * far.powf(-(groups[point] as f64 + 1.0) / 5.0),
+                Cloud::Duplicates if point % 4 > 0 => centre + 3.0,
+                Cloud::Huge => huge * (1.0 + noise / 100.0),
+                Cloud::Tiny => noise * 1e5 / huge,
+                Cloud::Outlier if point == 0 => noise * huge * 1e3,
+                Cloud::NotFinite if count == n && point == 0 && k == 3 => f64::NAN,
+                Cloud::NotFinite if point == count / 2 && k == dim - 1 => f64::INFINITY,
+                Cloud::NotFinite if count == m && point == 0 && k == 0 => f64::NEG_INFINITY,
+                Cloud::NotFinite if count == m && point == m - 1 && k == 1 => f64::NAN,
+                _ => noise,
+            };
+            round_to(dtype, value)
+        })
+    })
+}
+
+/// An expected value, and the size of its terms, to which the error is relative.
+type Sized = (f64, f64);
+
+fn total(terms: impl Iterator<Item = f64>) -> Sized {
+    terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()))
+}
+
+struct Trial<T> {
+    x: Array2<f64>,
+    y: Array2<f64>,
+    given: [Array2<T>; 2],
+    /// Squared distances, which overflow where the working precision does.
+    squares: Array2<f64>,
+    kinds: Vec<EngineKind>,
+    label: String,
+}
+
+impl<T: Float> Trial<T> {
+    fn new(cloud: Cloud, sizes: [usize; 3], kinds: &[EngineKind]) -> Self {
+        let [x, y] = points(cloud, T::DTYPE, sizes);
+        let squares = Array2::from_shape_fn((x.nrows(), y.nrows()), |(i, j)| {
+            let square: f64 = x.row(i).iter().zip(y.row(j)).map(|(a, b)| (a - b).powi(2)).sum();
+            if round_to(T::DTYPE, square).is_infinite() { f64::INFINITY } else { square }
+        });
+        let (given, label) =
+            ([&x, &y].map(|points| points.mapv(T::from_f64)), format!("{cloud:?} {sizes:?} {:?}", T::DTYPE));
+        Self { x, y, given, squares, kinds: kinds.to_vec(), label }
+    }
+
+    fn args(&self) -> Args<'_, T> {
+        Args::new().i("x", &self.given[0]).j("y", &self.given[1])
+    }
+
+    fn results(&self, reduction: &Reduction, args: &Args<'_, T>) -> Vec<(String, Vec<ArrayD<f64>>)> {
+        let result = |&kind| {
+            (format!("{reduction:?} on {kind}, {}", self.label), run(kind, reduction, args, 1).unwrap())
+        };
+        self.kinds.iter().map(result).collect()
+    }
+
+    fn assert_close(label: &str, got: &ArrayD<f64>, expected: &[Sized]) {
+        let tolerance = if T::DTYPE == Dtype::F32 { 2e-5 } else { 1e-12 };
+        assert_eq!(got.len(), expected.len(), "{label}");
+        for (entry, (&got, &(expected, size))) in got.iter().zip(expected).enumerate() {
+            let is_close = size.is_finite() && (got - expected).abs() <= tolerance * size;
+            let agrees = is_close || got == expected || got.is_nan() && expected.is_nan();
+            assert!(agrees, "{label}, entry {entry}: got {got:e}, expected {expected:e}");
+        }
+    }
+
+    fn check(&self, reduction: &Reduction, args: &Args<'_, T>, expected: &[Vec<Sized>]) {
+        for (label, outputs) in self.results(reduction, args) {
+            assert_eq!(outputs.len(), expected.len());
+            outputs
+                .iter()
+                .zip(expected)
+                .for_each(|(got, expected)| Self::assert_close(&label, got, expected));
+        }
+    }
+
+    fn check_distances(&self) {
+        let expected = self.squares.iter().map(|square| (square.sqrt(), square.sqrt())).collect();
+        self.check(&Reduction::new(Reduce::None, "Sqrt(SqDist(x,y))").unwrap(), &self.args(), &[expected]);
+    }
+
+    fn check_products(&self) {
+        let row = |x: ArrayView1<'_, f64>| {
+            Vec::from_iter(self.y.rows().into_iter().map(|y| total((&x * &y).into_iter())))
+        };
+        let expected = self.x.rows().into_iter().flat_map(row).collect();
+        self.check(&Reduction::new(Reduce::None, "(x|y)").unwrap(), &self.args(), &[expected]);
+    }
+
+    /// The bandwidth is that of each point's near neighbours, whose distances then decide the sum.
+    fn check_kernel_sums(&self) {
+        let nearest = |row: ArrayView1<'_, f64>| {
+            row.iter().copied().filter(|&square| square > 0.0).fold(1e36, f64::min)
+        };
+        let widths = self.squares.map_axis(Axis(1), |row| T::from_f64(4.0 * nearest(row)));
+        let sum = |(row, width): (ArrayView1<'_, f64>, &T)| {
+            total(row.iter().map(|square| (-square / width.to_f64()).exp()))
+        };
+        let expected = self.squares.rows().into_iter().zip(&widths).map(sum).collect();
+        self.check(
+            &Reduction::sum("Exp(-SqDist(x,y)/l)").unwrap(),
+            &self.args().i("l", &widths),
+            &[expected],
+        );
+    }
+
+    /// Each pair adds a unit vector, so the pairs that are closest weigh as much as any.
+    fn check_gradients(&self) {
+        let (x, y) = (&self.x, &self.y);
+        let cotangent = Array1::from_shape_fn(x.nrows(), |i| 1.0 + (i % 3) as f64);
+        let pull = |i: usize, j: usize, k: usize| match self.squares[[i, j]] {
+            0.0 => 0.0,
+            square => cotangent[i] * (x[[i, k]] - y[[j, k]]) / square.sqrt(),
+        };
+        let by_x = x.indexed_iter().map(|((i, k), _)| total((0..y.nrows()).map(|j| pull(i, j, k))));
+        let by_y = y.indexed_iter().map(|((j, k), _)| total((0..x.nrows()).map(|i| -pull(i, j, k))));
+        let gradient = Reduction::sum("Sqrt(SqDist(x,y))").unwrap().gradient(["x", "y"], "e").unwrap();
+        let given = cotangent.mapv(T::from_f64).insert_axis(Axis(1));
+        self.check(&gradient, &self.args().with("e", &given), &[by_x.collect(), by_y.collect()]);
+    }
+
+    /// Rounding may swap neighbours that are all but equally far. It may not swap copies of one point.
+    fn check_neighbours(&self) {
+        let smallest = |row: ArrayView1<'_, f64>| {
+            let mut sorted: Vec<_> = row.iter().copied().filter(|square| !square.is_nan()).collect();
+            sorted.sort_by(f64::total_cmp);
+            sorted.resize(NEIGHBOURS, f64::INFINITY);
+            sorted.into_iter().map(|square| (square, square))
+        };
+        let expected: Vec<_> = self.squares.rows().into_iter().flat_map(smallest).collect();
+        let reduction = Reduction::new(Reduce::KMinArgKMin(NEIGHBOURS), "SqDist(x,y)").unwrap();
+        for (label, outputs) in self.results(&reduction, &self.args()) {
+            Self::assert_close(&label, &outputs[0], &expected);
+            let chosen = ArrayD::from_shape_fn(outputs[1].shape(), |place| {
+                let (i, rank, index) = (place[0], place[1], outputs[1][&place]);
+                assert_eq!(index < 0.0, outputs[0][&place] == f64::INFINITY, "{label}, row {i}");
+                if index < 0.0 {
+                    return f64::INFINITY;
+                }
+                let (j, is_taken) =
+                    (index as usize, |j: usize| (0..rank).any(|rank| outputs[1][[i, rank]] == j as f64));
+                let mut copies = (0..j).filter(|&earlier| self.y.row(earlier) == self.y.row(j));
+                assert!(!is_taken(j) && copies.all(is_taken), "{label}, row {i}: index {j} is out of turn");
+                self.squares[[i, j]]
+            });
+            Self::assert_close(&label, &chosen, &expected);
+        }
+    }
+}
+
+/// The compiling engines take the widths in `compiled`.
+fn sweep<T: Float>(compiled: &[usize]) {
+    for dim in [17, 32, 33, 64, 100, 129, 256, 300] {
+        let kinds = if is_full() || compiled.contains(&dim) { &KINDS[..] } else { &KINDS[..1] };
+        for (number, cloud) in CLOUDS.into_iter().enumerate() {
+            let [n, m] = [[67, 35], [17, 131], [3, 270], [130, 9]][(number + dim) % 4];
+            let trial = Trial::<T>::new(cloud, [n, m, dim], kinds);
+            trial.check_distances();
+            trial.check_neighbours();
+            trial.check_kernel_sums();
+            // Where terms overflow, the result depends on the order of the operations.
+            if !matches!(cloud, Cloud::Huge | Cloud::Outlier) {
+                trial.check_products();
+            }
+            if !matches!(cloud, Cloud::Outlier | Cloud::NotFinite) {
+                trial.check_gradients();
+            }
+        }
+    }
+}
+
+#[test]
+fn wide_points_in_f32() {
+    sweep::<f32>(&[129]);
+}
+
+#[test]
+fn wide_points_in_f64() {
+    sweep::<f64>(&[33]);
+}
