@@ -35,7 +35,7 @@ fn a_variable_must_be_given_once_with_a_role() {
 fn an_array_must_fit_its_declaration() {
     let declared = sum("x").declare(["x=Vi(2)"]).unwrap();
     check(&declared, &Args::new().with("x", &zeros(&[2, 3])), &["`x`", "Vi(2)", "(2, 3)"]);
-    check(&declared, &Args::new().with("x", &[0.0; 5]), &["`x`", "Vi(2)", "(5)"]);
+    check(&declared, &Args::new().with("x", &[0.0; 5]), &["`x`", "Vi(2)", "(5,)"]);
     check(&declared, &Args::new().j("x", &zeros(&[2, 2])), &["`x`", "Vi(2)", "Vj"]);
 }
 
@@ -99,7 +99,7 @@ fn a_wrong_destination_is_refused_and_left_as_it_was() {
         let floats = &mut [(&mut values).into(), others.as_mut_slice().into()];
         refused(plan.run_into_all(&args, floats), &["output 1", "i64"]);
         let too_long = &mut [(&mut values).into(), Destination::indices(long.view_mut())];
-        refused(plan.run_into_all(&args, too_long), &["output 1", "(2, 1)", "(3)"]);
+        refused(plan.run_into_all(&args, too_long), &["output 1", "(2, 1)", "(3,)"]);
         assert_eq!(values, Array2::<f64>::ones((2, 1)), "{kind}");
     }
 }

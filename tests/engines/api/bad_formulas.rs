@@ -5,7 +5,7 @@ use miette::Diagnostic;
 
 use super::refused;
 use crate::support::assert_gives;
-use crate::support::reductions::{reduce, sum};
+use crate::support::reductions::sum;
 
 /// The shapes of a reduction of x and y of dimension 3, b of dimension 2, and a scalar s.
 fn shapes(reduction: Result<Reduction>) -> Result<Vec<Vec<usize>>> {
@@ -122,14 +122,13 @@ fn bad_declarations_are_refused() {
 }
 
 #[test]
-fn a_derivative_needs_a_known_variable_and_values() {
+fn a_derivative_needs_a_known_variable_and_its_cotangents() {
     let gradient = |reduction: Reduction, by: &str, e: &str| {
         let args = Args::new().i("points", &[0.0]).j("y", &[0.0]).with("e", 1.0);
         reduction.gradient([by], e)?.output_shapes(&args)
     };
     refused(gradient(sum("points*y"), "pionts", "e"), &["`pionts`", "`points`"]);
     refused(gradient(sum("r = points*y; r"), "r", "e"), &["`r`", "not a variable"]);
-    refused(gradient(reduce(Reduce::ArgMin, "points*y"), "y", "e"), &["indices"]);
     refused(gradient(sum("y").and(sum("points")).unwrap(), "y", "e"), &["2 outputs", "1 cotangent"]);
     refused(sum("y").gradient([""; 0], "e"), &["at least one"]);
 }

@@ -90,6 +90,7 @@ fn an_extreme_has_the_derivative_of_the_selected_term() {
     let args = args.with("e", 1.0);
     assert_gives(&gradient(&least, &["x", "y"]), &args, &[&[2.0], &[0.0, -2.0]], 0.0);
     assert_gives(&gradient(&most, &["x", "y"]), &args, &[&[-4.0], &[4.0, 0.0]], 0.0);
+    assert_gives(&gradient(&reduce(Reduce::ArgMin, "SqDist(x,y)"), &["y"]), &args, &[&[0.0, 0.0]], 0.0);
 }
 
 #[test]
