@@ -2,6 +2,7 @@
 #define INLINE static inline __attribute__((always_inline, unused))
 #define OUTLINE static __attribute__((noinline))
 #define LOOP _Pragma("GCC unroll 1")
+#define INNER_LOOP LOOP
 #define INFINITE __builtin_inff()
 #define NOT_A_NUMBER __builtin_nanf("")
 #define WIDTH (BYTES * WORDS / 8)

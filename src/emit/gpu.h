@@ -1,6 +1,8 @@
 #define INLINE __device__ __forceinline__
 #define OUTLINE __device__ __noinline__
-#define LOOP _Pragma("unroll 4")
+#define LOOP _Pragma("unroll 1")
+// Four components of a column are then one load.
+#define INNER_LOOP _Pragma("unroll 4")
 #define INFINITE __int_as_float(0x7f800000)
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
 #define LANES 32

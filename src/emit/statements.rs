@@ -154,12 +154,22 @@ fn expression(op: Op, args: &[String], ty: Ty, dtype: Dtype) -> String {
     }
 }
 
+/// An innermost loop of up to this many statements may be unrolled.
+const MOST_UNROLLED: usize = 128;
+
+/// Whether these scopes are on the usual path of a group of several columns.
+fn runs_for_each_pair(open: &[Scope]) -> bool {
+    open.iter().any(|scope| matches!(scope, Scope::Columns(2..)))
+        && !open.iter().any(|scope| matches!(scope, Scope::Any(_)))
+}
+
 /// Prints each varying instruction once for each of `rows` rows, and each uniform one once.
 pub fn print(text: &mut Text, body: &Body, rows: usize, nest: &impl Nest) {
+    let mut open = Vec::new();
     let mut declared = vec![false; body.regs.len()];
     let name =
         |reg: Reg, row: usize| if body.reg(reg).varying { format!("{reg}_{row}") } else { reg.to_string() };
-    for instr in &body.instrs {
+    for (position, instr) in body.instrs.iter().enumerate() {
         if let Some(reg) = instr.written() {
             let info = body.reg(reg);
             let ty = match info.ty {
@@ -186,6 +196,11 @@ pub fn print(text: &mut Text, body: &Body, rows: usize, nest: &impl Nest) {
             continue;
         }
         match *instr {
+            Instr::Begin(scope) => open.push(scope),
+            Instr::End => drop(open.pop()),
+            _ => {}
+        }
+        match *instr {
             Instr::Store(ref place, value) => {
                 for row in 0..rows {
                     let guard =
@@ -201,7 +216,16 @@ pub fn print(text: &mut Text, body: &Body, rows: usize, nest: &impl Nest) {
                 }
             }
             Instr::Begin(Scope::Count(counter, extent)) => {
-                text.push(format!("LOOP for (counter {counter} = 0; {counter} < {extent}; {counter}++) {{"));
+                let inside = body.instrs[position + 1..]
+                    .iter()
+                    .position(|instr| matches!(instr, Instr::Begin(_) | Instr::End));
+                let is_small = inside.is_some_and(|len| {
+                    body.instrs[position + 1 + len] == Instr::End && len * rows <= MOST_UNROLLED
+                });
+                let hint = if is_small && runs_for_each_pair(&open) { "INNER_LOOP" } else { "LOOP" };
+                text.push(format!(
+                    "{hint} for (counter {counter} = 0; {counter} < {extent}; {counter}++) {{"
+                ));
             }
             Instr::Begin(Scope::Any(mask)) => {
                 let masks: Vec<String> =
