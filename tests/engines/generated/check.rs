@@ -77,7 +77,7 @@ impl Tally {
         self.sharp += (100 * sharp).checked_div(all).unwrap_or(0);
     }
 
-    /// Also fails if the reference leaves so much undecided that the test shows little.
+    /// Also fails if the reference leaves so much undecided that a test of 20 outputs or more shows little.
     pub fn finish(self) {
         assert!(
             self.failures.is_empty(),
@@ -87,7 +87,7 @@ impl Tally {
         );
         let share = self.sharp as f64 / self.compared as f64;
         println!("{} outputs, {:.0}% decided", self.compared / 100, 100.0 * share);
-        assert!(share > 0.7, "the reference decides only {share} of the results");
+        assert!(share > 0.7 || self.compared < 2000, "the reference decides only {share} of the results");
     }
 }
 

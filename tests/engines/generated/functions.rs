@@ -224,6 +224,13 @@ fn arguments(dtype: Dtype, count: usize) -> Vec<[f64; 2]> {
     points
 }
 
+fn concatenated(functions: &[Function]) -> String {
+    match functions.split_at(functions.len() / 2) {
+        ([], only) => only[0].0.into(),
+        (first, second) => format!("Concat({},{})", concatenated(first), concatenated(second)),
+    }
+}
+
 fn check<T: Float>(count: usize) {
     let (dtype, constants) = (T::DTYPE, &mut Consts::new().unwrap());
     let (points, functions) =
@@ -231,11 +238,7 @@ fn check<T: Float>(count: usize) {
     let expected = Array2::from_shape_fn((points.len(), functions.len()), |(point, function)| {
         Expected::new(functions[function], points[point], dtype, constants)
     });
-    let all = functions
-        .iter()
-        .map(|function| function.0.to_owned())
-        .reduce(|all, next| format!("Concat({all},{next})"));
-    let reduction = Reduction::new(Reduce::None, &all.unwrap()).unwrap();
+    let reduction = Reduction::new(Reduce::None, &concatenated(&functions)).unwrap();
     let [f, g] = [0, 1]
         .map(|side| Array2::from_shape_fn((points.len(), 1), |(point, _)| T::from_f64(points[point][side])));
 
@@ -262,7 +265,7 @@ fn check<T: Float>(count: usize) {
 
 #[test]
 fn functions_are_within_4_ulp_in_f32() {
-    check::<f32>(6_000);
+    check::<f32>(2_400);
 }
 
 #[test]

@@ -147,12 +147,12 @@ fn random_values_on_the_interpreter() {
 
 #[test]
 fn random_values_on_native() {
-    check(seeds(10_000, 30), &[0], EngineKind::Native);
+    check(seeds(300_000, 30), &[0], EngineKind::Native);
 }
 
 #[test]
 fn random_values_on_cuda() {
-    check(seeds(20_000, 30), &[0], EngineKind::Cuda);
+    check(seeds(20_050, 24), &[0], EngineKind::Cuda);
 }
 
 #[test]

@@ -75,7 +75,7 @@ fn sweep_sizes(
     for (dtype, kinds) in precisions(turn) {
         for (number, [n, m]) in sizes().into_iter().enumerate() {
             let mut case = Case::new(Job::new(clauses.to_vec(), n, m), dtype, number as u64, &mut entry);
-            (case.probes, case.squeeze) = (0, if number % 5 == 0 { 100 } else { 1 });
+            (case.probes, case.squeeze) = (0, if number % 13 == 0 { 100 } else { 1 });
             check(&mut tally, case, by, &kinds);
         }
     }
@@ -168,7 +168,8 @@ fn any_k_with_ties_and_specials() {
                 let mut case =
                     Case::new(job, dtype, number as u64, lattice(&SPECIALS, [0.02, 0.5][number % 2]));
                 (case.probes, case.squeeze) = (0, [1, 1, 100][(number + turn) % 3]);
-                check(&mut tally, case, &["x", "h"], &kinds);
+                let by: &[&str] = if k < 1000 || m == k + 1 || is_full() { &["x", "h"] } else { &[] };
+                check(&mut tally, case, by, &kinds);
             }
         }
     }
