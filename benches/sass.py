@@ -132,7 +132,8 @@ def count(name: str) -> list[object]:
     case, cubin = CASES[name], SCRATCH / f"{name}.cubin"
     with Keopsc(case.job()) as keopsc:
         answer = keopsc.ask("emit", target="sm_90", path=str(cubin))
-    tile = re.search(r"register tile of (\d+) by (\d+)", answer["explanation"])
+    over_pairs = r"for each \w, over \w\n.*register tile of (\d+) by (\d+)"
+    tile = re.search(over_pairs, answer["explanation"])
     if not tile:
         raise RunnerError(f"the explanation of {name} gives no register tile")
     pairs = int(tile[1]) * int(tile[2])

@@ -58,6 +58,8 @@ pub struct Costs {
     pub loop_operations: usize,
     pub tensor_components: usize,
     pub branches: bool,
+    /// Whether the rare branch has an insertion for each column.
+    pub ranks: bool,
 }
 
 impl Costs {
@@ -130,8 +132,10 @@ impl Schedule {
                 let has_32_registers = matches!(level, Level::X86V4 | Level::Aarch64);
                 match products {
                     // Eight independent chains hide the latency of each.
-                    Products::None if costs.branches => (2, 4, 600),
-                    Products::None => (4, 2, 600),
+                    // An insertion costs every row of the tile.
+                    Products::None if costs.ranks => (1, 8, 600),
+                    Products::None if has_32_registers && !costs.branches => (4, 2, 600),
+                    Products::None => (2, 4, 600),
                     // A tile of sums fills the registers that the operands of a product leave free.
                     _ if has_32_registers => (4, 4, 1600),
                     _ => (if costs.loop_operations == 1 { 3 } else { 2 }, 4, 1600),
@@ -148,14 +152,14 @@ impl Schedule {
             }
             _ => {
                 let rows = [4, 2].into_iter().find(|rows| rows * costs.held <= 96).unwrap_or(1);
-                (rows, if products == Products::None && costs.branches { 16 } else { 8 }, 1200)
+                (
+                    rows,
+                    if products == Products::None && costs.branches && !costs.ranks { 16 } else { 8 },
+                    1200,
+                )
             }
         };
         let mut schedule = Self { rows, columns, products };
-        if let Ok(text) = std::env::var("KEOPSC_TUNE") {
-            let v: Vec<usize> = text.split(',').map(|t| t.parse().unwrap()).collect();
-            return Self { rows: v[0], columns: v[1], products };
-        }
         // Unrolling a large body gains nothing, and costs compile time.
         let smallest = if products == Products::TensorCores { 4 } else { 1 };
         while schedule.rows * schedule.columns * costs.written > code_budget

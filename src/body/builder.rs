@@ -137,7 +137,7 @@ impl Builder {
             Op::Less | Op::LessEq | Op::Equal | Op::NotEqual | Op::NotLess => Ty::Mask,
             Op::Select => infos[1].ty,
             Op::Widen => Ty::Double,
-            Op::Narrow => Ty::Real,
+            Op::Narrow | Op::Word(_) => Ty::Real,
             _ => infos[0].ty,
         };
         let reg = draft.fresh(ty, infos.iter().any(|info| info.varying), false);
@@ -169,7 +169,7 @@ impl Builder {
             Op::Select if is(0, 0.0) || args[1] == args[2] => args[2],
             Op::Mul if is(0, 0.0) && is(1, 0.0) => args[0],
             Op::MulAdd if is(0, 0.0) && is(1, 0.0) => args[2],
-            Op::Widen | Op::Narrow if self.dtype == Dtype::F64 => args[0],
+            Op::Widen | Op::Narrow | Op::Word(_) if self.dtype == Dtype::F64 => args[0],
             Op::Add | Op::Sub if is(1, 0.0) => args[0],
             Op::Add if is(0, 0.0) => args[1],
             Op::Mul if is(1, 1.0) => args[0],

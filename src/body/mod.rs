@@ -57,7 +57,7 @@ impl Hash for Coefficients {
 
 /// A pure operation. Engines never fuse or reorder them, so a pair has the same value wherever it is computed.
 ///
-/// `Double` operands are allowed from `Neg` to `Div`, and in `Select` and `Narrow`.
+/// `Double` operands are allowed from `Neg` to `Div`, and in `Select`, `Narrow` and `Word`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
     Neg,
@@ -91,7 +91,9 @@ pub enum Op {
     Narrow,
     /// A call to the scalar math library: on a GPU the usual way, on a CPU for rare arguments only.
     Call(Function),
-    // The rest serve the CPU's vector math.
+    // The rest are for CPUs alone.
+    /// One of the words in which a panel holds a `Double`.
+    Word(usize),
     CopySign,
     /// Horner's rule, by `MulAdd`.
     Poly(Coefficients),

@@ -264,6 +264,10 @@ impl<T: Float> Machine<'_, '_, T> {
             Op::And => file.map(result, args, |a, b, _| T::mask(a.is_set() & b.is_set())),
             Op::Or => file.map(result, args, |a, b, _| T::mask(a.is_set() | b.is_set())),
             Op::Select => file.map(result, args, |a, b, c| if a.is_set() { b } else { c }),
+            Op::Word(word) => {
+                let wide = self.doubles.register(args[0]);
+                file.fill(result, |group| wide.get(group).map(|value| T::to_words(value)[word]));
+            }
             Op::Narrow => {
                 let wide = self.doubles.register(args[0]);
                 file.fill(result, |group| wide.get(group).map(T::from_f64));

@@ -92,7 +92,7 @@ impl Sizes {
         let limits = Limits {
             band,
             alignment: LANES,
-            tasks: TASKS,
+            tasks: if pass.ranks { TASKS / 8 } else { TASKS },
             split_columns: (SPLIT_COLUMNS * 32 / pass.cost.max(32)).max(TILE),
             row_slots: panel((panels.rows + panels.state) * 4096),
             column_slots: panel(panels.columns * 1024),

@@ -117,9 +117,8 @@ INLINE real mantissa(real a) { return (real)(((word)a & ((((unsigned_bits)1) << 
 #define pick_d(m, a, b) ((wide)((WIDE_MASK(m) & (wide_mask)(a)) | (~WIDE_MASK(m) & (wide_mask)(b))))
 #define WIDE_WORD(from) __builtin_convertvector((word)load(from), wide_word)
 #define load_d(from, next) ((wide)(WIDE_WORD(from) | WIDE_WORD((from) + (next)) << 32))
-#define store_d(to, next, a) \
-  store(to, (real)__builtin_convertvector((wide_word)(a), word)), \
-  store((to) + (next), (real)__builtin_convertvector((wide_word)(a) >> 32, word))
+#define word_of(a, k) ((real)__builtin_convertvector((wide_word)(a) >> 32 * (k), word))
+#define store_d(to, next, a) store(to, word_of(a, 0)), store((to) + (next), word_of(a, 1))
 
 typedef union { double whole; scalar words[WORDS]; } words;
 

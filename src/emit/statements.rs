@@ -138,6 +138,7 @@ fn expression(op: Op, args: &[String], ty: Ty, dtype: Dtype) -> String {
         Op::Select => call("pick"),
         Op::Widen => call("widen"),
         Op::Narrow => call("narrow"),
+        Op::Word(word) => format!("word_of({}, {word})", args[0]),
         Op::CopySign => call("with_sign"),
         Op::Fract => call("fraction"),
         Op::Scale => call("scale"),

@@ -12,7 +12,8 @@ use crate::function::Function;
 
 /// Powers up to this are within 4 ulp by multiplication.
 const ACCURATE_POWER: u32 = 4;
-/// A value that is already rounded loses nothing by multiplication; beyond this, `pow` is no slower.
+/// A value that is already rounded loses nothing by multiplication, and a power of a whole number that is compared
+/// must be exact. Beyond this, `pow` is no slower.
 const CHEAP_POWER: u32 = 1 << 12;
 
 pub fn simplify(graph: &Graph, roots: &[Root]) -> (Graph, Vec<Root>) {
@@ -43,7 +44,14 @@ fn rewrite<'g>(context: &Context<'_>, id: NodeId, graph: &'g Graph, node: Node) 
                 Unary::Power(n @ -4..=-2) if !rounded => {
                     1.0 / by_squaring(x, n.unsigned_abs() / 2) / by_squaring(x, n.unsigned_abs().div_ceil(2))
                 }
-                Unary::Power(n) if n.unsigned_abs() <= if rounded { CHEAP_POWER } else { ACCURATE_POWER } => {
+                Unary::Power(n)
+                    if n.unsigned_abs()
+                        <= if rounded || facts.care == Care::Exact {
+                            CHEAP_POWER
+                        } else {
+                            ACCURATE_POWER
+                        } =>
+                {
                     let power = by_squaring(x, n.unsigned_abs());
                     if n < 0 { 1.0 / power } else { power }
                 }

@@ -5,9 +5,10 @@ use std::f64::consts::LOG2_E;
 use super::Options;
 use super::forms::Forms;
 use super::passes::FoldUse;
+use super::ranking::{Entry, Ranking};
 use super::sums::{Cells, Sums};
 use super::values::{Value, Values, call, sweep};
-use crate::body::{Builder, Index, Instr, Place, Reg, Scope, Space};
+use crate::body::{Builder, Index, Reg, Scope, Space};
 use crate::float::Ty;
 use crate::function::Function;
 use crate::graph::{Fold, Graph, NodeId, Part, Reduce};
@@ -15,8 +16,6 @@ use crate::graph::{Fold, Graph, NodeId, Part, Reduce};
 /// The shift moves only when the powers of a group of columns add up to more than this. Moving it at every new
 /// maximum would cost a comparison for each pair, and add a rounding for each term of a rising sequence.
 const LARGEST_POWERS: f64 = 256.0;
-/// The index of a value that is still the empty one.
-const NO_INDEX: f64 = -1.0;
 
 fn position(graph: &Graph, fold: &FoldUse) -> Option<NodeId> {
     let tracks = fold.indices || matches!(fold.reduce.fold, Fold::Least(k) if k > 1);
@@ -35,11 +34,10 @@ enum Kind {
         shift: Cells,
         sums: Sums,
     },
-    /// For each component, a max-heap of `len` entries. `worst` and `index` are the roots.
+    /// For each component, a [`Ranking`] of `len` entries, or the least value alone. `worst` has their first values.
     Least {
         len: usize,
         worst: Cells,
-        index: Option<Cells>,
     },
 }
 
@@ -57,7 +55,15 @@ fn exp(b: &Builder, x: Reg) -> Reg {
     call(b, Function::Exp2, &[b.mul(x, b.real(LOG2_E))])
 }
 
+fn ranking<'a>(builder: &'a Builder, len: usize, worst: &Cells, component: &Index) -> Ranking<'a> {
+    Ranking { builder, first: worst.slot(component), len }
+}
+
 impl FoldState {
+    pub fn ranks(&self) -> bool {
+        self.position.is_some()
+    }
+
     /// Takes its slots at the end of the state.
     pub fn new(graph: &Graph, fold: &FoldUse, forms: &Forms, options: Options, state: &mut usize) -> Self {
         let (reduce, dtype, position) = (fold.reduce, options.dtype, position(graph, fold));
@@ -74,19 +80,12 @@ impl FoldState {
             }
             Fold::Least(len) => {
                 let stride = len * (1 + position.map_or(0, |_| Ty::Double.slots(dtype)));
-                let index = position.map(|_| Cells::strided(*state + 1, stride, dim, Ty::Double));
                 let worst = Cells::strided(*state, stride, dim, Ty::Real);
                 *state += dim * stride;
-                Kind::Least { len, worst, index }
+                Kind::Least { len, worst }
             }
         };
         Self { reduce, position, dim, unrolled: forms.unrolled(dim, nodes()), kind }
-    }
-
-    /// Where entry `entry` of a component's heap has its value and its index.
-    fn entry(b: &Builder, space: Space, root: &Index, entry: &Index) -> [Place; 2] {
-        let first = root.clone() + entry * (1 + Ty::Double.slots(b.dtype())) as isize;
-        [Place::new(space, first.clone()), Place::new(space, first + 1)]
     }
 
     pub fn start(&self, b: &Builder) {
@@ -97,14 +96,10 @@ impl FoldState {
                 shift.fill(b, -b.dtype().max_finite());
                 sums.start(b);
             }
-            Kind::Least { worst, index: None, .. } => worst.fill(b, f64::INFINITY),
-            Kind::Least { len, worst, .. } => sweep(b, self.dim, self.dim == 1, |component| {
-                sweep(b, *len, *len == 1, |entry| {
-                    let [value, index] = Self::entry(b, Space::State, &worst.slot(component), entry);
-                    b.store(value, b.real(f64::INFINITY));
-                    b.store(index, b.constant(NO_INDEX, Ty::Double));
-                });
-            }),
+            Kind::Least { worst, .. } if self.position.is_none() => worst.fill(b, f64::INFINITY),
+            Kind::Least { len, worst } => {
+                sweep(b, self.dim, self.dim == 1, |component| ranking(b, *len, worst, component).start())
+            }
         }
     }
 
@@ -115,9 +110,7 @@ impl FoldState {
             Kind::ShiftedExp { shift, sums } => {
                 Kind::ShiftedExp { shift: shift.hold(b, self.unrolled), sums: sums.hold(b) }
             }
-            Kind::Least { len, worst, index } => {
-                Kind::Least { len: *len, worst: worst.hold(b, self.unrolled), index: index.clone() }
-            }
+            Kind::Least { len, worst } => Kind::Least { len: *len, worst: worst.hold(b, self.unrolled) },
         };
         Self { kind, ..*self }
     }
@@ -160,9 +153,7 @@ impl FoldState {
             match &self.kind {
                 Kind::Sum(sums) => sums.add(b, component, terms),
                 Kind::ShiftedExp { shift, sums } => self.step_exp(values, shift, sums, component, &terms),
-                Kind::Least { len, worst, index } => {
-                    self.step_least(values, *len, (worst, index.as_ref()), component, &terms)
-                }
+                Kind::Least { len, worst } => self.step_least(values, *len, worst, component, &terms),
             }
         });
     }
@@ -199,51 +190,21 @@ impl FoldState {
         });
     }
 
-    /// Columns come in the order of their indices, so a tie never replaces an entry.
-    fn step_least(
-        &self,
-        values: &Values<'_>,
-        len: usize,
-        (worst, index): (&Cells, Option<&Cells>),
-        component: &Index,
-        terms: &[Reg],
-    ) {
+    fn step_least(&self, values: &Values<'_>, len: usize, worst: &Cells, component: &Index, terms: &[Reg]) {
         let b = values.builder;
         let bound = worst.get(b, component);
         let least = terms.iter().fold(bound, |least, &term| b.min(term, least));
-        let Some((index, position)) = index.zip(self.position) else { return worst.set(b, component, least) };
+        let Some(position) = self.position else { return worst.set(b, component, least) };
         b.scope(Scope::Any(b.less(least, bound)), || {
-            for (column, &term) in terms.iter().enumerate() {
-                let enters = b.less(term, worst.get(b, component));
-                self.offer(
-                    b,
-                    len,
-                    (worst, index),
-                    component,
-                    enters,
-                    [term, values.element(position, column, component)],
-                );
+            for (column, &value) in terms.iter().enumerate() {
+                let enters = b.less(value, worst.get(b, component));
+                b.scope(Scope::Any(enters), || {
+                    ranking(b, len, worst, component)
+                        .push(enters, Entry { value, index: values.element(position, column, component) });
+                    worst.reload(b, component);
+                });
             }
         });
-    }
-
-    /// Puts an entry in the place of the worst, where the mask is set.
-    fn offer(
-        &self,
-        b: &Builder,
-        len: usize,
-        roots: (&Cells, &Cells),
-        component: &Index,
-        mask: Reg,
-        [value, index]: [Reg; 2],
-    ) {
-        if len == 1 {
-            roots.1.set(b, component, b.select(mask, index, roots.1.get(b, component)));
-            roots.0.set(b, component, b.select(mask, value, roots.0.get(b, component)));
-        } else {
-            b.push(Instr::Offer { heap: roots.0.slot(component), len, mask, value, index });
-            roots.0.reload(b, component);
-        }
     }
 
     pub fn merge(&self, b: &Builder) {
@@ -259,21 +220,14 @@ impl FoldState {
                 });
                 shift.set(b, component, new);
             }
-            Kind::Least { worst, index: None, .. } => {
+            Kind::Least { worst, .. } if self.position.is_none() => {
                 worst.set(
                     b,
                     component,
                     b.min(worst.load(b, Space::Other, component), worst.get(b, component)),
                 );
             }
-            Kind::Least { len, worst, index: Some(index) } => sweep(b, *len, *len == 1, |entry| {
-                let [value, position] = Self::entry(b, Space::Other, &worst.slot(component), entry);
-                let (value, position) = (b.load(value, Ty::Real), b.load(position, Ty::Double));
-                let bound = worst.get(b, component);
-                let is_earlier = b.less(b.narrow(b.sub(position, index.get(b, component))), b.real(0.0));
-                let enters = b.or(b.less(value, bound), b.and(b.equal(value, bound), is_earlier));
-                self.offer(b, *len, (worst, index), component, enters, [value, position]);
-            }),
+            Kind::Least { len, worst } => ranking(b, *len, worst, component).merge(),
         });
     }
 
@@ -285,25 +239,13 @@ impl FoldState {
             Kind::ShiftedExp { shift, sums } => {
                 vec![(part(Part::Values), sums.totals(b)), (part(Part::Shift), shift.as_value())]
             }
-            Kind::Least { len: 1, worst, index } => [(Part::Values, worst)]
-                .into_iter()
-                .chain(index.iter().map(|index| (Part::Indices, index)))
-                .map(|(which, cells)| (part(which), cells.as_value()))
-                .collect(),
-            Kind::Least { len, worst, .. } => {
+            Kind::Least { worst, .. } if self.position.is_none() => {
+                vec![(part(Part::Values), worst.as_value())]
+            }
+            Kind::Least { len, worst } => {
                 let sorted = [Ty::Real, Ty::Double].map(|ty| Value::scratch(b, len * self.dim, ty));
                 sweep(b, self.dim, self.dim == 1, |component| {
-                    b.repeat(*len, |taken| {
-                        let heap = worst.slot(component);
-                        let rank = &taken * -(self.dim as isize) + (len - 1) * self.dim + component.clone();
-                        let [value, index] = Self::entry(b, Space::State, &heap, &0.into());
-                        b.store(sorted[0].place(&rank), b.load(value, Ty::Real));
-                        b.store(sorted[1].place(&rank), b.load(index, Ty::Double));
-                        // An entry below all others pushes the root out, and brings up the next.
-                        let (value, index) =
-                            (b.real(f64::NEG_INFINITY), b.constant(2.0 * NO_INDEX, Ty::Double));
-                        b.push(Instr::Offer { heap, len: *len, mask: b.equal(value, value), value, index });
-                    });
+                    ranking(b, *len, worst, component).finish(&sorted, component, self.dim)
                 });
                 [part(Part::Values), part(Part::Indices)].into_iter().zip(sorted).collect()
             }

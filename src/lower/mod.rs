@@ -9,6 +9,7 @@ mod hoist;
 mod nests;
 mod passes;
 mod print;
+mod ranking;
 mod sums;
 mod values;
 
@@ -67,6 +68,8 @@ pub struct Pass {
     pub merge: Body,
     pub finish: Stage,
     pub schedule: Schedule,
+    /// Whether it keeps the least terms with their indices. Each split must then find its own from scratch.
+    pub ranks: bool,
     /// Operations for each pair.
     pub cost: usize,
 }
@@ -125,7 +128,7 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
         outline.folds.iter().map(|fold| FoldState::new(graph, fold, &forms, options, &mut state)).collect();
 
     let mut pairs = pair_stage(builder(), &mut hoisting, &forms, &folds, &outline.emitted, 1);
-    let costs = Costs::of(&pairs.body);
+    let costs = Costs { ranks: folds.iter().any(FoldState::ranks), ..Costs::of(&pairs.body) };
     let has_short_bands = outline.rows.is_none() || outline.support.is_some();
     let schedule = Schedule::choose(options.machine, costs, has_short_bands);
     if schedule.columns > 1 {
@@ -161,6 +164,7 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
         merge: on_state(FoldState::merge),
         finish,
         schedule,
+        ranks: costs.ranks,
         cost: costs.executed.max(1),
     }
 }
