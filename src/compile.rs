@@ -108,8 +108,12 @@ pub fn compile_cuda(source: &str, architecture: u32) -> Result<Compiled> {
     Ok(nvrtc_for(architecture)?.compile(source, &emit::cuda::flags(&format!("sm_{architecture}")))?)
 }
 
-fn check_size(program: &Program) -> Result<()> {
-    let largest = program.passes.iter().map(|pass| pass.pairs.body.instrs.len()).max().unwrap_or(0);
+/// A CPU compiles the pair body alone, which is the first stage.
+fn check_size(program: &Program, machine: Machine) -> Result<()> {
+    let compiled_stages = if machine.dialect() == Dialect::Gpu { usize::MAX } else { 1 };
+    let stages =
+        program.passes.iter().flat_map(|pass| emit::cuda::stages(pass).into_iter().take(compiled_stages));
+    let largest = stages.map(|stage| stage.body.instrs.len()).max().unwrap_or(0);
     if largest <= MOST_COMPILED_INSTRUCTIONS {
         return Ok(());
     }
@@ -139,7 +143,7 @@ impl Builder<'_> {
     pub fn native(&self, host: Level) -> Result<Executable> {
         let load = |level: Level, tool: Option<&Tool>| -> Result<Option<Executable>> {
             let program = (self.lower)(Machine::Native(level));
-            check_size(&program)?;
+            check_size(&program, Machine::Native(level))?;
             let units: Vec<Unit> = program
                 .passes
                 .iter()
@@ -187,7 +191,7 @@ impl Builder<'_> {
 
     fn cuda_for(&self, gpu: &Arc<Gpu>, machine: Machine) -> Result<Executable> {
         let program = (self.lower)(machine);
-        check_size(&program)?;
+        check_size(&program, machine)?;
         let load = |target: String, tool: Option<&Tool>| {
             let units: Vec<Unit> =
                 program.passes.iter().map(|pass| Unit::cuda(pass, target.clone())).collect();
@@ -226,7 +230,7 @@ impl Builder<'_> {
             .advise("set KEOPSC_CACHE to a folder that only you can write"));
         }
         let program = (self.lower)(machine);
-        check_size(&program)?;
+        check_size(&program, machine)?;
         let unit = |pass: &Pass| match machine {
             Machine::Native(level) => pass.columns.map(|_| Unit::native(pass, level)),
             _ => Some(Unit::cuda(pass, format!("sm_{architecture}"))),

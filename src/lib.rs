@@ -56,3 +56,7 @@ pub use graph::Axis;
 pub use language::Reduce;
 pub use lower::SumScheme;
 pub use run::Progress;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -219,7 +219,7 @@ impl<T: Float> Run<'_, T> {
     ) {
         let (slots, each) =
             (self.pass.panels.columns, self.arrays.job.problem.geometry.len(self.pass.columns));
-        let len = (PACK_COLUMNS * 8 / slots.max(8)).next_multiple_of(LANES).max(LANES);
+        let len = (PACK_COLUMNS * 8 / slots.max(8)).max(1).next_multiple_of(self.sizes.points);
         let tasks = pieces(window.clone(), len).zip(panel.chunks_mut((len * slots).max(1)));
         self.pool.for_each(workers, window.len().div_ceil(len), tasks, |worker, (columns, mut panel)| {
             let mut next = columns.start;

@@ -128,7 +128,10 @@ impl Sizes {
             widest(|tape| tape.scratch),
         ];
         let most_points = band.max(columns.min(MAX_GROUPS * LANES).next_multiple_of(LANES));
-        let points = lanes_within(slots(BUFFER_BYTES), point_slots.iter().sum(), most_points);
+        // Wide points get more room: with few lanes in a call, the interpreter would spend its time dispatching.
+        let within = |bytes, most| lanes_within(slots(bytes), point_slots.iter().sum(), most);
+        let points =
+            within(BUFFER_BYTES, most_points).max(within(16 * BUFFER_BYTES, most_points.min(4 * LANES)));
         let pair_slots =
             [call_columns * pairs.input_slots(), call_columns * pairs.output_slots(), pairs.scratch];
 

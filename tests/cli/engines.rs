@@ -65,3 +65,21 @@ fn an_invalid_cpu_level_is_bad_usage() {
         sandbox.keopsc(line).fails(2, &["KEOPSC_CPU", "x86-64-v3"]);
     }
 }
+
+#[test]
+fn tensor_cores_that_fail_their_check_are_not_used() {
+    let mut sandbox = Sandbox::with_gpu();
+    let compile = "compile (x|y) --var x=Vi(24) --var y=Vj(24) --target sm_90 --dtype f32";
+    sandbox.keopsc(compile).succeeds();
+    sandbox.hide_compilers();
+    sandbox.save("x.npy", &[1, 24], (1..=24).map(|k| k as f32));
+    let job = "run (x|y) --i x=x.npy --j y=x.npy --device cuda";
+    let sound = sandbox.keopsc(job);
+    sound.prints("4900.0\n");
+    assert_eq!(sound.stderr, "");
+
+    sandbox.set("STAND_IN_FAULTY_MMA", "1");
+    let faulty = sandbox.keopsc(job);
+    assert_eq!(faulty.stdout, "4900.0\n");
+    assert_mentions(&faulty.stderr, &["warning: ", "tensor cores"]);
+}

@@ -3,6 +3,7 @@
 mod arrays;
 mod bad_arrays;
 mod bad_formulas;
+mod converted;
 mod device;
 mod plans;
 

@@ -3,6 +3,7 @@
 mod batches;
 mod degenerate;
 mod derivatives;
+mod few_rows;
 mod meaning;
 mod passes;
 mod precision;
