@@ -21,6 +21,8 @@ type RuntimeResult<T> = std::result::Result<T, RuntimeError>;
 
 /// A compiler takes minutes over more instructions than this, and the interpreter starts at once.
 const MOST_COMPILED_INSTRUCTIONS: usize = 40_000;
+/// A run waits for the C compiler only up to this many. Larger kernels are used if they were precompiled.
+const MOST_AWAITED_INSTRUCTIONS: usize = 12_000;
 
 pub enum Code {
     Interpreter(Vec<cpu::PassCode>),
@@ -109,17 +111,15 @@ pub fn compile_cuda(source: &str, architecture: u32) -> Result<Compiled> {
 }
 
 /// A CPU compiles the pair body alone, which is the first stage.
-fn check_size(program: &Program, machine: Machine) -> Result<()> {
+fn check_size(program: &Program, machine: Machine, most: usize) -> Result<()> {
     let compiled_stages = if machine.dialect() == Dialect::Gpu { usize::MAX } else { 1 };
     let stages =
         program.passes.iter().flat_map(|pass| emit::cuda::stages(pass).into_iter().take(compiled_stages));
     let largest = stages.map(|stage| stage.body.instrs.len()).max().unwrap_or(0);
-    if largest <= MOST_COMPILED_INSTRUCTIONS {
+    if largest <= most {
         return Ok(());
     }
-    let message = format!(
-        "the formula needs {largest} instructions, and at most {MOST_COMPILED_INSTRUCTIONS} are compiled"
-    );
+    let message = format!("the formula needs {largest} instructions, and at most {most} are compiled");
     Err(Error::input(message).advise("the interpreter runs formulas of any size"))
 }
 
@@ -143,17 +143,18 @@ impl Builder<'_> {
     pub fn native(&self, host: Level) -> Result<Executable> {
         let load = |level: Level, tool: Option<&Tool>| -> Result<Option<Executable>> {
             let program = (self.lower)(Machine::Native(level));
-            check_size(&program, Machine::Native(level))?;
+            let is_small = check_size(&program, Machine::Native(level), MOST_AWAITED_INSTRUCTIONS);
             let units: Vec<Unit> = program
                 .passes
                 .iter()
                 .filter(|pass| pass.columns.is_some())
                 .map(|pass| Unit::native(pass, level))
                 .collect();
-            let Some(mut kernels) =
-                self.obtain(&units, tool, |_, image| Kernel::load(image))?.map(Vec::into_iter)
+            let Some(mut kernels) = self
+                .obtain(&units, tool.filter(|_| is_small.is_ok()), |_, image| Kernel::load(image))?
+                .map(Vec::into_iter)
             else {
-                return Ok(None);
+                return is_small.map(|()| None);
             };
             let code = program
                 .passes
@@ -191,7 +192,7 @@ impl Builder<'_> {
 
     fn cuda_for(&self, gpu: &Arc<Gpu>, machine: Machine) -> Result<Executable> {
         let program = (self.lower)(machine);
-        check_size(&program, machine)?;
+        check_size(&program, machine, MOST_COMPILED_INSTRUCTIONS)?;
         let load = |target: String, tool: Option<&Tool>| {
             let units: Vec<Unit> =
                 program.passes.iter().map(|pass| Unit::cuda(pass, target.clone())).collect();
@@ -230,7 +231,7 @@ impl Builder<'_> {
             .advise("set KEOPSC_CACHE to a folder that only you can write"));
         }
         let program = (self.lower)(machine);
-        check_size(&program, machine)?;
+        check_size(&program, machine, MOST_COMPILED_INSTRUCTIONS)?;
         let unit = |pass: &Pass| match machine {
             Machine::Native(level) => pass.columns.map(|_| Unit::native(pass, level)),
             _ => Some(Unit::cuda(pass, format!("sm_{architecture}"))),

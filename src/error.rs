@@ -76,7 +76,8 @@ impl Error {
         self
     }
 
-    /// Attaches the text that the labels point into. If a line is too long to show, only the part near the last label is kept.
+    /// Attaches the text that the labels point into. If a line is too long to show, only the part near
+    /// the last label is kept.
     pub(crate) fn in_text(mut self, text: &str) -> Self {
         let Some(&(last, _)) = self.0.labels.last() else { return self };
         let (start, end) = match text.lines().any(|line| line.len() > 8 * CONTEXT) {

@@ -134,7 +134,7 @@ impl Schedule {
                     // Eight independent chains hide the latency of each.
                     // An insertion costs every row of the tile.
                     Products::None if costs.ranks => (1, 8, 600),
-                    Products::None if has_32_registers && !costs.branches => (4, 2, 600),
+                    Products::None if (has_32_registers || costs.held <= 4) && !costs.branches => (4, 2, 600),
                     Products::None => (2, 4, 600),
                     // A tile of sums fills the registers that the operands of a product leave free.
                     _ if has_32_registers => (4, 4, 1600),

@@ -81,16 +81,8 @@ impl Layout {
         threads: usize,
         budget: Option<usize>,
     ) -> Self {
-        let temporaries = (0..program.temporaries.len()).fold(0usize, |sum, number| {
-            let element = if program.temporaries[number].port.ty == Ty::Double {
-                size_of::<i64>()
-            } else {
-                size_of::<T>()
-            };
-            sum.saturating_add(workspace::padded(
-                problem.temporary_len(program, number).saturating_mul(element),
-            ))
-        });
+        let temporaries =
+            problem.temporary_bytes(program).map(workspace::padded).fold(0, usize::saturating_add);
         let patterns = problem.pattern_bytes(program);
         let room = budget.map(|budget| budget.saturating_sub(temporaries.saturating_add(patterns)));
         let passes: SmallVec<[Sizes; 1]> = (program.passes.iter().zip(code).zip(&problem.patterns))

@@ -14,7 +14,7 @@ pub use staging::upload;
 
 use crate::emit::cuda::{LANES, PointKernel, Variant};
 use crate::error::Result;
-use crate::float::{Float, Ty};
+use crate::float::Float;
 use crate::lower::{Pass, Program};
 use crate::run::{Band, Bound, Chunking, Data, Job, Problem, zeroed};
 use crate::schedule::Products;
@@ -74,12 +74,6 @@ pub struct Layout {
     pub bytes: usize,
 }
 
-fn temporary_bytes<T>(program: &Program, problem: &Problem, number: usize) -> usize {
-    let element =
-        if program.temporaries[number].port.ty == Ty::Double { size_of::<i64>() } else { size_of::<T>() };
-    padded(problem.temporary_len(program, number).saturating_mul(element))
-}
-
 impl Layout {
     /// `output_bytes` has the size of each output. Takes the smallest pieces if the budget is too small for any.
     pub fn new<T: Float>(
@@ -90,12 +84,12 @@ impl Layout {
         multiprocessors: usize,
         budget: Option<usize>,
     ) -> Self {
-        let sum = |sum: usize, bytes: usize| sum.saturating_add(bytes);
-        let temporary_bytes = (0..program.temporaries.len())
-            .map(|number| temporary_bytes::<T>(program, problem, number))
-            .fold(0, sum);
-        let fixed =
-            variables.iter().map(staging::bytes).chain(output_bytes.map(padded)).fold(temporary_bytes, sum);
+        let temporary_bytes = problem.temporary_bytes(program).map(padded).fold(0, usize::saturating_add);
+        let fixed = variables
+            .iter()
+            .map(staging::bytes)
+            .chain(output_bytes.map(padded))
+            .fold(temporary_bytes, usize::saturating_add);
         let room = budget.map(|budget| budget.saturating_sub(fixed));
         let passes: Vec<Sizes> = (program.passes.iter().zip(&problem.patterns))
             .map(|(pass, pattern)| {
@@ -144,10 +138,8 @@ pub fn run<T: Float>(
             Bound::compact(Data::Device(buffer), &problem.geometry, temporary.varies, temporary.port.dim)
         })
         .collect();
-    let temporaries: Vec<Placed<'_, T>> = (shapes.iter().enumerate())
-        .map(|(number, bound)| {
-            Placed::within(bound, buffer, take(temporary_bytes::<T>(program, problem, number)))
-        })
+    let temporaries: Vec<Placed<'_, T>> = (shapes.iter().zip(problem.temporary_bytes(program)))
+        .map(|(bound, bytes)| Placed::within(bound, buffer, take(padded(bytes))))
         .collect();
 
     variables.iter().try_for_each(Placed::upload)?;

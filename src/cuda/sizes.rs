@@ -13,6 +13,7 @@ const PANEL_BYTES: usize = 256 << 20;
 const RESIDENT_BLOCKS: usize = 8;
 const WAVES: usize = 2;
 const SPLIT_COLUMNS: usize = 256;
+const COLUMNS_IN_A_MERGE: usize = 6;
 /// The most intervals in one launch.
 const INTERVALS: usize = 1 << 20;
 
@@ -85,7 +86,9 @@ impl Sizes {
             band: if pass.support.is_some() { LANES.min(variant.band(pass)) } else { variant.band(pass) },
             alignment: 1,
             tasks: WAVES * RESIDENT_BLOCKS * multiprocessors,
-            split_columns: SPLIT_COLUMNS,
+            // One thread merges a row's splits in turn, each in the time of several columns. This balances the two.
+            split_columns: SPLIT_COLUMNS
+                .max(pattern.most(|stripe| stripe.columns).saturating_mul(COLUMNS_IN_A_MERGE).isqrt()),
             row_slots: slots,
             column_slots: slots,
         };

@@ -121,10 +121,12 @@ impl Reduce {
         let name = self.name();
         match self {
             _ if self.k() == Some(0) => Err(Error::input(format!("K must be at least 1 for `{name}`"))),
-            Self::SumSoftMaxWeight if !weighted => Err(Error::input(format!("`{name}` needs a weight formula"))),
+            Self::SumSoftMaxWeight if !weighted => {
+                Err(Error::input(format!("`{name}` needs a weight formula")))
+            }
             Self::LogSumExp | Self::SumSoftMaxWeight | Self::MaxSumShiftExp => Ok(()),
             _ if weighted => Err(Error::input(format!("`{name}` takes no weight"))
-                .advise("a weight goes with `LogSumExp`, `SumSoftMaxWeight` and `Max_SumShiftExp`; elsewhere, multiply by it")),
+                .advise("a weight goes with `LogSumExp`, `SumSoftMaxWeight` and `Max_SumShiftExp`")),
             _ => Ok(()),
         }
     }

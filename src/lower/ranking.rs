@@ -53,7 +53,8 @@ impl Ranking<'_> {
         });
     }
 
-    /// Takes in a term that comes after all those so far, and so loses every tie. `enters` says where it beats the worst.
+    /// Takes in a term that comes after all those so far, and so loses every tie. `enters` says where it
+    /// beats the worst.
     pub fn push(&self, enters: Reg, new: Entry) {
         let b = self.builder;
         self.insert(enters, new, |entry| {

@@ -49,6 +49,13 @@ impl Problem {
         self.geometry.points(temporary.varies.axis()).saturating_mul(temporary.port.dim)
     }
 
+    pub fn temporary_bytes(&self, program: &Program) -> impl Iterator<Item = usize> {
+        program.temporaries.iter().enumerate().map(|(number, temporary)| {
+            self.temporary_len(program, number)
+                .saturating_mul(program.dtype.bytes() * temporary.port.ty.slots(program.dtype))
+        })
+    }
+
     /// Host memory that the patterns take, with the largest that indices select.
     pub fn pattern_bytes(&self, program: &Program) -> usize {
         let selected = program.passes.iter().filter_map(|pass| {

@@ -87,10 +87,15 @@ fn mismatch<T: Float>(output: &Output<T>, expected: &ArrayD<f64>) -> Option<Stri
     difference(&widened(output), expected, tolerance * largest(expected).max(1.0))
 }
 
-fn failures_of<T: Float>(case: &Value, kind: EngineKind, engine: &Engine) -> Result<Vec<String>> {
+fn failures_of<T: Float>(
+    case: &Value,
+    kind: EngineKind,
+    engine: &Engine,
+    derivatives: bool,
+) -> Result<Vec<String>> {
     let ranges: Option<Vec<[usize; 4]>> = serde_json::from_value(case["ranges"].clone()).unwrap();
     let mut failures = Vec::new();
-    for call in calls_of(case)? {
+    for call in calls_of(case)?.into_iter().filter(|call| derivatives || call.seeds.is_empty()) {
         let arrays: Vec<(&String, ArrayD<T>)> = (case["inputs"].as_object().unwrap().iter())
             .chain(call.seeds.iter().map(|(name, seed)| (name, *seed)))
             .map(|(name, array)| (name, from_json(array).mapv(T::from_f64)))
@@ -110,9 +115,12 @@ fn failures_of<T: Float>(case: &Value, kind: EngineKind, engine: &Engine) -> Res
 /// Runs every case on every engine, and only then fails, with all that went wrong.
 fn check<T: Float>(cases: &[Value], engines: &[(EngineKind, Engine)]) {
     let mut failures = Vec::new();
-    for case in cases {
+    for (number, case) in cases.iter().enumerate() {
         for (kind, engine) in engines {
-            let found = failures_of::<T>(case, *kind, engine).unwrap_or_else(|error| vec![error.to_string()]);
+            // NVRTC takes most of the suite's time, so it gets every derivative only in a full run.
+            let derivatives = *kind != EngineKind::Cuda || is_full() || number % 3 == 0;
+            let found = failures_of::<T>(case, *kind, engine, derivatives)
+                .unwrap_or_else(|error| vec![error.to_string()]);
             failures.extend(found.iter().map(|found| format!("{} on {kind}: {found}", case["id"])));
         }
     }
