@@ -61,7 +61,11 @@ INLINE real lesser(real a, real b) { return AVX(min, a, b); }
 INLINE real greater(real a, real b) { return AVX(max, a, b); }
 INLINE real root(real a) { return AVX(sqrt, a); }
 INLINE real round_down(real a) { return AVX(round, a, 9); }
-INLINE real pick(mask m, real a, real b) { return AVX(blendv, b, a, (real)m); }
+/* Against a constant zero, which every guarded product has, one bitwise instruction is cheaper than a blend. */
+#define IS_ZERO(a) (__builtin_constant_p(a[0]) && a[0] == 0 && !__builtin_signbit(a[0]))
+INLINE real pick(mask m, real a, real b) {
+  return IS_ZERO(a) ? AVX(andn, (real)m, b) : IS_ZERO(b) ? AVX(and, (real)m, a) : AVX(blendv, b, a, (real)m);
+}
 INLINE unsigned set_lanes(mask a) { return AVX(movmsk, (real)a); }
 #else
 /* Compilers turn most of these loops back into single instructions. */

@@ -32,6 +32,9 @@ const FUNCTIONS: [&str; 12] = [
 const FIRST_WITH_CACHE: (u32, u32) = (12, 9);
 /// From this version on, `--minimal` leaves textures and the device runtime undeclared, which shortens each compile.
 const FIRST_WITH_MINIMAL: (u32, u32) = (12, 4);
+/// The kernels of one source are optimised side by side from this version on, the first on which that was tried.
+const FIRST_WITH_THREADS: (u32, u32) = (13, 0);
+const THREADS: [&str; 2] = ["--split-compile=4", "--ptxas-options=--split-compile=4"];
 
 /// The copy of NVRTC that this process uses. `cudarc` can reach only one.
 #[derive(Debug)]
@@ -94,8 +97,9 @@ impl Nvrtc {
     pub fn compile(&self, source: &str, flags: &[String]) -> Result<Compiled, Error> {
         let no_cache = (self.version >= FIRST_WITH_CACHE).then_some("--no-cache");
         let minimal = (self.version >= FIRST_WITH_MINIMAL).then_some("--minimal");
+        let threads = THREADS.into_iter().filter(|_| self.version >= FIRST_WITH_THREADS);
         let program = Program::new(self, source)?;
-        program.compile(flags.iter().map(String::as_str).chain(no_cache).chain(minimal))?;
+        program.compile(flags.iter().map(String::as_str).chain(no_cache).chain(minimal).chain(threads))?;
         Ok(Compiled { cubin: program.cubin()?, ptx: program.ptx()?, log: program.log() })
     }
 

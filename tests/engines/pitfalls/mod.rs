@@ -7,5 +7,6 @@ mod few_rows;
 mod meaning;
 mod passes;
 mod precision;
+mod rewrites;
 mod sizes;
 mod wide;

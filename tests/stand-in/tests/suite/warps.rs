@@ -95,7 +95,8 @@ fn tensor_cores_multiply_matrices_rounded_to_tf32() {
     a[0] = 1.0 + 0.5 / 1024.0;
     let tf32 = |x: f32| (f64::from(x) * 1024.0).round() / 1024.0;
     let product = |n: usize| (0..8).map(|k| tf32(a[n / 8 * 8 + k]) * tf32(b[k * 8 + n % 8])).sum::<f64>();
-    let expected: Vec<_> = (0..128).map(|n| (product(n) + f64::from(c[n])) as f32).collect();
+    let truncated = |sum: f64| f64::from_bits(sum.to_bits() >> 29 << 29) as f32;
+    let expected: Vec<_> = (0..128).map(|n| truncated(product(n) + f64::from(c[n]))).collect();
     for arch in [90, 120] {
         let gpu = Gpu::new(source, arch);
         let output = gpu.upload(&c);
