@@ -11,7 +11,8 @@ use std::time::Instant;
 use bytemuck::Pod;
 use keopsc::ndarray::{ArrayD, Axis};
 use keopsc::{
-    Args, Destination, Device, DeviceArray, Emit, Engine, Float, Output, Plan, Reduce, Reduction, Target,
+    Args, Destination, Device, DeviceArray, Emit, Engine, Float, Output, Plan, Pruning, Reduce, Reduction,
+    Target,
 };
 use serde_json::{Value, from_value, json};
 
@@ -47,6 +48,8 @@ fn reduction(job: &Value) -> Result<Reduction> {
         None => Reduction::new(reduce, formula)?,
     };
     let reduction = reduction.declare(from_value::<Vec<String>>(job["aliases"].clone())?)?;
+    let pruning = if job["prune"] == true { Pruning::Auto } else { Pruning::Never };
+    let reduction = reduction.pruning(pruning).tolerance(job["tolerance"].as_f64().unwrap_or(0.0))?;
     let by: Vec<String> = from_value(job["gradients"].clone())?;
     Ok(if by.is_empty() { reduction } else { reduction.gradient(by, "e")? })
 }
@@ -104,6 +107,16 @@ impl<T: Float> Warm<T> {
             output => Ok(Buffer::Host(output)),
         });
         Ok(Self { reduction, buffers: buffers.collect::<Result<_>>()?, plan })
+    }
+
+    /// Plans and runs on an engine that has nothing but the kernels.
+    fn time_afresh(&mut self, engine: &Engine, args: &Args<'_, T>) -> Result<Value> {
+        drop(engine.plan(&self.reduction, args)?);
+        let mut all: Vec<_> = self.buffers.iter_mut().map(Buffer::destination).collect::<Result<_>>()?;
+        let start = Instant::now();
+        let mut plan = engine.plan(&self.reduction, args)?;
+        plan.run_into_all(args, &mut all)?;
+        Ok(json!({ "seconds": start.elapsed().as_secs_f64(), "share": plan.report().share_visited() }))
     }
 
     fn answer(&mut self, request: &Value, args: &Args<'_, T>) -> Result<Value> {
@@ -190,6 +203,10 @@ fn serve<T: Float + Pod>(job: &Value) -> Result<()> {
             "plan" => {
                 let plan = &warm.insert(Warm::new(job, &engine, &args, on_device)?).plan;
                 json!({ "seconds": since_launch(), "engine": plan.engine().to_string() })
+            }
+            "time afresh" => {
+                let engine = Engine::new(text(job, "device")?.parse()?)?;
+                warm.as_mut().ok_or("there is no plan yet")?.time_afresh(&engine, &args)?
             }
             _ => warm.as_mut().ok_or("there is no plan yet")?.answer(&request, &args)?,
         };

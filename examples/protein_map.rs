@@ -2,19 +2,17 @@
 //!
 //!     cargo run --release --example protein_map
 
-use std::error::Error;
-use std::fs::{self, File};
-use std::io::BufWriter;
+mod common;
+
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
-use keopsc::ndarray::{Array1, Array2, ArrayView2, Axis, array, s};
+use common::{Result, largest, picture, read_atoms};
+use keopsc::ndarray::{Array1, Array2, Axis, array, s};
 use keopsc::{Args, Device, Engine, Reduction};
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 /// The width of an atom's Gaussian, in ångströms.
 const SIGMA: f64 = 1.5;
@@ -40,13 +38,7 @@ struct Options {
 }
 
 fn main() -> ExitCode {
-    match run(&Options::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    common::exit_code(run(&Options::parse()))
 }
 
 fn run(options: &Options) -> Result<()> {
@@ -65,7 +57,7 @@ fn run(options: &Options) -> Result<()> {
     let y = atoms.mapv(|coordinate| coordinate as f32);
     let density = Reduction::sum("Exp(-SqDist(x,y)/(2*Square(sigma)))")?;
     let args = Args::new().i("x", &x).j("y", &y).param("sigma", SIGMA as f32);
-    let mut plan = Engine::new(options.device)?.plan(&density, &args)?;
+    let mut plan = Engine::new(options.device.clone())?.plan(&density, &args)?;
     let mut map = Array1::zeros(rows);
     let start = Instant::now();
     plan.run_into(&args, &mut map)?;
@@ -87,18 +79,11 @@ fn run(options: &Options) -> Result<()> {
 
     if rows == all {
         let volume = map.into_shape_with_order((SIDE, SIDE, SIDE))?;
-        let path = &options.output;
-        write_picture(volume.index_axis(Axis(0), grid.layer_of_the_ring()), path)
-            .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
-        println!("wrote {}", path.display());
+        let (slice, enlarge) = (volume.index_axis(Axis(0), grid.layer_of_the_ring()), interpolation());
+        let levels = enlarge.dot(&slice.mapv(f64::from)).dot(&enlarge.t());
+        picture::write((&levels / largest(&levels)).view(), &options.output)?;
     }
     Ok(())
-}
-
-fn read_atoms() -> Result<Array2<f64>> {
-    let fields = include_str!("data/1tii_atoms.csv").lines().flat_map(|line| line.split(','));
-    let numbers: Vec<f64> = fields.map(str::parse).collect::<std::result::Result<_, _>>()?;
-    Ok(Array2::from_shape_vec((numbers.len() / 3, 3), numbers)?)
 }
 
 /// Moves the ring's centre to the origin, and turns its five-fold axis to z.
@@ -142,11 +127,6 @@ impl Grid {
     }
 }
 
-/// The largest magnitude, or NaN if there is one.
-fn largest<'a>(values: impl IntoIterator<Item = &'a f64>) -> f64 {
-    values.into_iter().map(|value| value.abs()).max_by(f64::total_cmp).unwrap_or(0.0)
-}
-
 /// Sums over every atom in f64. A Gaussian is a product over the axes, so three tables hold all the exponentials.
 fn dense_map(atoms: &Array2<f64>, grid: &Grid, cells: &[[usize; 3]]) -> Array1<f64> {
     let [along_x, along_y, along_z] = [0, 1, 2].map(|axis| {
@@ -159,22 +139,6 @@ fn dense_map(atoms: &Array2<f64>, grid: &Grid, cells: &[[usize; 3]]) -> Array1<f
     cells.iter().map(|&[x, y, z]| (&along_x.row(x) * &along_y.row(y)).dot(&along_z.row(z))).collect()
 }
 
-fn write_picture(slice: ArrayView2<'_, f32>, path: &Path) -> Result<()> {
-    let enlarge = interpolation();
-    let picture = enlarge.dot(&slice.mapv(f64::from)).dot(&enlarge.t());
-    let top = largest(&picture);
-    let pixels: Vec<u8> = picture.iter().flat_map(|value| colour(value / top)).collect();
-
-    path.parent().map(fs::create_dir_all).transpose()?;
-    let side = PICTURE_SIDE as u32;
-    let mut encoder = png::Encoder::new(BufWriter::new(File::create(path)?), side, side);
-    encoder.set_color(png::ColorType::Rgb);
-    encoder.set_compression(png::Compression::High);
-    let mut writer = encoder.write_header()?;
-    writer.write_image_data(&pixels)?;
-    Ok(writer.finish()?)
-}
-
 /// Lanczos weights, from grid points to pixels.
 fn interpolation() -> Array2<f64> {
     const LOBES: f64 = 4.0;
@@ -185,24 +149,4 @@ fn interpolation() -> Array2<f64> {
         if offset.abs() < LOBES { sinc(offset) * sinc(offset / LOBES) } else { 0.0 }
     });
     &weights / &weights.sum_axis(Axis(1)).insert_axis(Axis(1))
-}
-
-/// A ramp from night blue through crimson to pale yellow, whose lightness in Oklab rises evenly.
-fn colour(level: f64) -> [u8; 3] {
-    let level = level.clamp(0.0, 1.0);
-    let lightness = 0.14 + 0.84 * level;
-    let chroma = 0.04 + 0.135 * (std::f64::consts::PI * (0.94 * level)).sin();
-    let (sin, cos) = (265.0 + 200.0 * level).to_radians().sin_cos();
-    let (a, b) = (chroma * cos, chroma * sin);
-    let cones = [[0.396338, 0.215804], [-0.105561, -0.063854], [-0.089484, -1.291486]]
-        .map(|[by_a, by_b]: [f64; 2]| (lightness + by_a * a + by_b * b).powi(3));
-    [[4.076742, -3.307712, 0.230970], [-1.268438, 2.609757, -0.341319], [-0.004196, -0.703419, 1.707615]].map(
-        |row: [f64; 3]| {
-            let linear =
-                row.iter().zip(cones).map(|(weight, cone)| weight * cone).sum::<f64>().clamp(0.0, 1.0);
-            let encoded =
-                if linear < 0.0031308 { 12.92 * linear } else { 1.055 * linear.powf(1.0 / 2.4) - 0.055 };
-            (255.0 * encoded).round() as u8
-        },
-    )
 }

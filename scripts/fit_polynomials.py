@@ -90,14 +90,19 @@ def remez(points: list[tuple[Real, Real, Real]], count: int) -> list[Real]:
     raise ArithmeticError("the exchange did not converge")
 
 
-def solve(fit: Fit, bits: int) -> list[Real]:
-    """Rounded coefficients, highest degree first."""
+def grid_of(fit: Fit) -> list[tuple[Real, Real, Real]]:
     angles = [mp.pi * (k + 0.5) / (2 * GRID_POINTS) for k in range(GRID_POINTS)]
     grid = [fit.low + (fit.high - fit.low) * mp.sin(angle) ** 2 for angle in angles]
     points = [(x, fit.target(x), abs(fit.weight(x))) for x in grid]
     if fit.pin is not None:
         pin = mp.mpf(fit.pin)
         points = sorted([*points, (pin, fit.target(pin), PIN_WEIGHT * fit.weight(pin))])
+    return points
+
+
+def rounded(fit: Fit, bits: int) -> tuple[Real, list[Real]]:
+    """The error, and the rounded coefficients, highest degree first."""
+    points = grid_of(fit)
     found: list[Real] = []
     for power in range(fit.degree + 1):
         if power < len(fit.fixed):
@@ -106,9 +111,42 @@ def solve(fit: Fit, bits: int) -> list[Real]:
             coefficient = remez(points, fit.degree + 1 - power)[0]
         found.append(nearest(mp.mpf(coefficient), bits))
         points = [(x, (y - found[-1]) / x, weight * abs(x)) for x, y, weight in points]
-    error = max(abs(y * weight) for _, y, weight in points) * 2**bits
-    print(f"{fit.name:12} degree {fit.degree:2}: {float(error):.2f} * 2^-{bits}")
-    return found[::-1]
+    return max(abs(y * weight) for _, y, weight in points), found[::-1]
+
+
+def solve(fit: Fit, bits: int) -> list[Real]:
+    error, coefficients = rounded(fit, bits)
+    units = float(error * 2**bits)
+    print(f"{fit.name:12} degree {fit.degree:2}: {units:.2f} * 2^-{bits}")
+    return coefficients
+
+
+def solve_exp2(precision: Precision) -> list[Real]:
+    """2^f as 1 + f (q(f)² + c): the coefficients of q, then c and 1.
+
+    That takes as many operations as a plain polynomial with as many coefficients. For
+    a c at which the next term of q nearly vanishes, its error is less than half.
+    """
+
+    def fit_for(offset: Real) -> Fit:
+        def root(f: Real) -> Real:
+            return mp.sqrt((2**f - 1) / f - offset)
+
+        return Fit(
+            "EXP2",
+            "",
+            target=root,
+            weight=lambda f: 2 * f * root(f) / 2**f,
+            low=0,
+            high=1,
+            degree=precision.pick(3, 8),
+            pin=1,
+        )
+
+    bits, middle = precision.bits, precision.pick(0.332, -0.02)
+    offsets = [nearest(mp.mpf(middle + step / 5000), bits) for step in range(-10, 11)]
+    best = min(offsets, key=lambda offset: rounded(fit_for(offset), bits)[0])
+    return [*solve(fit_for(best), bits), best, 1]
 
 
 def over_root(function: Curve) -> Curve:
@@ -123,17 +161,6 @@ def inverse(curve: Curve) -> Curve:
 def exponential_fits(precision: Precision) -> list[Fit]:
     pick = precision.pick
     return [
-        Fit(
-            "EXP2",
-            "2^f on [0, 1], exact at both ends.",
-            target=lambda f: 2**f,
-            weight=lambda _: 0.5,
-            low=0,
-            high=1,
-            degree=pick(5, 10),
-            fixed=(1,),
-            pin=1,
-        ),
         Fit(
             "EXP",
             "e^r on [0, ln 2], exact at both ends.",
@@ -288,6 +315,11 @@ def tables(precision: Precision) -> list[tuple[str, str, list[Real]]]:
     fits = exponential_fits(precision) + logarithm_fits(precision)
     fits += trigonometric_fits(precision)
     return [(fit.name, fit.doc, solve(fit, bits)) for fit in fits] + [
+        (
+            "EXP2",
+            "2^f on [0, 1] as 1 + f·(q(f)² + c), exact at both ends: q, then c and 1.",
+            solve_exp2(precision),
+        ),
         (
             "LN_2_PARTS",
             "ln 2 as a sum. The product of the head and any exponent is exact.",

@@ -15,6 +15,7 @@ use crate::body::Dialect;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lower::{Pass, Program};
 use crate::schedule::Machine;
+use crate::timeline::span;
 use crate::{cpu, cuda, emit};
 
 type RuntimeResult<T> = std::result::Result<T, RuntimeError>;
@@ -27,7 +28,8 @@ const MOST_AWAITED_INSTRUCTIONS: usize = 12_000;
 pub enum Code {
     Interpreter(Vec<cpu::PassCode>),
     Native(Vec<cpu::PassCode>),
-    Cuda(Arc<Gpu>, Vec<cuda::PassCode>),
+    /// For each of the engine's GPUs.
+    Cuda(Vec<cuda::Loaded>),
 }
 
 /// A program, ready to run on one engine.
@@ -68,6 +70,7 @@ enum Tool {
 
 impl Tool {
     fn compile(&self, unit: &Unit) -> RuntimeResult<Vec<u8>> {
+        let _span = span!("compile", source_bytes = unit.source.len());
         match self {
             Self::C(compiler) => {
                 let is_clang = compiler.version().contains("clang");
@@ -110,7 +113,7 @@ pub fn compile_cuda(source: &str, architecture: u32) -> Result<Compiled> {
     Ok(nvrtc_for(architecture)?.compile(source, &emit::cuda::flags(&format!("sm_{architecture}")))?)
 }
 
-/// A CPU compiles the pair body alone, which is the first stage.
+/// On a CPU only the pair body counts, which is the first stage. Its long point bodies are interpreted.
 fn check_size(program: &Program, machine: Machine, most: usize) -> Result<()> {
     let compiled_stages = if machine.dialect() == Dialect::Gpu { usize::MAX } else { 1 };
     let stages =
@@ -175,24 +178,28 @@ impl Builder<'_> {
         }
     }
 
-    pub fn cuda(&self, gpu: &Arc<Gpu>) -> Result<Executable> {
-        let executable = self.cuda_for(gpu, Machine::for_gpu(gpu.arch()))?;
-        let Code::Cuda(_, passes) = &executable.code else { unreachable!("it was built for a GPU") };
-        for pass in passes {
-            if !pass.tensor_cores_agree(gpu)? {
-                tracing::warn!(
-                    "not using the tensor cores of {}: their products differ from plain ones",
-                    gpu.name()
-                );
-                return self.cuda_for(gpu, Machine::Gpu);
+    /// GPUs of different models run one program, so that their states can be merged.
+    pub fn cuda(&self, gpus: &[Arc<Gpu>]) -> Result<Executable> {
+        let machine = Machine::for_gpu(gpus.iter().map(|gpu| gpu.arch()).min().unwrap_or(0));
+        let load = |machine| -> Result<(Program, Vec<cuda::Loaded>)> {
+            let program = (self.lower)(machine);
+            check_size(&program, machine, MOST_COMPILED_INSTRUCTIONS)?;
+            let loaded = gpus.iter().map(|gpu| self.load_on(gpu, &program)).collect::<Result<_>>()?;
+            Ok((program, loaded))
+        };
+        let (mut program, mut loaded) = load(machine)?;
+        for on_gpu in &loaded {
+            if !on_gpu.tensor_cores_agree()? {
+                let name = on_gpu.gpu.name();
+                tracing::warn!("not using the tensor cores of {name}: their products differ from plain ones");
+                (program, loaded) = load(Machine::Gpu)?;
+                break;
             }
         }
-        Ok(executable)
+        Ok(Executable { program, code: Code::Cuda(loaded) })
     }
 
-    fn cuda_for(&self, gpu: &Arc<Gpu>, machine: Machine) -> Result<Executable> {
-        let program = (self.lower)(machine);
-        check_size(&program, machine, MOST_COMPILED_INSTRUCTIONS)?;
+    fn load_on(&self, gpu: &Arc<Gpu>, program: &Program) -> Result<cuda::Loaded> {
         let load = |target: String, tool: Option<&Tool>| {
             let units: Vec<Unit> =
                 program.passes.iter().map(|pass| Unit::cuda(pass, target.clone())).collect();
@@ -215,10 +222,7 @@ impl Builder<'_> {
                 ),
             };
         }
-        Ok(Executable {
-            code: Code::Cuda(Arc::clone(gpu), code.expect("NVRTC makes what is missing")),
-            program,
-        })
+        Ok(cuda::Loaded { gpu: Arc::clone(gpu), passes: code.expect("NVRTC makes what is missing") })
     }
 
     /// Compiles what the cache lacks for a target that need not be this machine's, and pins it all.
@@ -285,6 +289,9 @@ impl Builder<'_> {
             tracing::debug!("compiled {} for {} with {compiler}", self.label, unit.target);
             self.compiled.fetch_add(1, Relaxed);
             let kernel = load(number, &image).map_err(|error| {
+                if error.is_out_of_memory() {
+                    return error.into();
+                }
                 Error::new(
                     ErrorKind::Failed,
                     format!("{error} (it was compiled for {} by {compiler})", unit.target),

@@ -12,7 +12,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 const CONTEXT: usize = 120;
 
 /// What kind of thing went wrong.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The formula, an array or a setting is wrong.
@@ -36,6 +36,10 @@ struct Details {
     help: Option<String>,
     text: Option<String>,
     labels: Vec<(Span, String)>,
+    /// Whether a GPU ran out of memory, so that another try may work.
+    is_out_of_memory: bool,
+    /// Whether every rank of the job has stopped for it.
+    is_known_to_all: bool,
 }
 
 impl Error {
@@ -51,6 +55,8 @@ impl Error {
             help: None,
             text: None,
             labels: Vec::new(),
+            is_out_of_memory: false,
+            is_known_to_all: false,
         }))
     }
 
@@ -69,6 +75,19 @@ impl Error {
 
     pub(crate) fn advise(self, help: impl Into<String>) -> Self {
         self.with_help(help.into())
+    }
+
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        self.0.is_out_of_memory
+    }
+
+    pub(crate) fn known_to_all(mut self) -> Self {
+        self.0.is_known_to_all = true;
+        self
+    }
+
+    pub(crate) fn is_known_to_all(&self) -> bool {
+        self.0.is_known_to_all
     }
 
     pub(crate) fn label(mut self, span: Span, label: impl Into<String>) -> Self {
@@ -96,6 +115,7 @@ impl Error {
     }
 }
 
+#[doc(hidden)]
 impl From<keopsc_runtime::Error> for Error {
     fn from(error: keopsc_runtime::Error) -> Self {
         let kind = match () {
@@ -103,7 +123,9 @@ impl From<keopsc_runtime::Error> for Error {
             _ if error.is_missing() => ErrorKind::Unavailable,
             _ => ErrorKind::Failed,
         };
-        Self::new(kind, error.to_string()).with_help(error.help())
+        let mut converted = Self::new(kind, error.to_string()).with_help(error.help());
+        converted.0.is_out_of_memory = error.is_out_of_memory();
+        converted
     }
 }
 

@@ -58,7 +58,9 @@ impl Ty {
 }
 
 /// `f32` or `f64`.
-pub trait Float: Lane + fmt::Debug + fmt::Display + Default {
+pub trait Float:
+    Lane + crate::api::Instantiated + crate::solve::Dense + fmt::Debug + fmt::Display + Default
+{
     /// The type as a value.
     const DTYPE: Dtype;
     /// Rounds to this precision.

@@ -41,21 +41,30 @@ mod graph;
 mod language;
 mod lower;
 mod math;
+mod memory;
+mod prune;
 mod run;
 mod schedule;
+mod screen;
+pub mod solve;
+mod team;
+mod timeline;
 
+#[cfg(feature = "mpi")]
+pub use keopsc_runtime::communicator::mpi;
 pub use {half, ndarray};
 
 pub use api::{
-    Args, Destination, Device, DeviceArray, Element, Emit, Engine, EngineBuilder, EngineKind, Operand,
-    Output, Plan, Reduction, Report, Target,
+    Args, Destination, Device, DeviceArray, Emit, Engine, EngineBuilder, EngineKind, Operand, Output, Plan,
+    Reduction, Report, Target, Usage,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use float::{Dtype, Float};
 pub use graph::Axis;
 pub use language::Reduce;
 pub use lower::SumScheme;
-pub use run::Progress;
+pub use run::{Element, Progress, Pruning};
+pub use team::Ranks;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

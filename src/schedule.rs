@@ -34,6 +34,19 @@ pub struct Schedule {
     pub products: Products,
 }
 
+/// How compiled CPU code takes a tile in stages.
+#[derive(Clone, Copy, Debug)]
+pub struct Staging {
+    /// Columns that are taken at once, outside the products.
+    pub columns: usize,
+    /// A sum of more components than this does not fit in the registers, and gets a stage of its own.
+    pub held_sums: usize,
+    /// The components that such a stage takes at once.
+    pub summed: usize,
+    /// Whether the arguments of exponentials get a stage of their own, for want of registers.
+    pub splits_chains: bool,
+}
+
 /// How the wide parts of a pair are computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Products {
@@ -65,32 +78,32 @@ pub struct Costs {
 impl Costs {
     pub fn of(body: &Body) -> Self {
         let mut costs = Self::default();
-        // For each open scope, how often it runs for a pair.
-        let mut repeats: Vec<Option<usize>> = Vec::new();
-        let mut in_loop = 0;
+        // For each open scope: how often it runs for a pair, and the operations in it and in no deeper one.
+        let mut open: Vec<(Option<usize>, usize)> = Vec::new();
         for instr in &body.instrs {
-            let current = repeats.last().copied().flatten();
+            let current = open.last().and_then(|&(times, _)| times);
             match instr {
-                Instr::Begin(Scope::Columns(_)) => repeats.push(Some(1)),
-                Instr::Begin(Scope::Tiles) => repeats.push(None),
+                Instr::Begin(Scope::Columns(_)) => open.push((Some(1), 0)),
+                Instr::Begin(Scope::Tiles | Scope::Sweep) => open.push((None, 0)),
                 Instr::Begin(Scope::Count(_, extent)) => {
-                    in_loop = 0;
-                    repeats.push(current.map(|times| times.saturating_mul(*extent)));
+                    open.push((current.map(|times| times.saturating_mul(*extent)), 0));
                 }
-                Instr::Begin(Scope::Any(_)) => {
+                Instr::Begin(Scope::Any(_) | Scope::Flagged) => {
                     costs.branches = true;
-                    repeats.push(current.map(|_| 0));
+                    open.push((current.map(|_| 0), 0));
                 }
                 Instr::Multiply { len, .. } => {
                     costs.tensor_components += len;
                     costs.executed += len / 8;
                 }
-                Instr::End => drop(repeats.pop()),
-                Instr::Assign(..) if repeats.is_empty() => costs.held += 1,
-                Instr::Load(_, place) if repeats.is_empty() && place.space == Space::Rows => costs.held += 1,
+                Instr::End => drop(open.pop()),
+                Instr::Assign(..) if open.is_empty() => costs.held += 1,
+                Instr::Load(_, place) if open.is_empty() && place.space == Space::Rows => costs.held += 1,
                 _ => {
                     let size = match instr {
-                        Instr::Op(_, Op::Poly(coefficients), _) => coefficients.0.len(),
+                        Instr::Op(_, Op::Poly(coefficients) | Op::SquaredPoly(coefficients), _) => {
+                            coefficients.0.len()
+                        }
                         Instr::Op(_, Op::Call(crate::function::Function::Exp2), _)
                             if body.dtype.bytes() == 4 =>
                         {
@@ -101,9 +114,9 @@ impl Costs {
                         Instr::Assign(..) => 0,
                         _ => 1,
                     };
-                    if current.is_some_and(|times| times > 1) {
-                        in_loop += usize::from(matches!(instr, Instr::Op(..)));
-                        costs.loop_operations = costs.loop_operations.max(in_loop);
+                    if let Some((Some(2..), own)) = open.last_mut() {
+                        *own += usize::from(matches!(instr, Instr::Op(..)));
+                        costs.loop_operations = costs.loop_operations.max(*own);
                     }
                     costs.written += if current.is_some_and(|times| times > 0) { size } else { 0 };
                     costs.executed = costs.executed.saturating_add(current.unwrap_or(0).saturating_mul(size));
@@ -112,6 +125,10 @@ impl Costs {
         }
         costs
     }
+}
+
+fn registers(level: Level) -> usize {
+    if matches!(level, Level::X86V4 | Level::Aarch64) { 32 } else { 16 }
 }
 
 impl Schedule {
@@ -129,12 +146,13 @@ impl Schedule {
                 (1, if products == Products::None && !costs.branches { 1 } else { 4 }, 2000)
             }
             (Machine::Native(level), _) => {
-                let has_32_registers = matches!(level, Level::X86V4 | Level::Aarch64);
+                let has_32_registers = registers(level) == 32;
                 match products {
-                    // Eight independent chains hide the latency of each.
-                    // An insertion costs every row of the tile.
+                    // Eight independent chains hide the latency of each. Short bands suit pruning.
                     Products::None if costs.ranks => (1, 8, 600),
-                    Products::None if (has_32_registers || costs.held <= 4) && !costs.branches => (4, 2, 600),
+                    Products::None if has_32_registers => (4, 4, 1200),
+                    // Two rows are better only where their values just fit in the registers, and those of four do not.
+                    Products::None if !(5..=8).contains(&costs.held) && !costs.branches => (4, 2, 600),
                     Products::None => (2, 4, 600),
                     // A tile of sums fills the registers that the operands of a product leave free.
                     _ if has_32_registers => (4, 4, 1600),
@@ -165,13 +183,27 @@ impl Schedule {
         while schedule.rows * schedule.columns * costs.written > code_budget
             && schedule.rows * schedule.columns > smallest
         {
-            if schedule.columns >= schedule.rows {
+            // In compiled CPU code a product has a stage of its own, in which only the rows are shared with the rest.
+            let keeps_rows = matches!((machine, products), (Machine::Native(_), Products::Registers));
+            if schedule.columns >= schedule.rows || keeps_rows && schedule.columns > 1 {
                 schedule.columns /= 2
             } else {
                 schedule.rows = schedule.rows.div_ceil(2)
             }
         }
         schedule
+    }
+
+    pub fn staging(self, level: Level, costs: Costs) -> Staging {
+        let pairs = if self.products == Products::None { registers(level) / 2 } else { 8 };
+        Staging {
+            columns: self.columns.min(pairs / self.rows),
+            held_sums: registers(level) / 2 / self.rows,
+            // Sixteen sums would leave no register for the terms.
+            summed: if 4 * self.rows < registers(level) { 4 } else { 2 },
+            // The chains need about a dozen registers beside what the rows hold.
+            splits_chains: registers(level) < (self.rows * costs.held + 12).max(32),
+        }
     }
 
     /// How many GPU threads share a row, each taking its own columns.

@@ -6,8 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::OnceLock;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread;
 use std::time::Duration;
 
@@ -94,6 +94,7 @@ impl CCompiler {
         let log_path = folder.join("log");
         let run = || {
             let log = File::create(&log_path)?;
+            let mut running = running();
             let child = Command::new(&self.path)
                 .args(arguments)
                 .current_dir(folder)
@@ -103,6 +104,8 @@ impl CCompiler {
                 .stderr(log)
                 .process_group(0)
                 .spawn()?;
+            running.push((child.id(), folder.to_owned()));
+            drop(running);
             Ok((wait_or_kill(child, timeout)?, fs::read(&log_path)?))
         };
         let (status, log) =
@@ -116,6 +119,29 @@ impl CCompiler {
             None => Err(Error::CompileTimeout { compiler: self.path.clone(), timeout }),
         }
     }
+}
+
+/// The process group and the folder of each compiler that has not been reaped.
+fn running() -> MutexGuard<'static, Vec<(u32, PathBuf)>> {
+    static RUNNING: Mutex<Vec<(u32, PathBuf)>> = Mutex::new(Vec::new());
+    RUNNING.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Kills every compiler and removes its files, for a process that is about to end. They have groups of their own, so
+/// Ctrl-C does not reach them. Threads that are compiling never return.
+pub fn abandon_all() {
+    let running = running();
+    for (leader, folder) in running.iter() {
+        kill_group(*leader);
+        wait_without_reaping(*leader);
+        _ = fs::remove_dir_all(folder);
+    }
+    std::mem::forget(running);
+}
+
+fn kill_group(leader: u32) {
+    // SAFETY: `killpg` touches no memory. The leader is not reaped yet, so the group is still ours.
+    unsafe { libc::killpg(leader as libc::pid_t, libc::SIGKILL) };
 }
 
 fn is_executable(path: &Path) -> bool {
@@ -132,24 +158,21 @@ pub(crate) fn private_folder() -> Result<TempDir, Error> {
 /// Waits for the leader of a process group. At the timeout it kills the group, and gives no status.
 fn wait_or_kill(mut child: Child, timeout: Duration) -> io::Result<Option<ExitStatus>> {
     let id = child.id();
-    let kill_group = move || {
-        // SAFETY: `killpg` touches no memory. The leader is not reaped yet, so the group is still ours.
-        unsafe { libc::killpg(id as libc::pid_t, libc::SIGKILL) };
-    };
-    let (running, ended) = mpsc::channel::<()>();
+    let (waiting, ended) = mpsc::channel::<()>();
     let watchdog = thread::Builder::new().spawn(move || {
         let timed_out = ended.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout);
         if timed_out {
-            kill_group();
+            kill_group(id);
         }
         timed_out
     });
     match watchdog {
         Ok(_) => wait_without_reaping(id),
-        Err(_) => kill_group(),
+        Err(_) => kill_group(id),
     }
-    drop(running);
+    drop(waiting);
     let timed_out = watchdog.map(|watchdog| watchdog.join().unwrap_or(false));
+    running().retain(|&(leader, _)| leader != id);
     let status = child.wait()?;
     Ok((!timed_out?).then_some(status))
 }

@@ -120,6 +120,12 @@ fn detect() -> Level {
     if cfg!(target_arch = "aarch64") { Level::Aarch64 } else { Level::Generic }
 }
 
+/// The machine's cores, including those that this process is not allowed to use.
+pub fn online() -> Option<usize> {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.try_into().ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::Level::{self, *};

@@ -4,13 +4,17 @@
 //! toolkit, and a library that is missing is an [`Error`].
 
 pub mod cc;
+#[cfg(feature = "mpi")]
+pub mod communicator;
 pub mod cpu;
 pub mod cuda;
 mod environment;
 mod error;
+pub mod files;
 mod library;
 pub mod native;
 pub mod nvrtc;
+pub mod signals;
 pub mod strided;
 
 pub use error::Error;

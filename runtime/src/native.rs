@@ -8,16 +8,17 @@ use libloading::Library;
 
 use crate::{Error, cc, library};
 
-/// A loaded library with the function `pairs`. It is unloaded on drop.
+/// A loaded library with the function `pairs`, and perhaps `points`. It is unloaded on drop.
 #[derive(Debug)]
 pub struct Kernel {
-    pairs: Pairs,
+    pairs: Function,
+    points: Option<Function>,
     _library: Library,
 }
 
 type Input = *const c_void;
 type Output = *mut c_void;
-type Pairs = unsafe extern "C" fn(usize, usize, Input, Input, Input, Input, Output, Output, Output);
+type Function = unsafe extern "C" fn(usize, usize, Input, Input, Input, Input, Output, Output, Output);
 
 impl Kernel {
     /// Loads the bytes of a shared library, which the caller has compiled or verified. No file is left behind.
@@ -41,6 +42,16 @@ impl Kernel {
         let outputs = outputs.map(|slice| slice.as_mut_ptr().cast());
         // SAFETY: `self` keeps the code loaded, and by the contract above it stays within the borrowed slices.
         unsafe { invoke(self.pairs, rows, columns, inputs, outputs) }
+    }
+
+    /// Calls `points`, which has the same signature and contract, with the number of a body in place of the columns.
+    /// Subnormal results are kept.
+    pub fn call_points<T>(&self, lanes: usize, body: usize, inputs: [&[T]; 4], outputs: [&mut [T]; 3]) {
+        let points = self.points.expect("the source has the function `points`");
+        let [a, b, c, d] = inputs.map(|slice| slice.as_ptr().cast());
+        let [e, f, g] = outputs.map(|slice| slice.as_mut_ptr().cast());
+        // SAFETY: as in `call`.
+        unsafe { points(lanes, body, a, b, c, d, e, f, g) }
     }
 
     #[cfg(target_os = "linux")]
@@ -77,12 +88,14 @@ impl Kernel {
         let rejected = |reason| Error::RejectedLibrary { reason };
         // SAFETY: the library is generated code, which has no initialisers of its own.
         let library = unsafe { library::open(path) }.map_err(rejected)?;
-        let address = library::address(&library, "pairs")
-            .ok_or_else(|| rejected("it has no function `pairs`".to_owned()))?;
-        // SAFETY: the address is not null, generated code gives `pairs` this signature, and on Unix a `long`
-        // has the size of a `usize`.
-        let pairs = unsafe { std::mem::transmute::<*const c_void, Pairs>(address) };
-        Ok(Self { pairs, _library: library })
+        let function = |name| {
+            // SAFETY: the address is not null, generated code gives both functions this signature, and on Unix a
+            // `long` has the size of a `usize`.
+            library::address(&library, name)
+                .map(|address| unsafe { std::mem::transmute::<*const c_void, Function>(address) })
+        };
+        let pairs = function("pairs").ok_or_else(|| rejected("it has no function `pairs`".to_owned()))?;
+        Ok(Self { pairs, points: function("points"), _library: library })
     }
 }
 
@@ -92,7 +105,7 @@ impl Kernel {
 /// `pairs` must be sound to call with these arguments.
 #[cfg(target_arch = "x86_64")]
 #[inline]
-unsafe fn invoke(pairs: Pairs, rows: usize, columns: usize, inputs: [Input; 4], outputs: [Output; 3]) {
+unsafe fn invoke(pairs: Function, rows: usize, columns: usize, inputs: [Input; 4], outputs: [Output; 3]) {
     const FLUSH_TO_ZERO: u32 = 1 << 15;
     // SAFETY: this is a System V call, with six arguments in registers and three on a stack that stays aligned.
     // The block restores the stack pointer and MXCSR, so no Rust code runs under the changed mode.
@@ -130,7 +143,7 @@ unsafe fn invoke(pairs: Pairs, rows: usize, columns: usize, inputs: [Input; 4], 
 /// `pairs` must be sound to call with these arguments.
 #[cfg(not(target_arch = "x86_64"))]
 #[inline]
-unsafe fn invoke(pairs: Pairs, rows: usize, columns: usize, inputs: [Input; 4], outputs: [Output; 3]) {
+unsafe fn invoke(pairs: Function, rows: usize, columns: usize, inputs: [Input; 4], outputs: [Output; 3]) {
     let ([a, b, c, d], [e, f, g]) = (inputs, outputs);
     // SAFETY: the caller vouches for the call.
     unsafe { pairs(rows, columns, a, b, c, d, e, f, g) }

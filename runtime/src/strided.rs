@@ -1,10 +1,33 @@
 //! The caller's arrays, of any strides, as memory that many threads read and write at once.
 
+use std::any::TypeId;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use bytemuck::Pod;
 use ndarray::{ArrayView, ArrayViewMut, Dimension};
+
+/// The offsets of an array's lowest and highest elements. Empty if the array is.
+#[derive(Clone, Copy, Debug)]
+struct Span(isize, isize);
+
+impl Span {
+    fn of(shape: &[usize], strides: &[isize]) -> Self {
+        if shape.contains(&0) {
+            return Self(0, -1);
+        }
+        let reaches = shape.iter().zip(strides).map(|(&len, &stride)| (len as isize - 1) * stride);
+        reaches.fold(Self(0, 0), |Self(low, high), reach| Self(low + reach.min(0), high + reach.max(0)))
+    }
+
+    #[inline(always)]
+    fn check(self, offset: isize, stride: isize, len: usize) {
+        let last =
+            isize::try_from(len).ok().and_then(|len| (len - 1).checked_mul(stride)?.checked_add(offset));
+        let inside = |offset| (self.0..=self.1).contains(&offset);
+        assert!(len == 0 || inside(offset) && last.is_some_and(inside), "an access is outside its array");
+    }
+}
 
 /// The elements of an array, addressed by their offset from its first one. They have 2, 4 or 8 bytes.
 ///
@@ -13,13 +36,12 @@ use ndarray::{ArrayView, ArrayViewMut, Dimension};
 #[derive(Clone, Copy, Debug)]
 pub struct Strided<'a, T> {
     first: *mut T,
-    /// The offsets of the lowest and highest elements. Empty if the array is.
-    span: (isize, isize),
+    span: Span,
     writable: bool,
     borrow: PhantomData<&'a [T]>,
 }
 
-// SAFETY: the memory is borrowed for 'a, and every access is atomic.
+// SAFETY: the memory is borrowed for 'a, and every access is atomic if it can be written.
 unsafe impl<T: Pod> Send for Strided<'_, T> {}
 // SAFETY: as above.
 unsafe impl<T: Pod> Sync for Strided<'_, T> {}
@@ -35,26 +57,13 @@ impl<'a, T: Pod> Strided<'a, T> {
 
     fn new(first: *mut T, shape: &[usize], strides: &[isize], writable: bool) -> Self {
         const { assert!(matches!(size_of::<T>(), 2 | 4 | 8) && align_of::<T>() == size_of::<T>()) };
-        let reaches = shape.iter().zip(strides).map(|(&len, &stride)| (len as isize - 1) * stride);
-        let span = match shape.contains(&0) {
-            true => (0, -1),
-            false => reaches.fold((0, 0), |(low, high), reach| (low + reach.min(0), high + reach.max(0))),
-        };
-        Self { first, span, writable, borrow: PhantomData }
-    }
-
-    #[inline(always)]
-    fn check(&self, offset: isize, stride: isize, len: usize) {
-        let last =
-            isize::try_from(len).ok().and_then(|len| (len - 1).checked_mul(stride)?.checked_add(offset));
-        let inside = |offset| (self.span.0..=self.span.1).contains(&offset);
-        assert!(len == 0 || inside(offset) && last.is_some_and(inside), "an access is outside its array");
+        Self { first, span: Span::of(shape, strides), writable, borrow: PhantomData }
     }
 
     /// The `len` elements that are `stride` apart from `offset` on.
     #[inline(always)]
     pub fn read(self, offset: isize, stride: isize, len: usize) -> impl ExactSizeIterator<Item = T> + 'a {
-        self.check(offset, stride, len);
+        self.span.check(offset, stride, len);
         (0..len).map(move |k| {
             // SAFETY: both ends of the line are inside the borrowed array, so this element is too. It is aligned
             // to its size, and relaxed loads of up to 8 bytes are allowed even on read-only memory.
@@ -69,11 +78,20 @@ impl<'a, T: Pod> Strided<'a, T> {
         })
     }
 
+    /// The `len` adjacent elements from `offset` on, unless other threads may write to the array.
+    #[inline(always)]
+    pub fn slice(self, offset: isize, len: usize) -> Option<&'a [T]> {
+        self.span.check(offset, 1, len);
+        // SAFETY: both ends are inside the array, which is borrowed for 'a with nobody to write to it.
+        (!self.writable && len > 0)
+            .then(|| unsafe { std::slice::from_raw_parts(self.first.offset(offset), len) })
+    }
+
     /// Sets element k of such a line to `value(k)`.
     #[inline(always)]
     pub fn write(self, offset: isize, stride: isize, len: usize, mut value: impl FnMut(usize) -> T) {
         assert!(self.writable, "the array is read-only");
-        self.check(offset, stride, len);
+        self.span.check(offset, stride, len);
         for k in 0..len {
             let value = value(k);
             // SAFETY: as in `read`; and the array is borrowed mutably, so only atomic accesses reach it.
@@ -86,6 +104,41 @@ impl<'a, T: Pod> Strided<'a, T> {
                 }
             }
         }
+    }
+}
+
+/// A read-only [`Strided`] of any type of element, which is named again at each read.
+#[derive(Clone, Copy, Debug)]
+pub struct Untyped<'a> {
+    first: *const (),
+    span: Span,
+    element: TypeId,
+    borrow: PhantomData<&'a ()>,
+}
+
+// SAFETY: it is a shared borrow of elements that are `Sync`.
+unsafe impl Send for Untyped<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Untyped<'_> {}
+
+impl<'a> Untyped<'a> {
+    pub fn of<E: Copy + Sync + 'static, D: Dimension>(view: &ArrayView<'a, E, D>) -> Self {
+        let span = Span::of(view.shape(), view.strides());
+        Self { first: view.as_ptr().cast(), span, element: TypeId::of::<E>(), borrow: PhantomData }
+    }
+
+    /// As [`Strided::read`].
+    #[inline(always)]
+    pub fn read<E: Copy + 'static>(
+        self,
+        offset: isize,
+        stride: isize,
+        len: usize,
+    ) -> impl Iterator<Item = E> + 'a {
+        assert!(self.element == TypeId::of::<E>(), "the array has another type");
+        self.span.check(offset, stride, len);
+        // SAFETY: the array has this type, and both ends of the line are inside it. It is borrowed, so nobody writes.
+        (0..len).map(move |k| unsafe { self.first.cast::<E>().offset(offset + k as isize * stride).read() })
     }
 }
 

@@ -1,12 +1,15 @@
 //! The arrays of one call.
 
+use std::ops::Index;
+
+use keopsc_runtime::cuda::Buffer;
 use keopsc_runtime::strided::Strided;
 use ndarray::{ArrayBase, ArrayView, ArrayView1, Data as ArrayData, Dimension};
 
 use super::DeviceArray;
 use crate::float::Float;
 use crate::graph::Varies;
-use crate::run::{Data, Dims, Foreign, Strides, compact_strides};
+use crate::run::{Data, Dims, Element, Foreign, Strides, compact_strides};
 
 /// A borrowed array, or a number.
 ///
@@ -27,31 +30,8 @@ enum Storage<'a, T> {
     Borrowed(Data<'a, T>),
 }
 
-/// A type of element that [`Operand::converted`] reads: [`half::f16`], [`half::bf16`], `f32` or `f64`.
-pub trait Element: sealed::Element {}
-
-mod sealed {
-    pub trait Element: bytemuck::Pod {
-        fn wrap(values: super::Strided<'_, Self>) -> super::Foreign<'_>;
-    }
-}
-
-macro_rules! elements {
-    ($($t:ty: $variant:ident),*) => {$(
-        impl Element for $t {}
-
-        impl sealed::Element for $t {
-            fn wrap(values: Strided<'_, Self>) -> Foreign<'_> {
-                Foreign::$variant(values)
-            }
-        }
-    )*};
-}
-
-elements!(half::f16: F16, half::bf16: Bf16, f32: F32, f64: F64);
-
 impl<'a, T: Float> Operand<'a, T> {
-    /// An array of another precision. It is converted piece by piece as it is read, and the arithmetic is in `T`.
+    /// An array of another type. It is converted piece by piece as it is read, and the arithmetic is in `T`.
     ///
     /// ```
     /// # use keopsc::{Args, Operand, Reduction, half::f16, ndarray::array};
@@ -61,8 +41,16 @@ impl<'a, T: Float> Operand<'a, T> {
     /// # Ok::<(), keopsc::Error>(())
     /// ```
     pub fn converted<E: Element, D: Dimension>(view: ArrayView<'a, E, D>) -> Self {
-        let storage = Storage::Borrowed(Data::Foreign(E::wrap(Strided::of(&view))));
+        let storage = Storage::Borrowed(Data::Foreign(Foreign::of(&view)));
         Self { storage, shape: view.shape().into(), strides: view.strides().into(), is_flat: false }
+    }
+
+    /// Another library's array on a GPU, for the Python package. It is not part of the stable API.
+    #[doc(hidden)]
+    pub fn on_device(buffer: &'a Buffer, shape: &[usize], strides: &[isize]) -> crate::Result<Self> {
+        buffer.check_holds(size_of::<T>(), shape, strides)?;
+        let storage = Storage::Borrowed(Data::Device(buffer));
+        Ok(Self { storage, shape: shape.into(), strides: strides.into(), is_flat: false })
     }
 
     pub(crate) fn data(&self) -> Data<'_, T> {
@@ -126,6 +114,40 @@ pub(crate) struct Entry<'a, T> {
     pub operand: Operand<'a, T>,
 }
 
+/// Up to this many arrays are bound without allocating.
+const INLINE_ENTRIES: usize = 8;
+
+/// A `SmallVec` would not let a long borrow stand in for a short one.
+#[derive(Clone, Debug)]
+pub(crate) struct Entries<'a, T> {
+    first: [Option<Entry<'a, T>>; INLINE_ENTRIES],
+    rest: Vec<Entry<'a, T>>,
+}
+
+impl<'a, T> Entries<'a, T> {
+    fn push(&mut self, entry: Entry<'a, T>) {
+        match self.first.iter_mut().find(|slot| slot.is_none()) {
+            Some(slot) => *slot = Some(entry),
+            None => self.rest.push(entry),
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Entry<'a, T>> {
+        self.first.iter().map_while(Option::as_ref).chain(&self.rest)
+    }
+}
+
+impl<'a, T> Index<usize> for Entries<'a, T> {
+    type Output = Entry<'a, T>;
+
+    fn index(&self, place: usize) -> &Entry<'a, T> {
+        match self.first.get(place) {
+            Some(slot) => slot.as_ref().expect("the entry was bound"),
+            None => &self.rest[place - INLINE_ENTRIES],
+        }
+    }
+}
+
 /// Binds the variables of a formula to arrays, and says which pairs are kept. Nothing is copied.
 ///
 /// Axes before those named below are batch axes, which broadcast as in NumPy. A variable with no name goes by its
@@ -142,7 +164,7 @@ pub(crate) struct Entry<'a, T> {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Args<'a, T> {
-    pub(crate) entries: Vec<Entry<'a, T>>,
+    pub(crate) entries: Entries<'a, T>,
     pub(crate) ranges: Option<&'a [[usize; 4]]>,
     pub(crate) blocks: Option<&'a [[usize; 2]]>,
 }
@@ -156,7 +178,11 @@ impl<T: Float> Default for Args<'_, T> {
 impl<'a, T: Float> Args<'a, T> {
     /// No arrays, and every pair.
     pub fn new() -> Self {
-        Self { entries: Vec::new(), ranges: None, blocks: None }
+        Self {
+            entries: Entries { first: [const { None }; INLINE_ENTRIES], rest: Vec::new() },
+            ranges: None,
+            blocks: None,
+        }
     }
 
     fn bind(mut self, name: &'a str, role: Option<Varies>, operand: Operand<'a, T>) -> Self {

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::float::Float;
 use crate::graph::{Axis, Varies};
 use crate::language::{Recipe, Shape, Variable, describe_role};
+use crate::memory;
 use crate::run::{Bound, Dims, Geometry, Kept, compact_strides};
 
 /// What the compiler sees of an array: its role and its dimension. A seed has neither of its own.
@@ -28,7 +29,9 @@ pub struct Matched {
 pub struct Binding<'a, T> {
     pub matched: Arc<Matched>,
     pub geometry: Geometry,
-    pub variables: Vec<Bound<'a, T>>,
+    pub variables: SmallVec<[Bound<'a, T>; 8]>,
+    pub ranges: Option<&'a [[usize; 4]]>,
+    pub blocks: Option<&'a [[usize; 2]]>,
 }
 
 pub fn describe_shape(shape: &[usize]) -> String {
@@ -36,10 +39,6 @@ pub fn describe_shape(shape: &[usize]) -> String {
         return format!("({len},)");
     }
     format!("({})", shape.iter().map(usize::to_string).collect::<Vec<_>>().join(", "))
-}
-
-fn indices_of(varies: Varies) -> usize {
-    usize::from(varies.with(Axis::I)) + usize::from(varies.with(Axis::J))
 }
 
 fn kind_of<T>(entry: &Entry<'_, T>, recipe: &Recipe) -> Result<Kind> {
@@ -52,9 +51,9 @@ fn kind_of<T>(entry: &Entry<'_, T>, recipe: &Recipe) -> Result<Kind> {
         Error::input(format!("`{name}` is not declared, so its role is unknown"))
             .advise("bind it with `i`, `j`, `ij` or `param`, or declare it")
     })?;
-    let dim = match (shape.len().checked_sub(indices_of(role)), declared) {
+    let dim = match (shape.len().checked_sub(role.indices()), declared) {
         (None, _) => {
-            let expected = ["", "(points, dimension)", "(N, M, dimension)"][indices_of(role)];
+            let expected = ["", "(points, dimension)", "(N, M, dimension)"][role.indices()];
             return Err(Error::input(format!(
                 "`{name}` has shape {}, and a `{}` needs {expected}",
                 describe_shape(shape),
@@ -134,14 +133,20 @@ impl<'a, T: Float> Binding<'a, T> {
         let all = || {
             matched.instance.variables.iter().zip(matched.entries.iter().map(|&entry| &args.entries[entry]))
         };
-        let mut variables = Vec::with_capacity(matched.entries.len());
+        let mut variables = SmallVec::with_capacity(matched.entries.len());
         variables.extend(
             all()
                 .filter(|(variable, _)| variable.shape.is_none())
                 .map(|(variable, entry)| given(variable, entry)),
         );
         let geometry = geometry_of(&matched.instance.variables, &variables)?;
-        let mut binding = Self { matched: Arc::clone(&matched), geometry, variables };
+        let mut binding = Self {
+            matched: Arc::clone(&matched),
+            geometry,
+            variables,
+            ranges: args.ranges,
+            blocks: args.blocks,
+        };
         for (variable, entry) in all() {
             if let Some(shape) = variable.shape {
                 let seed = binding.seed(
@@ -175,6 +180,22 @@ impl<'a, T: Float> Binding<'a, T> {
         self.instance().outputs.iter().map(|&output| self.shape_of(output).0.to_vec()).collect()
     }
 
+    /// Refuses, before any work, outputs that the host has no room for.
+    pub fn check_room_for_outputs(&self) -> Result<()> {
+        let mut bytes = 0usize;
+        for &output in &self.instance().outputs {
+            let shape = self.shape_of(output).0;
+            let len = len_of(&shape).ok_or_else(|| {
+                Error::input(format!("an output of shape {} is too large", describe_shape(&shape)))
+            })?;
+            bytes =
+                bytes.saturating_add(len * if output.is_indices { size_of::<i64>() } else { size_of::<T>() });
+        }
+        memory::check_host_has(bytes, "the output").map_err(|error| {
+            error.advise("run a plan into a mapped file, or take some of the rows at a time")
+        })
+    }
+
     fn seed(&self, derived: Derived, Entry { name, operand, .. }: &'a Entry<'_, T>) -> Result<Bound<'a, T>> {
         let (shape, component_axes) = self.shape_of(derived);
         let strides = match () {
@@ -194,9 +215,9 @@ impl<'a, T: Float> Binding<'a, T> {
         Ok(Bound { data: operand.data(), shape, strides, varies: derived.extent, component_axes })
     }
 
-    pub fn kept(&self, args: &Args<'_, T>) -> Result<Kept> {
-        let ranges = args.ranges.map_or(Ok(Kept::All), |ranges| Kept::ranges(ranges, &self.geometry))?;
-        args.blocks
+    pub fn kept(&self) -> Result<Kept> {
+        let ranges = self.ranges.map_or(Ok(Kept::All), |ranges| Kept::ranges(ranges, &self.geometry))?;
+        self.blocks
             .map_or(Ok(Kept::All), |blocks| Kept::diagonal(blocks, &self.geometry))
             .map(|diagonal| ranges.within(diagonal))
     }
@@ -210,11 +231,11 @@ pub fn len_of(shape: &[usize]) -> Option<usize> {
 
 fn given<'a, T: Float>(variable: &Variable, Entry { operand, .. }: &'a Entry<'_, T>) -> Bound<'a, T> {
     let (mut shape, mut strides) = (operand.shape.clone(), operand.strides.clone());
-    if shape.len() == indices_of(variable.varies) && variable.dim > 1 {
+    if shape.len() == variable.varies.indices() && variable.dim > 1 {
         shape = Dims::from_slice(&[shape[0] / variable.dim, variable.dim]);
         strides = compact_strides(&shape);
     }
-    let component_axes = usize::from(shape.len() > indices_of(variable.varies));
+    let component_axes = usize::from(shape.len() > variable.varies.indices());
     Bound { data: operand.data(), shape, strides, varies: variable.varies, component_axes }
 }
 

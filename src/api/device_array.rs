@@ -40,7 +40,12 @@ impl<T: Float> DeviceArray<T> {
         Ok(Self { buffer: gpu.alloc(len * size_of::<T>())?, shape: shape.to_vec(), element: PhantomData })
     }
 
-    pub(super) fn zeros(gpu: &Arc<Gpu>, shape: &[usize]) -> Result<Self> {
+    /// An array with no memory, which serves only to make a plan.
+    pub(crate) fn placeholder(gpu: &Arc<Gpu>, shape: &[usize]) -> Result<Self> {
+        Ok(Self { buffer: gpu.alloc(0)?, shape: shape.to_vec(), element: PhantomData })
+    }
+
+    pub(crate) fn zeros(gpu: &Arc<Gpu>, shape: &[usize]) -> Result<Self> {
         let array = Self::allocate(gpu, shape)?;
         array.buffer.zero(0, array.buffer.bytes())?;
         Ok(array)
@@ -65,6 +70,34 @@ impl<T: Float> DeviceArray<T> {
         let mut values = zeroed(self.shape.iter().product(), "a copy of the device array")?;
         self.buffer.download(0, &mut values)?;
         Ok(ArrayD::from_shape_vec(self.shape.clone(), values).expect("the shape was checked"))
+    }
+
+    /// Replaces its entries, which are given in row-major order.
+    pub fn copy_from(&mut self, values: &[T]) -> Result<()> {
+        self.check_len(values.len())?;
+        Ok(self.buffer.upload(0, values)?)
+    }
+
+    /// Copies its entries into the caller's memory, in row-major order.
+    pub fn copy_to(&self, values: &mut [T]) -> Result<()> {
+        self.check_len(values.len())?;
+        Ok(self.buffer.download(0, values)?)
+    }
+
+    /// Takes another shape with as many entries.
+    pub(crate) fn reshaped(&mut self, shape: &[usize]) -> &mut Self {
+        assert_eq!(len_of(shape), len_of(&self.shape), "the entries must stay the same");
+        self.shape.clear();
+        self.shape.extend_from_slice(shape);
+        self
+    }
+
+    fn check_len(&self, len: usize) -> Result<()> {
+        if len == self.shape.iter().product::<usize>() {
+            return Ok(());
+        }
+        let shape = describe_shape(&self.shape);
+        Err(Error::input(format!("the device array has shape {shape}, and the slice has {len} entries")))
     }
 
     pub(super) fn buffer(&self) -> &Buffer {

@@ -2,87 +2,32 @@
 
 use std::fmt;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use keopsc_cache::Cache;
 use keopsc_runtime::cpu::Level;
-use keopsc_runtime::cuda::{Gpu, device_count};
+use keopsc_runtime::cuda::Gpu;
 use ndarray::ArrayD;
 
 use super::binding::Binding;
+use super::fitting::Allowance;
 use super::inspect::Architecture;
 use super::instance::Instance;
-use super::plan::Workspace;
 use super::recent::{Recent, lock};
-use super::{Args, DeviceArray, Operand, Output, Plan, Reduction, Target};
+use super::{Args, Device, DeviceArray, Operand, Output, Plan, Reduction, Target};
 use crate::compile::{Builder, Executable};
-use crate::cpu::Pool;
 use crate::error::{Error, ErrorKind, Result};
 use crate::float::{Dtype, Float};
-use crate::schedule::Machine;
+use crate::memory;
+use crate::run::Pool;
+use crate::team::{Peers, Ranks, Workspace};
 
 /// Loaded programs that an engine keeps. Others are loaded again from the cache.
 const LOADED: usize = 128;
 /// Workspaces that an engine keeps for later calls. Each concurrent call has its own.
 const IDLE_WORKSPACES: usize = 4;
 const MOST_THREADS: usize = 4096;
-
-/// Which engine to use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Device {
-    /// The first GPU if it can be used, and otherwise [`Self::Cpu`].
-    #[default]
-    Auto,
-    /// Compiled CPU code if it is cached or there is a C compiler, and otherwise the interpreter.
-    Cpu,
-    /// The SIMD interpreter, which needs no compiler.
-    Interpreter,
-    /// This GPU. It never falls back.
-    Cuda(usize),
-}
-
-/// Reads `auto`, `cpu`, `interpreter`, `cuda` or `cuda:N`.
-impl FromStr for Device {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "interpreter" => Ok(Self::Interpreter),
-            "cuda" => Ok(Self::Cuda(0)),
-            _ => name
-                .strip_prefix("cuda:")
-                .and_then(|ordinal| ordinal.parse().ok())
-                .map(Self::Cuda)
-                .ok_or_else(|| {
-                    Error::input(format!("unknown device `{name}`"))
-                        .advise("use `auto`, `cpu`, `interpreter`, `cuda`, or one GPU as `cuda:N`")
-                }),
-        }
-    }
-}
-
-/// The engine that a plan runs on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum EngineKind {
-    /// Tiled CUDA, compiled by NVRTC.
-    Cuda,
-    /// C with vector types, compiled by the system's compiler.
-    Native,
-    /// The SIMD interpreter.
-    Interpreter,
-}
-
-impl fmt::Display for EngineKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["cuda", "native", "interpreter"][*self as usize])
-    }
-}
 
 /// The settings of an [`Engine`].
 #[derive(Clone, Debug, Default)]
@@ -93,6 +38,7 @@ pub struct EngineBuilder {
     cache_dir: Option<PathBuf>,
     memory: Option<usize>,
     cpu_target: Option<Target>,
+    peers: Peers,
 }
 
 impl EngineBuilder {
@@ -111,7 +57,8 @@ impl EngineBuilder {
         Self { cache_dir: Some(folder.into()), ..self }
     }
 
-    /// A budget for the working memory of one call, in bytes. A job that cannot keep to it is refused.
+    /// A budget in bytes for the working memory of one call, on the host and on each GPU. Larger arrays stream through
+    /// it, and a job that cannot keep to it is refused. The default is a share of what is free.
     pub fn memory(self, bytes: usize) -> Self {
         Self { memory: Some(bytes), ..self }
     }
@@ -119,6 +66,12 @@ impl EngineBuilder {
     /// Uses a lower CPU level than this machine's, as `KEOPSC_CPU` does.
     pub fn cpu_target(self, target: Target) -> Self {
         Self { cpu_target: Some(target), ..self }
+    }
+
+    /// Shares every job with other processes. All ranks must make the same calls, one at a time, on views of the same
+    /// arrays, such as those of a mapped file. Each reads only its share, and gets the whole result or an error.
+    pub fn ranks(self, ranks: impl Ranks + 'static) -> Self {
+        Self { peers: Peers::new(Arc::new(ranks)), ..self }
     }
 
     /// Opens the device. A CPU engine never touches a GPU.
@@ -130,6 +83,9 @@ impl EngineBuilder {
                 "the number of threads must be from 1 to {MOST_THREADS}, not {threads}"
             )));
         }
+        if self.peers.rank() >= self.peers.size() {
+            return Err(Error::input(format!("there is no {:?}", self.peers)));
+        }
         let host = Level::host()?;
         let level = match self.cpu_target {
             None => host,
@@ -138,31 +94,7 @@ impl EngineBuilder {
                 return Err(Error::input(format!("this CPU, {}, cannot run code for {target}", host.name())));
             }
         };
-        let gpu = match self.device {
-            Device::Cpu | Device::Interpreter => None,
-            Device::Cuda(ordinal) => Some(Gpu::open(ordinal)?),
-            Device::Auto => match device_count().and_then(|_| Gpu::open(0)) {
-                Ok(gpu) => Some(gpu),
-                Err(error) if error.is_missing() => {
-                    tracing::debug!("using the CPU: {error}");
-                    None
-                }
-                Err(error) => {
-                    tracing::warn!("using the CPU, since the GPU cannot be opened: {error}");
-                    None
-                }
-            },
-        };
-        let pool = Pool::new(threads);
-        Ok(Engine(Arc::new(Shared {
-            settings: self,
-            level,
-            gpu,
-            pool,
-            cache: OnceLock::new(),
-            loaded: Recent::default(),
-            idle: Mutex::default(),
-        })))
+        Ok(Engine::with(self.device.open()?, level, threads, self))
     }
 }
 
@@ -189,7 +121,8 @@ pub struct Engine(Arc<Shared>);
 struct Shared {
     settings: EngineBuilder,
     level: Level,
-    gpu: Option<Arc<Gpu>>,
+    gpus: Vec<Arc<Gpu>>,
+    members: OnceLock<Vec<Engine>>,
     pool: Pool,
     cache: OnceLock<Cache>,
     loaded: Recent<(u64, Dtype), Arc<Executable>, LOADED>,
@@ -213,6 +146,50 @@ impl Engine {
         EngineBuilder::default()
     }
 
+    fn with(gpus: Vec<Arc<Gpu>>, level: Level, threads: usize, settings: EngineBuilder) -> Self {
+        Self(Arc::new(Shared {
+            settings,
+            level,
+            gpus,
+            members: OnceLock::new(),
+            pool: Pool::new(threads),
+            cache: OnceLock::new(),
+            loaded: Recent::default(),
+            idle: Mutex::default(),
+        }))
+    }
+
+    /// An engine for each device of this process, which shares its jobs with no other device or rank.
+    pub(crate) fn members(&self) -> &[Self] {
+        let Shared { settings, level, gpus, pool, members, .. } = &*self.0;
+        if gpus.len() <= 1 && settings.peers.size() == 1 {
+            return std::slice::from_ref(self);
+        }
+        members.get_or_init(|| {
+            let alone = EngineBuilder { peers: Peers::default(), ..settings.clone() };
+            let member = |gpus: &[Arc<Gpu>]| Self::with(gpus.to_vec(), *level, pool.threads(), alone.clone());
+            if gpus.is_empty() { vec![member(&[])] } else { gpus.chunks(1).map(member).collect() }
+        })
+    }
+
+    pub(crate) fn ranks(&self) -> &Peers {
+        &self.0.settings.peers
+    }
+
+    pub(crate) fn gpus(&self) -> &[Arc<Gpu>] {
+        &self.0.gpus
+    }
+
+    /// What a job may take on the host now: a share of what is free, within the budget.
+    pub(crate) fn host_room(&self) -> usize {
+        memory::host_share(memory::host_free()).min(self.budget().unwrap_or(usize::MAX))
+    }
+
+    /// The same on one of the engine's GPUs.
+    pub(crate) fn device_room(&self, gpu: &Gpu) -> Result<usize> {
+        Ok(memory::device_share(gpu.memory()?.0).min(self.budget().unwrap_or(usize::MAX)))
+    }
+
     pub(super) fn shared() -> Result<&'static Self> {
         static SHARED: OnceLock<Result<Engine>> = OnceLock::new();
         SHARED.get_or_init(|| Self::new(Device::Auto)).as_ref().map_err(Error::clone)
@@ -220,53 +197,74 @@ impl Engine {
 
     /// Checks the arrays, compiles what is needed, and sizes the work. No working memory is allocated yet.
     pub fn plan<T: Float>(&self, reduction: &Reduction, args: &Args<'_, T>) -> Result<Plan<T>> {
-        Plan::new(self, reduction, &Binding::new(reduction, args)?, args)
+        let binding = T::bind(reduction, args);
+        self.ranks().agree(binding.and_then(|binding| T::plan(self, reduction, &binding, self.allowance())))
+    }
+
+    /// Plans for a part of a budget that the caller manages, on an engine without ranks. A job that needs more takes
+    /// the least that it can, and its workspace is not passed on to other plans.
+    pub(crate) fn plan_within<T: Float>(
+        &self,
+        reduction: &Reduction,
+        args: &Args<'_, T>,
+        bytes: usize,
+    ) -> Result<Plan<T>> {
+        T::plan(self, reduction, &T::bind(reduction, args)?, Allowance::Part(bytes))
+    }
+
+    fn allowance(&self) -> Allowance {
+        self.budget().map_or(Allowance::Free, Allowance::Budget)
+    }
+
+    fn run_bound<T: Float>(&self, reduction: &Reduction, binding: &Binding<'_, T>) -> Result<Vec<Output<T>>> {
+        binding.check_room_for_outputs()?;
+        T::plan(self, reduction, binding, self.allowance())?.run_bound(binding)
     }
 
     /// Runs a reduction that has one output of values, and returns that.
     pub fn run<T: Float>(&self, reduction: &Reduction, args: &Args<'_, T>) -> Result<ArrayD<T>> {
-        let binding = Binding::new(reduction, args)?;
-        let count = binding.instance().outputs.iter().filter(|output| !output.is_indices).count();
-        if count != 1 {
-            return Err(Error::input(format!(
-                "`run` returns one array of values, and this reduction has {count}"
-            ))
-            .advise("use `run_all`"));
-        }
-        let outputs = Plan::new(self, reduction, &binding, args)?.run_bound(&binding)?;
-        Ok(outputs.into_iter().find_map(Output::into_values).expect("there is one"))
+        let outputs = T::bind(reduction, args).and_then(|binding| {
+            match binding.instance().outputs.iter().filter(|output| !output.is_indices).count() {
+                1 => self.run_bound(reduction, &binding),
+                count => Err(Error::input(format!(
+                    "`run` returns one array of values, and this reduction has {count}"
+                ))
+                .advise("use `run_all`")),
+            }
+        });
+        Ok(self.ranks().agree(outputs)?.into_iter().find_map(Output::into_values).expect("there is one"))
     }
 
     /// Runs a reduction, and returns every output, values before indices.
     pub fn run_all<T: Float>(&self, reduction: &Reduction, args: &Args<'_, T>) -> Result<Vec<Output<T>>> {
-        let binding = Binding::new(reduction, args)?;
-        Plan::new(self, reduction, &binding, args)?.run_bound(&binding)
+        let binding = T::bind(reduction, args);
+        self.ranks().agree(binding.and_then(|binding| self.run_bound(reduction, &binding)))
     }
 
     /// Fills the cache with every kernel that the declared variables can need on a target, whatever N and M are, and
     /// keeps them from eviction. Returns how many had to be compiled. The target need not be this machine.
     pub fn precompile(&self, reduction: &Reduction, target: Target, dtype: Dtype) -> Result<usize> {
-        let (machine, architecture) = match target.0 {
-            Architecture::Cpu(level) => (Machine::Native(level), 0),
-            Architecture::Cuda(number) => (Machine::for_gpu(number), number),
-        };
+        let architecture = if let Architecture::Cuda(number) = target.0 { number } else { 0 };
         Ok(self
-            .build(&reduction.as_declared()?, dtype, |builder| builder.precompile(machine, architecture))?
+            .build(&reduction.as_declared()?, dtype, |builder| {
+                builder.precompile(target.machine(), architecture)
+            })?
             .1)
     }
 
-    /// Copies an array to this engine's GPU.
+    /// Copies an array to this engine's first GPU.
     pub fn upload<'a, T: Float>(&self, array: impl Into<Operand<'a, T>>) -> Result<DeviceArray<T>> {
-        DeviceArray::upload(self.gpu()?, &array.into())
+        let array = array.into();
+        self.with_room(|| DeviceArray::upload(self.gpu()?, &array))
     }
 
-    /// Makes an array of zeros on this engine's GPU.
+    /// Makes an array of zeros on this engine's first GPU.
     pub fn zeros<T: Float>(&self, shape: &[usize]) -> Result<DeviceArray<T>> {
-        DeviceArray::zeros(self.gpu()?, shape)
+        self.with_room(|| DeviceArray::zeros(self.gpu()?, shape))
     }
 
-    fn gpu(&self) -> Result<&Arc<Gpu>> {
-        self.0.gpu.as_ref().ok_or_else(|| {
+    pub(crate) fn gpu(&self) -> Result<&Arc<Gpu>> {
+        self.0.gpus.first().ok_or_else(|| {
             Error::new(ErrorKind::Unavailable, "this engine has no GPU").advise("make it with `Device::Cuda`")
         })
     }
@@ -293,14 +291,22 @@ impl Engine {
 
     /// Builds for the fastest engine that the device setting allows, and that works.
     pub(super) fn load(&self, instance: &Instance, dtype: Dtype) -> Result<(Arc<Executable>, usize)> {
-        let (device, level) = (self.0.settings.device, self.0.level);
+        let (device, level) = (&self.0.settings.device, self.0.level);
         let (executable, compiled) = self.build(instance, dtype, |builder| {
-            match self.0.gpu.as_ref().map(|gpu| builder.cuda(gpu)) {
-                Some(Err(error)) if device == Device::Auto => {
+            let on_gpus = || match builder.cuda(self.gpus()) {
+                Err(error)
+                    if error.is_out_of_memory() && (self.release_workspaces() | self.unload_kernels()) =>
+                {
+                    builder.cuda(self.gpus())
+                }
+                built => built,
+            };
+            match (!self.gpus().is_empty()).then(on_gpus) {
+                Some(Err(error)) if *device == Device::Auto => {
                     tracing::warn!("using the CPU instead of the GPU: {error}")
                 }
                 Some(result) => return result,
-                None if device == Device::Interpreter => return Ok(builder.interpreter(level)),
+                None if *device == Device::Interpreter => return Ok(builder.interpreter(level)),
                 None => {}
             }
             Ok(builder.native(level).unwrap_or_else(|error| {
@@ -311,16 +317,39 @@ impl Engine {
         Ok((self.0.loaded.insert((instance.id, dtype), Arc::new(executable)), compiled))
     }
 
-    pub(super) fn pool(&self) -> &Pool {
+    pub(crate) fn pool(&self) -> &Pool {
         &self.0.pool
     }
 
-    pub(super) fn budget(&self) -> Option<usize> {
+    pub(crate) fn budget(&self) -> Option<usize> {
         self.0.settings.memory
     }
 
     pub(super) fn take_workspace(&self) -> Workspace {
         lock(&self.0.idle).pop().unwrap_or_default()
+    }
+
+    /// The device memory of the workspace that the next plan will take.
+    pub(super) fn idle_bytes(&self, device: usize) -> usize {
+        lock(&self.0.idle).last().map_or(0, |workspace| workspace.device_bytes(device))
+    }
+
+    /// Frees the workspaces that no plan is using, and says whether there were any.
+    pub(crate) fn release_workspaces(&self) -> bool {
+        let idle = std::mem::take(&mut *lock(&self.0.idle));
+        !idle.is_empty()
+    }
+
+    /// Forgets the loaded kernels, which frees those that no plan is using. Says whether there were any.
+    pub(super) fn unload_kernels(&self) -> bool {
+        self.0.loaded.clear()
+    }
+
+    /// Tries again without the idle workspaces, if a GPU is out of memory.
+    fn with_room<R>(&self, allocate: impl Fn() -> Result<R>) -> Result<R> {
+        allocate().or_else(|error| {
+            if error.is_out_of_memory() && self.release_workspaces() { allocate() } else { Err(error) }
+        })
     }
 
     pub(super) fn keep_workspace(&self, workspace: Workspace) {

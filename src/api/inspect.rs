@@ -30,7 +30,7 @@ impl Target {
         matches!(self.0, Architecture::Cuda(_))
     }
 
-    fn machine(self) -> Machine {
+    pub(super) fn machine(self) -> Machine {
         match self.0 {
             Architecture::Cpu(level) => Machine::Native(level),
             Architecture::Cuda(number) => Machine::for_gpu(number),
@@ -67,7 +67,7 @@ impl fmt::Display for Target {
 }
 
 /// A stage of compilation. Its content is for reading, and may change from release to release.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Emit {
     /// The graph, and the bodies of every pass.
@@ -114,16 +114,16 @@ impl Reduction {
         let instance = self.as_declared()?;
         Ok(format!(
             "target: {target}\n{}",
-            explanation(&instance, &instance.lower(dtype, target.machine()), |_| None)
+            explanation(&instance, &instance.lower(dtype, target.machine()), |_| Vec::new())
         ))
     }
 }
 
-/// `sizes` gives a further line for a pass.
+/// `sizes` gives further lines for a pass.
 pub(super) fn explanation(
     instance: &Instance,
     program: &Program,
-    sizes: impl Fn(usize) -> Option<String>,
+    sizes: impl Fn(usize) -> Vec<String>,
 ) -> String {
     let variables: Vec<String> = instance.variables.iter().map(ToString::to_string).collect();
     let mut text = format!(
@@ -143,7 +143,7 @@ pub(super) fn explanation(
                 "  packs {params} values once, {rows} for each row and {columns} for each column; {state} of state for each row"
             );
         }
-        text.extend(sizes(number).map(|line| format!("  {line}\n")));
+        text.extend(sizes(number).iter().map(|line| format!("  {line}\n")));
     }
     text
 }

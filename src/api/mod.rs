@@ -2,20 +2,30 @@
 
 mod args;
 mod binding;
+mod device;
 mod device_array;
 mod engine;
+mod fitting;
 mod inspect;
 mod instance;
+mod instantiated;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod output;
 mod plan;
 mod recent;
 mod reduction;
+mod report;
 mod unbroadcast;
 
-pub use args::{Args, Element, Operand};
+pub use args::{Args, Operand};
+pub use device::{Device, EngineKind};
 pub use device_array::DeviceArray;
-pub use engine::{Device, Engine, EngineBuilder, EngineKind};
+pub use engine::{Engine, EngineBuilder};
 pub use inspect::{Emit, Target};
+pub(crate) use instantiated::Instantiated;
 pub use output::{Destination, Output};
-pub use plan::{Plan, Report};
+pub use plan::Plan;
+pub(crate) use recent::Recent;
 pub use reduction::Reduction;
+pub use report::{Report, Usage};

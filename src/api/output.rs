@@ -1,5 +1,6 @@
 //! Where results go.
 
+use keopsc_runtime::cuda::Buffer;
 use keopsc_runtime::strided::Strided;
 use ndarray::{ArrayBase, ArrayD, ArrayViewMut, ArrayViewMut1, DataMut, Dimension};
 
@@ -73,6 +74,14 @@ impl<'a, T: Float> Destination<'a, T> {
             data: Data::Indices(Strided::of_mut(view)),
             is_flat: false,
         }
+    }
+
+    /// Another library's row-major array on a GPU, for the Python package. It is not part of the stable API.
+    #[doc(hidden)]
+    pub fn on_device(buffer: &'a Buffer, shape: &[usize]) -> Result<Self> {
+        let strides = compact_strides(shape);
+        buffer.check_holds(size_of::<T>(), shape, &strides)?;
+        Ok(Self { data: Data::Device(buffer), shape: shape.into(), strides, is_flat: false })
     }
 
     pub(super) fn bind(

@@ -11,71 +11,17 @@ use ndarray::ArrayViewMut1;
 use smallvec::SmallVec;
 
 use super::binding::{Binding, Matched, describe_shape};
-use super::{Args, Destination, Engine, EngineKind, Output, Reduction, inspect, unbroadcast};
+use super::fitting::{Allowance, Fit, Fitting};
+use super::{Args, Destination, Engine, EngineKind, Output, Reduction, Report, Usage, inspect, unbroadcast};
 use crate::compile::{Code, Executable};
 use crate::error::{Error, Result};
 use crate::float::Float;
 use crate::graph::Varies;
 use crate::language::Shape;
 use crate::run::{
-    Bound, Chunking, Data, Dims, Job, Kept, Monitor, Problem, Progress, ProgressCallback, for_each_line,
-    zeroed,
+    Bound, Data, Dims, Job, Monitor, Problem, Progress, ProgressCallback, for_each_line, zeroed,
 };
-use crate::{cpu, cuda};
-
-/// What a plan has cost.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Report {
-    kernels_compiled: usize,
-    compile_seconds: f64,
-    planned_bytes: usize,
-    peak_bytes: usize,
-    pairs_evaluated: u64,
-    launches: u64,
-}
-
-impl Report {
-    /// The kernels that planning had to compile: 0 if the cache had them all.
-    pub fn kernels_compiled(&self) -> usize {
-        self.kernels_compiled
-    }
-
-    /// The time that planning spent compiling and loading kernels.
-    pub fn compile_seconds(&self) -> f64 {
-        self.compile_seconds
-    }
-
-    /// As [`Plan::memory`].
-    pub fn planned_bytes(&self) -> usize {
-        self.planned_bytes
-    }
-
-    /// The working memory that the latest run used.
-    pub fn peak_bytes(&self) -> usize {
-        self.peak_bytes
-    }
-
-    /// The pairs that the latest run visited, in all its passes.
-    pub fn pairs_evaluated(&self) -> u64 {
-        self.pairs_evaluated
-    }
-
-    /// How many work lists the latest run gave to its pair kernels.
-    pub fn launches(&self) -> u64 {
-        self.launches
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Workspace {
-    cpu: cpu::Workspace,
-    cuda: cuda::Workspace,
-}
-
-enum Layout {
-    Cpu(cpu::Layout),
-    Cuda(cuda::Layout),
-}
+use crate::team::{Residence, Team, Workspace};
 
 /// A reduction, compiled and sized. Made by [`Engine::plan`].
 ///
@@ -87,15 +33,22 @@ pub struct Plan<T> {
     matched: Arc<Matched>,
     executable: Arc<Executable>,
     problem: Problem,
-    kept: Kept,
-    layout: Layout,
+    /// The caller's ranges and blocks.
+    ranges: Option<Vec<[usize; 4]>>,
+    blocks: Option<Vec<[usize; 2]>>,
+    allowance: Allowance,
+    fit: Fit,
     /// Of the variables, then of the outputs.
     shapes: Vec<Dims>,
-    /// What summing gradients over broadcast axes takes.
-    summing_bytes: usize,
+    /// What the ranges and blocks take, and summing gradients over broadcast axes.
+    extra_bytes: usize,
     workspace: Option<Workspace>,
     callback: Option<Box<ProgressCallback>>,
     report: Report,
+    /// What the latest run used on the host.
+    host_peak: usize,
+    /// The share of the pairs that the latest run or forecast found.
+    share: Option<f64>,
     element: PhantomData<T>,
 }
 
@@ -110,7 +63,8 @@ impl<T> fmt::Debug for Plan<T> {
 
 impl<T> Drop for Plan<T> {
     fn drop(&mut self) {
-        self.workspace.take().into_iter().for_each(|workspace| self.engine.keep_workspace(workspace));
+        let reusable = self.workspace.take().filter(|_| !matches!(self.allowance, Allowance::Part(_)));
+        reusable.into_iter().for_each(|workspace| self.engine.keep_workspace(workspace));
     }
 }
 
@@ -119,9 +73,9 @@ impl<T: Float> Plan<T> {
         engine: &Engine,
         reduction: &Reduction,
         binding: &Binding<'_, T>,
-        args: &Args<'_, T>,
+        allowance: Allowance,
     ) -> Result<Self> {
-        let (instance, geometry, kept) = (binding.instance(), &binding.geometry, binding.kept(args)?);
+        let (instance, geometry, kept) = (binding.instance(), &binding.geometry, binding.kept()?);
         let mut report = Report::default();
         let executable = match engine.loaded(instance, T::DTYPE) {
             Some(executable) => executable,
@@ -133,43 +87,23 @@ impl<T: Float> Plan<T> {
             }
         };
         let program = &executable.program;
-        let problem = Problem::new(program, geometry.clone(), &kept);
+        let problem = Problem::new(program, geometry.clone(), &kept, reduction.settings());
         let summed = instance.outputs.iter().filter_map(|output| {
             if let Shape::Like(id) = output.shape { Some(&binding.variables[id.0]) } else { None }
         });
         let summed = summed.filter(|variable| unbroadcast::is_broadcast(variable, geometry));
-        let summing_bytes =
-            summed.map(|variable| unbroadcast::bytes(variable, geometry)).fold(0, usize::saturating_add);
-        let budget = engine.budget().map(|budget| budget.saturating_sub(summing_bytes));
-        let (bytes, layout) = match &executable.code {
-            Code::Interpreter(code) | Code::Native(code) => {
-                let layout = cpu::Layout::new::<T>(program, code, &problem, engine.pool().threads(), budget);
-                (layout.bytes, Layout::Cpu(layout))
-            }
-            Code::Cuda(gpu, _) => {
-                let output_bytes = instance.outputs.iter().map(|output| {
-                    let element = if output.is_indices { size_of::<i64>() } else { size_of::<T>() };
-                    geometry
-                        .leading_shape(output.extent)
-                        .into_iter()
-                        .fold(output.dim * element, usize::saturating_mul)
-                });
-                let layout = cuda::Layout::new(
-                    program,
-                    &problem,
-                    &binding.variables,
-                    output_bytes,
-                    gpu.multiprocessors(),
-                    budget,
-                );
-                (layout.bytes, Layout::Cuda(layout))
-            }
-        };
-        report.planned_bytes = bytes.saturating_add(summing_bytes);
-        if let Some(budget) = engine.budget().filter(|&budget| budget < report.planned_bytes) {
-            return Err(Error::input(format!("a memory budget of {budget} bytes is too small for this job"))
-                .advise(format!("the smallest that works is {} bytes", report.planned_bytes)));
-        }
+        let listed_bytes = binding.ranges.map_or(0, size_of_val) + binding.blocks.map_or(0, size_of_val);
+        let extra_bytes = summed
+            .map(|variable| unbroadcast::bytes(variable, geometry))
+            .fold(listed_bytes, usize::saturating_add);
+        let mut residence = residence(engine, &executable, binding, &[])?;
+        residence.on_host.extend(instance.outputs.iter().map(|output| Some(output.extent)));
+        let team = team(engine, &executable);
+        let fitting = Fitting { engine, team, problem: &problem, allowance, extra_bytes };
+        let idle =
+            |device| if matches!(allowance, Allowance::Part(_)) { 0 } else { engine.idle_bytes(device) };
+        let fit = fitting.fit::<T>(residence, usize::MAX, &idle)?;
+        report.planned_bytes = fitting.bytes(&fit.layout);
         let shapes = binding.variables.iter().map(|variable| variable.shape.clone());
         let shapes =
             shapes.chain(instance.outputs.iter().map(|&output| binding.shape_of(output).0)).collect();
@@ -179,13 +113,17 @@ impl<T: Float> Plan<T> {
             matched: Arc::clone(&binding.matched),
             executable,
             problem,
-            kept,
-            layout,
+            ranges: binding.ranges.map(<[_]>::to_vec),
+            blocks: binding.blocks.map(<[_]>::to_vec),
+            allowance,
+            fit,
             shapes,
-            summing_bytes,
+            extra_bytes,
             workspace: None,
             callback: None,
             report,
+            host_peak: 0,
+            share: None,
             element: PhantomData,
         })
     }
@@ -199,10 +137,24 @@ impl<T: Float> Plan<T> {
         }
     }
 
-    /// The bytes of working memory that a run takes, beside the caller's arrays. On a GPU, that includes the copies
-    /// of the arrays that are on the host.
+    /// The most working memory that a run takes in any one place, in bytes. The caller's arrays do not count.
     pub fn memory(&self) -> usize {
         self.report.planned_bytes
+    }
+
+    /// The working memory on the host, and then on each GPU that has a part of the job.
+    pub fn usage(&self) -> Vec<Usage> {
+        let planned_bytes = self.fit.layout.host_bytes + self.extra_bytes;
+        let on_gpus = self.fit.layout.device_bytes().map(|(device, planned_bytes)| Usage {
+            gpu: Some(self.engine.gpus()[device].ordinal()),
+            planned_bytes,
+            // A GPU's workspace is one allocation.
+            peak_bytes: self
+                .workspace
+                .as_ref()
+                .map_or(0, |workspace| workspace.device_bytes(device).min(planned_bytes)),
+        });
+        [Usage { gpu: None, planned_bytes, peak_bytes: self.host_peak }].into_iter().chain(on_gpus).collect()
     }
 
     /// The shape of each output.
@@ -215,27 +167,45 @@ impl<T: Float> Plan<T> {
         self.report
     }
 
-    /// Describes the plan for a person.
+    /// The share of the pairs that a run on these arrays would visit. It orders the points, and runs no kernel.
+    ///
+    /// A pass whose terms need the result of an earlier one, as the gradient of a log-sum does, counts in full.
+    pub fn forecast(&mut self, args: &Args<'_, T>) -> Result<f64> {
+        let skipped = T::skipped(self, &self.bind(args)?)?;
+        let pairs = team(&self.engine, &self.executable).pairs(&self.fit.layout, &self.problem);
+        Ok(*self.share.insert(1.0 - skipped as f64 / pairs.max(1) as f64))
+    }
+
+    pub(super) fn skipped(&self, binding: &Binding<'_, T>) -> Result<u64> {
+        residence(&self.engine, &self.executable, binding, &[])?;
+        let (problem, variables, monitor) = (&self.problem, &binding.variables[..], &Monitor::default());
+        let job = Job { problem, variables, outputs: &[], temporaries: &[], monitor, placement: None };
+        team(&self.engine, &self.executable).skipped(&self.fit.layout, &job)
+    }
+
+    /// Describes the plan for a person. After a run or a [`Self::forecast`], that includes the share of pairs visited.
     pub fn explain(&self) -> String {
-        let chunkings = match &self.layout {
-            Layout::Cpu(layout) => layout.chunkings(),
-            Layout::Cuda(layout) => layout.chunkings(),
-        };
         let (program, geometry) = (&self.executable.program, &self.problem.geometry);
         let passes = inspect::explanation(&self.matched.instance, program, |number| {
-            let Chunking { band, splits, lanes, window, .. } = chunkings[number];
-            Some(format!(
-                "bands of {band} rows, {lanes} rows a round, {window} columns a window, {splits} to a band in parallel"
-            ))
+            let pruning =
+                self.fit.layout.describe_pruning(number, &program.passes[number], self.problem.pruning);
+            [self.fit.layout.describe(number, self.engine.ranks())].into_iter().chain(pruning).collect()
         });
         let sizes =
             format!("N = {}, M = {}, batch {}", geometry.n, geometry.m, describe_shape(&geometry.batch));
         let pairs = self.problem.pairs(program);
-        format!(
-            "engine: {}\n{passes}sizes: {sizes}\npairs: {pairs}\nworking memory: {} bytes\n",
+        let visited =
+            self.share.map_or(String::new(), |share| format!("share visited: {:.3}%\n", 100.0 * share));
+        let mut text = format!(
+            "engine: {}\n{passes}sizes: {sizes}\npairs: {pairs}\n{visited}working memory: {} bytes\n",
             self.engine(),
             self.memory()
-        )
+        );
+        for Usage { gpu, planned_bytes, .. } in self.usage() {
+            let place = gpu.map_or("the host".into(), |ordinal| format!("GPU {ordinal}"));
+            text += &format!("  on {place}: {planned_bytes} bytes\n");
+        }
+        text
     }
 
     /// Sets what is called, on the thread that runs the plan, as the work goes on. `Break` cancels the run, which
@@ -246,7 +216,11 @@ impl<T: Float> Plan<T> {
 
     /// Runs, and returns every output, values before indices.
     pub fn run(&mut self, args: &Args<'_, T>) -> Result<Vec<Output<T>>> {
-        self.run_bound(&self.bind(args)?)
+        let outputs = self.bind(args).and_then(|binding| {
+            binding.check_room_for_outputs()?;
+            self.run_bound(&binding)
+        });
+        self.engine.ranks().agree(outputs)
     }
 
     /// Runs a reduction that has one output, into the caller's memory.
@@ -264,11 +238,12 @@ impl<T: Float> Plan<T> {
         args: &Args<'_, T>,
         destinations: &mut [Destination<'_, T>],
     ) -> Result<()> {
-        self.execute(&self.bind(args)?, destinations)
+        let outcome = self.bind(args).and_then(|binding| T::execute(self, &binding, destinations));
+        self.engine.ranks().agree(outcome)
     }
 
     fn bind<'a>(&self, args: &'a Args<'_, T>) -> Result<Binding<'a, T>> {
-        let binding = Binding::new(&self.reduction, args)?;
+        let binding = T::bind(&self.reduction, args)?;
         let (planned, given) = (&self.matched.instance.variables, &binding.instance().variables);
         let replan = "make a new plan; that compiles nothing unless a dimension changes";
         if !Arc::ptr_eq(&self.matched, &binding.matched) && planned != given {
@@ -288,7 +263,7 @@ impl<T: Float> Plan<T> {
             ))
             .advise(replan));
         }
-        if binding.kept(args)? != self.kept {
+        if (binding.ranges, binding.blocks) != (self.ranges.as_deref(), self.blocks.as_deref()) {
             return Err(Error::input("the ranges or blocks are not those of the plan").advise(replan));
         }
         Ok(binding)
@@ -303,11 +278,19 @@ impl<T: Float> Plan<T> {
             .zip(shapes)
             .map(|(output, shape)| Output::zeros(shape, output.is_indices));
         let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
-        self.execute(binding, &outputs.iter_mut().map(Output::as_destination).collect::<SmallVec<[_; 2]>>())?;
+        T::execute(
+            self,
+            binding,
+            &outputs.iter_mut().map(Output::as_destination).collect::<SmallVec<[_; 2]>>(),
+        )?;
         Ok(outputs)
     }
 
-    fn execute(&mut self, binding: &Binding<'_, T>, destinations: &[Destination<'_, T>]) -> Result<()> {
+    pub(super) fn execute(
+        &mut self,
+        binding: &Binding<'_, T>,
+        destinations: &[Destination<'_, T>],
+    ) -> Result<()> {
         let (instance, geometry) = (binding.instance(), &binding.geometry);
         if destinations.len() != instance.outputs.len() {
             return Err(Error::input(format!(
@@ -320,8 +303,8 @@ impl<T: Float> Plan<T> {
         let outputs = outputs.map(|(number, (destination, &output))| {
             destination.bind(number, output, binding.shape_of(output))
         });
-        let outputs = outputs.collect::<Result<Vec<_>>>()?;
-        self.check_devices(binding, &outputs)?;
+        let outputs = outputs.collect::<Result<SmallVec<[_; 4]>>>()?;
+        residence(&self.engine, &self.executable, binding, &outputs)?;
 
         // A gradient by a broadcast variable is first made for every batch element.
         let mut in_full = Vec::new();
@@ -331,61 +314,116 @@ impl<T: Float> Plan<T> {
             let len = geometry.batches().saturating_mul(unbroadcast::element_len(output));
             in_full.push((number, zeroed::<T>(len, "a gradient")?));
         }
-        let mut written = outputs.clone();
+        let mut written: SmallVec<[Bound<'_, T>; 4]> = SmallVec::new();
+        outputs.iter().for_each(|output| written.push(output.clone()));
         for (number, values) in &mut in_full {
             let data = Data::Values(Strided::of_mut(ArrayViewMut1::from(&mut values[..])));
             written[*number] =
                 Bound::compact(data, geometry, outputs[*number].varies, instance.outputs[*number].dim);
         }
-        self.run_job(&binding.variables, &written)?;
+        self.run_job(binding, &written)?;
         drop(written);
         in_full
             .iter()
             .try_for_each(|(number, values)| unbroadcast::sum_into(values, geometry, &outputs[*number]))
     }
 
-    fn check_devices(&self, binding: &Binding<'_, T>, outputs: &[Bound<'_, T>]) -> Result<()> {
-        let own = if let Code::Cuda(gpu, _) = &self.executable.code { Some(gpu.ordinal()) } else { None };
-        for (number, array) in binding.variables.iter().chain(outputs).enumerate() {
-            if let Data::Device(buffer) = array.data
-                && own != Some(buffer.gpu().ordinal())
-            {
-                let name = binding
-                    .instance()
-                    .variables
-                    .get(number)
-                    .map_or("a destination".into(), |variable| format!("`{}`", variable.label()));
-                let runs = own.map_or("the CPU".into(), |ordinal| format!("GPU {ordinal}"));
-                return Err(Error::input(format!(
-                    "{name} is on GPU {}, and the plan runs on {runs}",
-                    buffer.gpu().ordinal()
-                )));
-            }
+    fn run_job(&mut self, binding: &Binding<'_, T>, outputs: &[Bound<'_, T>]) -> Result<()> {
+        let (engine, executable, problem) = (&self.engine, &*self.executable, &self.problem);
+        let (team, allowance) = (team(engine, executable), self.allowance);
+        let fitting = Fitting { engine, team, problem, allowance, extra_bytes: self.extra_bytes };
+        let mut workspace = self.workspace.take().unwrap_or_else(|| match allowance {
+            Allowance::Part(_) => Workspace::default(),
+            _ => engine.take_workspace(),
+        });
+        let residence = residence(engine, executable, binding, outputs)?;
+        if self.fit.residence != residence {
+            // With fewer arrays to stream, the job still keeps to what was planned.
+            let most = if residence.streams_no_more_than(&self.fit.residence) {
+                self.report.planned_bytes
+            } else {
+                usize::MAX
+            };
+            self.fit = fitting.fit::<T>(residence, most, &|device| workspace.device_bytes(device))?;
+            self.report.planned_bytes =
+                fitting.bytes(&self.fit.layout).max(if most == usize::MAX { 0 } else { most });
         }
-        Ok(())
-    }
+        fitting.open::<T>(&mut self.fit, &mut workspace)?;
+        let layout = &self.fit.layout;
+        self.report.planned_bytes = self.report.planned_bytes.max(fitting.bytes(layout));
+        if team.peers.size() > 1 {
+            let job =
+                (binding.instance().listing(), T::DTYPE, &self.shapes, problem.pairs(&executable.program));
+            team.peers.agree_on(team.fingerprint(layout, job), Ok(()))?;
+        }
 
-    fn run_job(&mut self, variables: &[Bound<'_, T>], outputs: &[Bound<'_, T>]) -> Result<()> {
-        let (program, sparse) = (&self.executable.program, self.kept != Kept::All);
-        outputs.iter().filter(|output| sparse && output.varies == Varies::PAIR).try_for_each(clear)?;
-        let monitor = Monitor::new(self.callback.as_deref(), self.problem.pairs(program));
-        let job = Job { problem: &self.problem, variables, outputs, monitor: &monitor };
-        let workspace = self.workspace.get_or_insert_with(|| self.engine.take_workspace());
-        match (&self.executable.code, &self.layout) {
-            (Code::Interpreter(code) | Code::Native(code), Layout::Cpu(layout)) => {
-                cpu::run(program, code, layout, &job, self.engine.pool(), &mut workspace.cpu)?
-            }
-            (Code::Cuda(gpu, code), Layout::Cuda(layout)) => {
-                cuda::run(program, code, layout, &job, sparse, gpu, &mut workspace.cuda)?
-            }
-            _ => unreachable!("the layout was made for the code"),
-        }
+        let has_gaps = self.ranges.is_some() || self.blocks.is_some();
+        outputs.iter().filter(|output| has_gaps && output.varies == Varies::PAIR).try_for_each(clear)?;
+        let monitor = Monitor::new(self.callback.as_deref(), team.pairs(layout, problem));
+        let job = Job {
+            problem,
+            variables: &binding.variables,
+            outputs,
+            temporaries: &[],
+            monitor: &monitor,
+            placement: None,
+        };
+        // A failure drops the workspace. That waits for what is queued on a GPU, which may use the caller's arrays.
+        team.run(layout, &job, &mut workspace)?;
+        self.workspace = Some(workspace);
         monitor.report();
-        self.report.peak_bytes = monitor.peak_bytes.into_inner() as usize + self.summing_bytes;
+        self.host_peak = monitor.peak_bytes.into_inner() as usize + self.extra_bytes;
+        self.report.peak_bytes =
+            layout.device_bytes().map(|(_, bytes)| bytes).fold(self.host_peak, usize::max);
+        self.report.pairs_skipped = monitor.skipped.into_inner();
         (self.report.pairs_evaluated, self.report.launches) =
             (monitor.pairs.into_inner(), monitor.launches.into_inner());
+        self.share = Some(self.report.share_visited());
         Ok(())
     }
+}
+
+fn team<'a>(engine: &'a Engine, executable: &'a Executable) -> Team<'a> {
+    Team { executable, pool: engine.pool(), peers: engine.ranks() }
+}
+
+/// Says where the variables and these outputs are, or why the plan cannot reach them.
+fn residence<T: Float>(
+    engine: &Engine,
+    executable: &Executable,
+    binding: &Binding<'_, T>,
+    outputs: &[Bound<'_, T>],
+) -> Result<Residence> {
+    let gpus = if matches!(executable.code, Code::Cuda(_)) { engine.gpus() } else { &[] };
+    let variables = binding.variables.len();
+    let mut residence = Residence { on_host: SmallVec::new(), variables, holder: None };
+    for (number, array) in binding.variables.iter().chain(outputs).enumerate() {
+        residence.on_host.push(array.data.is_on_host().then_some(array.varies));
+        let Data::Device(buffer) = array.data else { continue };
+        let ordinal = buffer.gpu().ordinal();
+        let device = gpus.iter().position(|gpu| gpu.ordinal() == ordinal);
+        let obstacle = match (device, residence.holder) {
+            _ if number >= variables && engine.ranks().size() > 1 => {
+                "ranks exchange their results on the host".into()
+            }
+            (Some(device), Some(holder)) if device != holder => {
+                format!("another array is on GPU {}", gpus[holder].ordinal())
+            }
+            (Some(_), _) => {
+                residence.holder = device;
+                continue;
+            }
+            (None, _) if gpus.is_empty() => "the plan runs on the CPU".into(),
+            (None, _) => {
+                let ordinals: Vec<String> = gpus.iter().map(|gpu| gpu.ordinal().to_string()).collect();
+                format!("the plan runs on GPU {}", ordinals.join(", "))
+            }
+        };
+        let variable = binding.instance().variables.get(number);
+        let name = variable.map_or("a destination".into(), |variable| format!("`{}`", variable.label()));
+        return Err(Error::input(format!("{name} is on GPU {ordinal}, and {obstacle}")));
+    }
+    Ok(residence)
 }
 
 /// Pairs that are not visited have the value 0.

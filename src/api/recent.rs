@@ -23,6 +23,12 @@ impl<K, V: Clone, const CAPACITY: usize> Recent<K, V, CAPACITY> {
         entries.last().map(|(_, value)| value.clone())
     }
 
+    /// Forgets everything, and says whether there was anything.
+    pub fn clear(&self) -> bool {
+        let entries = std::mem::take(&mut *lock(&self.0));
+        !entries.is_empty()
+    }
+
     pub fn insert(&self, key: K, value: V) -> V {
         let mut entries = lock(&self.0);
         if entries.len() == CAPACITY {

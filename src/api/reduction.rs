@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ndarray::ArrayD;
 
-use super::binding::{Binding, Matched, Signature};
+use super::binding::{Matched, Signature};
 use super::instance::Instance;
 use super::recent::Recent;
 use super::{Args, Engine, Operand, Output};
@@ -14,6 +14,7 @@ use crate::float::Float;
 use crate::graph::Axis;
 use crate::language::{Clause, Declarations, Derivation, Formula, Recipe, Reduce, Variable};
 use crate::lower::SumScheme;
+use crate::run::{Pruning, Settings};
 
 /// Formulas, and what is made of their terms. It is cheap to clone, and can be shared by threads.
 ///
@@ -32,8 +33,9 @@ use crate::lower::SumScheme;
 /// ```
 #[derive(Clone)]
 #[must_use]
-pub struct Reduction(Arc<Shared>);
+pub struct Reduction(Arc<Shared>, Settings);
 
+/// All that decides what is compiled.
 struct Shared {
     recipe: Recipe,
     scheme: SumScheme,
@@ -48,8 +50,9 @@ impl fmt::Debug for Reduction {
 }
 
 impl Reduction {
-    fn of(recipe: Recipe, scheme: SumScheme) -> Self {
-        Self(Arc::new(Shared { recipe, scheme, matches: Recent::default(), derivatives: Recent::default() }))
+    fn of(recipe: Recipe, scheme: SumScheme, settings: Settings) -> Self {
+        let shared = Shared { recipe, scheme, matches: Recent::default(), derivatives: Recent::default() };
+        Self(Arc::new(shared), settings)
     }
 
     fn parse(reduce: Reduce, formula: &str, weight: Option<&str>) -> Result<Self> {
@@ -58,7 +61,11 @@ impl Reduction {
         let formula = Formula::parse(formula, &mut declarations)?;
         let weight = weight.map(|weight| Formula::parse(weight, &mut declarations)).transpose()?;
         let clauses = vec![Clause { reduce, over: Axis::J, formula, weight }];
-        Ok(Self::of(Recipe { clauses, declarations, derivations: Vec::new() }, SumScheme::default()))
+        Ok(Self::of(
+            Recipe { clauses, declarations, derivations: Vec::new() },
+            SumScheme::default(),
+            Settings::default(),
+        ))
     }
 
     /// A reduction of the formula over j.
@@ -80,12 +87,30 @@ impl Reduction {
     pub fn over(self, axis: Axis) -> Self {
         let mut recipe = self.recipe().clone();
         recipe.clauses.iter_mut().for_each(|clause| clause.over = axis);
-        Self::of(recipe, self.0.scheme)
+        Self::of(recipe, self.0.scheme, self.1)
     }
 
     /// Sets how terms are added up.
     pub fn sum_scheme(self, scheme: SumScheme) -> Self {
-        Self::of(self.recipe().clone(), scheme)
+        Self::of(self.recipe().clone(), scheme, self.1)
+    }
+
+    /// Lets a run skip terms that add up to at most `tolerance`·Σ|F| in each sum, or that move a log-sum by at most
+    /// `tolerance`. The default is 0. Derivatives inherit it, and changing it compiles nothing.
+    ///
+    /// ```
+    /// # use keopsc::Reduction;
+    /// let narrow = Reduction::sum("Exp(-SqDist(x,y)/l)*b")?.tolerance(1e-6)?;
+    /// assert!(narrow.tolerance(-1.0).is_err());
+    /// # Ok::<(), keopsc::Error>(())
+    /// ```
+    pub fn tolerance(self, tolerance: f64) -> Result<Self> {
+        Ok(Self(self.0, self.1.with_tolerance(tolerance)?))
+    }
+
+    /// Sets whether pairs that cannot matter are skipped. Derivatives inherit it, and changing it compiles nothing.
+    pub fn pruning(self, pruning: Pruning) -> Self {
+        Self(self.0, Settings { pruning, ..self.1 })
     }
 
     /// Declares variables by KeOps aliases such as `x=Vi(3)`. Arrays are then checked against them.
@@ -94,7 +119,7 @@ impl Reduction {
     pub fn declare(self, aliases: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
         let mut recipe = self.recipe().clone();
         aliases.into_iter().try_for_each(|alias| recipe.declarations.add_alias(alias.as_ref()))?;
-        Ok(Self::of(recipe, self.0.scheme))
+        Ok(Self::of(recipe, self.0.scheme, self.1))
     }
 
     /// Computes another reduction of the same variables as well. Its outputs come after this one's.
@@ -118,21 +143,28 @@ impl Reduction {
             return Err(Error::input("reductions that share a pass must have one sum scheme")
                 .advise("join them, then set the scheme"));
         }
+        if self.1 != other.1 {
+            return Err(Error::input(
+                "reductions that share a pass must have one tolerance and one way of pruning",
+            )
+            .advise("join them, then set those"));
+        }
         let mut recipe = self.recipe().clone();
         recipe.declarations.merge(&other.recipe().declarations)?;
         recipe.clauses.extend_from_slice(&other.recipe().clauses);
-        Ok(Self::of(recipe, self.0.scheme))
+        Ok(Self::of(recipe, self.0.scheme, self.1))
     }
 
     fn derive(&self, derivation: Derivation) -> Result<Self> {
         if derivation.by.is_empty() {
             return Err(Error::input("a derivative needs at least one variable"));
         }
-        Ok(self.0.derivatives.find(|known| *known == derivation).unwrap_or_else(|| {
+        let derived = self.0.derivatives.find(|known| *known == derivation).unwrap_or_else(|| {
             let mut recipe = self.recipe().clone();
             recipe.derivations.push(derivation.clone());
-            self.0.derivatives.insert(derivation, Self::of(recipe, self.0.scheme))
-        }))
+            self.0.derivatives.insert(derivation, Self::of(recipe, self.0.scheme, self.1))
+        });
+        Ok(Self(derived.0, self.1))
     }
 
     /// The reduction whose outputs are the gradients by these variables, each in the shape of its variable.
@@ -178,7 +210,12 @@ impl Reduction {
     ///
     /// Tangents and cotangents must be bound, if only to a number.
     pub fn output_shapes<T: Float>(&self, args: &Args<'_, T>) -> Result<Vec<Vec<usize>>> {
-        Ok(Binding::new(self, args)?.output_shapes())
+        Ok(T::bind(self, args)?.output_shapes())
+    }
+
+    /// For each output, whether it holds indices and not values. It takes what [`Self::output_shapes`] takes.
+    pub fn outputs_are_indices<T: Float>(&self, args: &Args<'_, T>) -> Result<Vec<bool>> {
+        Ok(T::bind(self, args)?.instance().outputs.iter().map(|output| output.is_indices).collect())
     }
 
     /// Runs on the default engine, and returns the one output of values.
@@ -222,6 +259,10 @@ impl Reduction {
 
     pub(crate) fn recipe(&self) -> &Recipe {
         &self.0.recipe
+    }
+
+    pub(crate) fn settings(&self) -> Settings {
+        self.1
     }
 
     pub(super) fn matches(&self) -> &Recent<Signature, Arc<Matched>, 32> {

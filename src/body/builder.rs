@@ -22,7 +22,8 @@ pub enum Dialect {
 enum Key {
     Const(u64, Ty),
     Op(Op, SmallVec<[Reg; 3]>),
-    Load(Place),
+    /// An index is read whole, and word by word.
+    Load(Place, Ty),
 }
 
 #[derive(Default)]
@@ -215,7 +216,7 @@ impl Builder {
     pub fn load(&self, place: Place, ty: Ty) -> Reg {
         let ty = self.register_type(ty);
         let draft = &mut *self.draft.borrow_mut();
-        let key = Key::Load(place.clone());
+        let key = Key::Load(place.clone(), ty);
         if let Some(&reg) = draft.known.get(&key) {
             return reg;
         }
@@ -232,6 +233,13 @@ impl Builder {
             draft.remember_in_scope(key, reg);
         }
         draft.instrs.push(Instr::Load(reg, place));
+        reg
+    }
+
+    /// The place is in a panel or in the state.
+    pub fn gather(&self, first: Place, step: isize, at: Reg, ty: Ty) -> Reg {
+        let reg = self.draft.borrow_mut().fresh(self.register_type(ty), true, false);
+        self.push(Instr::Gather(reg, first, step, at));
         reg
     }
 

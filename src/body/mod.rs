@@ -41,6 +41,14 @@ pub struct RegInfo {
 #[derive(Clone, Copy, Debug)]
 pub struct Coefficients(pub &'static [f64]);
 
+impl Coefficients {
+    /// The q, and the c and d, of an [`Op::SquaredPoly`].
+    pub fn split_squared(self) -> (&'static [f64], [f64; 2]) {
+        let (root, &last) = self.0.split_last_chunk().expect("it ends with c and d");
+        (root, last)
+    }
+}
+
 impl PartialEq for Coefficients {
     fn eq(&self, other: &Self) -> bool {
         self.0 == other.0
@@ -91,12 +99,14 @@ pub enum Op {
     Narrow,
     /// A call to the scalar math library: on a GPU the usual way, on a CPU for rare arguments only.
     Call(Function),
-    // The rest are for CPUs alone.
     /// One of the words in which a panel holds a `Double`.
     Word(usize),
+    // The rest are for CPUs alone.
     CopySign,
     /// Horner's rule, by `MulAdd`.
     Poly(Coefficients),
+    /// The same, but the last step but one multiplies the sum by itself: (q(a)² + c)·a + d.
+    SquaredPoly(Coefficients),
     /// a - ⌊a⌋, in [0, 1], where 2^a is in range. Beyond that, anything in [0, 1]. NaN stays NaN.
     Fract,
     /// a·2^⌊b⌋ where 2^⌊b⌋ is a normal number. For a in [1, 2], a larger b gives infinity and a smaller b zero or
@@ -125,6 +135,8 @@ pub enum Space {
     Other,
     /// Wide intermediates. The number tells arrays apart until they are laid out, and is 0 afterwards.
     Scratch(u32),
+    /// What one sweep over a tile hands to the next, for each column.
+    Staged,
     /// A port: an array outside the workspace, at this lane's point or pair.
     Input(u32),
     Output(u32),
@@ -135,7 +147,7 @@ pub enum Space {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Place {
     pub space: Space,
-    /// The column within a [`Scope::Columns`] group, for `Columns` and ports.
+    /// The column within a [`Scope::Columns`] group, for `Columns`, `Staged` and ports.
     pub column: usize,
     pub index: Index,
 }
@@ -154,8 +166,12 @@ pub enum Scope {
     Any(Reg),
     /// Runs for each tile of columns. A tile is short enough for a plain sum.
     Tiles,
+    /// Goes back to the first column of the tile.
+    Sweep,
     /// Takes this many columns at a time from the tile, as long as it has them.
     Columns(usize),
+    /// Runs for each column of the tile that an [`Instr::Flag`] has marked, as a group of that column alone.
+    Flagged,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -166,9 +182,15 @@ pub enum Instr {
     Count(Reg, Index),
     Load(Reg, Place),
     Store(Place, Reg),
+    /// A load from the place plus the step times a whole number, which each lane has in the last register.
+    Gather(Reg, Place, isize, Reg),
+    /// A store of a value in working precision to a place of the state plus a whole number, which is in the first register.
+    Scatter(Place, Reg, Reg),
     Assign(Reg, Reg),
     Begin(Scope),
     End,
+    /// Marks a column of the group if the mask is set in this lane or a neighbour.
+    Flag(usize, Reg),
     /// For every column of the group, the dot product on tensor cores of `len` split components of the row and of
     /// the column, from these offsets in their panels.
     Multiply {
@@ -182,9 +204,12 @@ pub enum Instr {
     Offer {
         heap: Index,
         len: usize,
+        /// Whether the entries are kept in descending order.
+        sorted: bool,
         mask: Reg,
         value: Reg,
-        index: Reg,
+        /// As [`Op::Word`] gives it: a CPU moves two words faster than a `Double`.
+        index: [Reg; 2],
     },
 }
 
@@ -195,18 +220,32 @@ impl Instr {
             | Self::Op(reg, ..)
             | Self::Count(reg, _)
             | Self::Load(reg, _)
+            | Self::Gather(reg, ..)
             | Self::Assign(reg, _) => Some(reg),
-            Self::Store(..) | Self::Begin(_) | Self::End | Self::Multiply { .. } | Self::Offer { .. } => None,
+            Self::Flag(..)
+            | Self::Store(..)
+            | Self::Scatter(..)
+            | Self::Begin(_)
+            | Self::End
+            | Self::Multiply { .. }
+            | Self::Offer { .. } => None,
         }
     }
 
     pub fn read(&self) -> SmallVec<[Reg; 3]> {
         match *self {
             Self::Op(_, _, ref args) => args.clone(),
-            Self::Store(_, reg) | Self::Assign(_, reg) | Self::Begin(Scope::Any(reg)) => {
+            Self::Scatter(_, at, value) => smallvec::smallvec![at, value],
+            Self::Flag(_, reg)
+            | Self::Store(_, reg)
+            | Self::Gather(.., reg)
+            | Self::Assign(_, reg)
+            | Self::Begin(Scope::Any(reg)) => {
                 smallvec::smallvec![reg]
             }
-            Self::Offer { mask, value, index, .. } => smallvec::smallvec![mask, value, index],
+            Self::Offer { mask, value, index: [low, high], .. } => {
+                smallvec::smallvec![mask, value, low, high]
+            }
             Self::Const(..)
             | Self::Count(..)
             | Self::Load(..)

@@ -31,6 +31,7 @@ impl fmt::Display for Op {
         match self {
             Self::Call(function) => f.write_str(function.name()),
             Self::Poly(coefficients) => write!(f, "poly{}", coefficients.0.len() - 1),
+            Self::SquaredPoly(coefficients) => write!(f, "squared_poly{}", coefficients.0.len() - 3),
             _ => f.write_str(&format!("{self:?}").to_lowercase()),
         }
     }
@@ -47,17 +48,22 @@ impl fmt::Display for Instr {
             Self::Count(reg, index) => write!(f, "{reg} = {index}"),
             Self::Load(reg, place) => write!(f, "{reg} = {place}"),
             Self::Store(place, reg) => write!(f, "{place} := {reg}"),
+            Self::Gather(reg, place, step, at) => write!(f, "{reg} = {place} + {step}*{at}"),
+            Self::Scatter(place, at, reg) => write!(f, "{place} + {at} := {reg}"),
             Self::Assign(reg, value) => write!(f, "{reg} := {value}"),
             Self::Begin(Scope::Count(counter, extent)) => write!(f, "for {counter} < {extent}"),
             Self::Begin(Scope::Any(mask)) => write!(f, "if any {mask}"),
             Self::Begin(Scope::Tiles) => write!(f, "for each tile"),
+            Self::Begin(Scope::Sweep) => write!(f, "from the start of the tile"),
             Self::Begin(Scope::Columns(group)) => write!(f, "for columns, {group} at a time"),
+            Self::Begin(Scope::Flagged) => write!(f, "for each flagged column"),
+            Self::Flag(column, mask) => write!(f, "flag column {column} if any {mask}"),
             Self::End => Ok(()),
             Self::Multiply { rows, columns, len, product } => {
                 write!(f, "product{product} = {len} from rows[{rows}] times columns[{columns}]")
             }
-            Self::Offer { heap, len, mask, value, index } => {
-                write!(f, "where {mask}, offer {value} {index} to the {len} best at state[{heap}]")
+            Self::Offer { heap, len, mask, value, index: [low, high], .. } => {
+                write!(f, "where {mask}, offer {value} ({low} {high}) to the {len} best at state[{heap}]")
             }
         }
     }

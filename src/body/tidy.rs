@@ -78,10 +78,15 @@ pub fn renumber(body: &mut Body) {
             | Instr::Count(reg, _)
             | Instr::Load(reg, _)
             | Instr::Store(_, reg)
+            | Instr::Flag(_, reg)
             | Instr::Begin(Scope::Any(reg)) => rename(reg),
             Instr::Op(reg, _, args) => args.iter_mut().chain([reg]).for_each(&mut rename),
-            Instr::Assign(reg, value) => [value, reg].into_iter().for_each(&mut rename),
-            Instr::Offer { mask, value, index, .. } => [mask, value, index].into_iter().for_each(&mut rename),
+            Instr::Assign(reg, value) | Instr::Gather(reg, _, _, value) | Instr::Scatter(_, reg, value) => {
+                [value, reg].into_iter().for_each(&mut rename)
+            }
+            Instr::Offer { mask, value, index: [low, high], .. } => {
+                [mask, value, low, high].into_iter().for_each(&mut rename)
+            }
             Instr::Begin(_) | Instr::End | Instr::Multiply { .. } => {}
         }
     }

@@ -10,7 +10,7 @@ use super::tape::Tape;
 use super::transfer::Patch;
 use crate::body::{Body, Instr, Panels, Port, Space, Ty};
 use crate::float::Float;
-use crate::lower::Pass;
+use crate::lower::{Pass, Points};
 use crate::run::Band;
 
 /// Lanes for each row, and columns in one call: eight for each lane.
@@ -110,7 +110,7 @@ impl<T: Float> Run<'_, T> {
                     let patch = Patch::points(band.batch, self.pass.columns, points);
                     self.run_points(
                         worker,
-                        (&self.pass.pack_columns, &self.code.pack_columns),
+                        Points::Columns,
                         &patch,
                         Frame { params, ..Frame::default() },
                         Some(target),

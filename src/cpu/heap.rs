@@ -4,10 +4,11 @@ use super::frame::LANES;
 use crate::body::Ty;
 use crate::float::Float;
 
-/// Replaces the root of one lane's max-heap by the candidate, if that is lower.
-pub fn offer<T: Float>(slots: &mut [[T; LANES]], lane: usize, candidate: (T, f64)) {
+/// Replaces the root of one lane's max-heap by the candidate, if that is lower. A sorted list is a heap in which each
+/// entry has one child.
+pub fn offer<T: Float>(slots: &mut [[T; LANES]], lane: usize, is_sorted: bool, candidate: (T, f64)) {
     let words = Ty::Double.slots(T::DTYPE);
-    let len = slots.len() / (1 + words);
+    let (len, children) = (slots.len() / (1 + words), if is_sorted { 1 } else { 2 });
     let entry = |slots: &[[T; LANES]], at: usize| {
         let first = at * (1 + words);
         (slots[first][lane], T::from_words([slots[first + 1][lane], slots[first + words][lane]]))
@@ -19,9 +20,10 @@ pub fn offer<T: Float>(slots: &mut [[T; LANES]], lane: usize, candidate: (T, f64
     };
     if candidate < entry(slots, 0) {
         let mut hole = 0;
-        while 2 * hole + 1 < len {
-            let left = 2 * hole + 1;
-            let child = left + usize::from(left + 1 < len && entry(slots, left) < entry(slots, left + 1));
+        while children * hole + 1 < len {
+            let left = children * hole + 1;
+            let child = left
+                + usize::from(!is_sorted && left + 1 < len && entry(slots, left) < entry(slots, left + 1));
             let larger = entry(slots, child);
             if larger <= candidate {
                 break;

@@ -19,6 +19,9 @@ const REGISTER_GROUPS: usize = MAX_GROUPS + 1;
 /// Loops nest as deep as a contraction has axes, and each of those has an extent of 2 or more.
 const MAX_COUNTERS: usize = 64;
 
+/// Groups that a step takes at once. That shares the cost of addressing, and hides the latency of a polynomial.
+const RUN: usize = 4;
+
 type Group<T> = [T; LANES];
 
 /// Bytes of registers that [`run`] needs for this tape.
@@ -77,10 +80,16 @@ struct Register<'a, T> {
     mask: usize,
 }
 
-impl<T: Copy> Register<'_, T> {
+impl<'a, T: Copy> Register<'a, T> {
     #[inline(always)]
     fn get(self, group: usize) -> Group<T> {
         self.groups[group & self.mask].get()
+    }
+
+    /// A uniform value fills the first run.
+    #[inline(always)]
+    fn run(self, number: usize) -> &'a [Cell<Group<T>>; RUN] {
+        &self.groups.as_chunks().0[number & (self.mask / RUN) & (MAX_GROUPS / RUN - 1)]
     }
 
     #[inline(always)]
@@ -103,25 +112,36 @@ impl<'a, T: Float> File<'a, T> {
 
     #[inline(always)]
     fn fill(self, slot: Slot, value: impl Fn(usize) -> Group<T>) {
-        let result = self.register(slot);
-        for group in 0..if slot.group_mask == 0 { 1 } else { self.groups } {
+        self.fill_from(0, self.register(slot), value);
+    }
+
+    #[inline(always)]
+    fn fill_from(self, first: usize, result: Register<'a, T>, value: impl Fn(usize) -> Group<T>) {
+        for group in first..if result.mask == 0 { 1 } else { self.groups } {
             result.set(group, value(group));
+        }
+        if result.mask == 0 {
+            let value = result.get(0);
+            result.run(0)[1..].iter().for_each(|group| group.set(value));
         }
     }
 
     #[inline(always)]
     fn map(self, result: Slot, args: [Slot; 3], f: impl Fn(T, T, T) -> T) {
         let [a, b, c] = [self.register(args[0]), self.register(args[1]), self.register(args[2])];
-        self.fill(
+        let result = self.register(result);
+        let runs = if result.mask == 0 { 0 } else { self.groups / RUN };
+        for run in 0..runs {
+            let (result, a, b, c) = (result.run(run), a.run(run), b.run(run), c.run(run));
+            for k in 0..RUN {
+                result[k].set(each_lane(a[k].get(), b[k].get(), c[k].get(), &f));
+            }
+        }
+        self.fill_from(
+            runs * RUN,
             result,
             #[inline(always)]
-            |group| {
-                let (mut a, b, c) = (a.get(group), b.get(group), c.get(group));
-                for lane in 0..LANES {
-                    a[lane] = f(a[lane], b[lane], c[lane]);
-                }
-                a
-            },
+            |group| each_lane(a.get(group), b.get(group), c.get(group), &f),
         );
     }
 
@@ -140,25 +160,41 @@ impl<'a, T: Float> File<'a, T> {
         }
     }
 
+    /// `finish` gets the polynomial's value, and x.
     #[inline(always)]
-    fn polynomial<const FUSED: bool>(self, result: Slot, x: Slot, coefficients: &[f64]) {
+    fn polynomial<const FUSED: bool>(
+        self,
+        result: Slot,
+        x: Slot,
+        coefficients: &[f64],
+        finish: impl Fn(T, T) -> T,
+    ) {
         let (x, out) = (self.register(x), self.register(result));
-        // Several groups at once hide the latency of each step.
-        const AT_ONCE: usize = 2;
-        for first in (0..if result.group_mask == 0 { 1 } else { self.groups }).step_by(AT_ONCE) {
-            let x: [Group<T>; AT_ONCE] = from_fn(|k| x.get(first + k));
-            let mut sum = [[T::from_f64(coefficients[0]); LANES]; AT_ONCE];
+        for first in (0..if result.group_mask == 0 { 1 } else { self.groups }).step_by(RUN) {
+            let x: [Group<T>; RUN] = from_fn(|k| x.get(first + k));
+            let mut sum = [[T::from_f64(coefficients[0]); LANES]; RUN];
             for &coefficient in &coefficients[1..] {
                 let coefficient = T::from_f64(coefficient);
                 for (sum, &x) in sum.as_flattened_mut().iter_mut().zip(x.as_flattened()) {
                     *sum = mul_add::<T, FUSED>(*sum, x, coefficient);
                 }
             }
+            for (sum, &x) in sum.as_flattened_mut().iter_mut().zip(x.as_flattened()) {
+                *sum = finish(*sum, x);
+            }
             for (k, sum) in sum.into_iter().enumerate() {
                 out.set(first + k, sum);
             }
         }
     }
+}
+
+#[inline(always)]
+fn each_lane<T: Copy>(mut a: Group<T>, b: Group<T>, c: Group<T>, f: &impl Fn(T, T, T) -> T) -> Group<T> {
+    for lane in 0..LANES {
+        a[lane] = f(a[lane], b[lane], c[lane]);
+    }
+    a
 }
 
 #[inline(always)]
@@ -211,10 +247,20 @@ impl<T: Float> Machine<'_, '_, T> {
                 Step::Store(ref address, slot) => {
                     self.store(address, value_of(&address.index, &counters), column, slot)
                 }
+                Step::Gather(slot, ref address, step, at) => self.gather(
+                    slot,
+                    address,
+                    self.locate(address, value_of(&address.index, &counters), column),
+                    step,
+                    at,
+                ),
+                Step::Scatter(ref address, at, slot) => {
+                    self.scatter(address, value_of(&address.index, &counters), at, slot)
+                }
                 Step::Copy(slot, from) if slot.double => self.doubles.map(slot, [from; 3], |a, _, _| a),
                 Step::Copy(slot, from) => self.reals.map(slot, [from; 3], |a, _, _| a),
-                Step::Offer { ref heap, len, mask, value, index } => {
-                    self.offer(heap, value_of(&heap.index, &counters), len, [mask, value, index]);
+                Step::Offer { ref heap, len, sorted, mask, value, index: [low, high] } => {
+                    self.offer(heap, value_of(&heap.index, &counters), len, sorted, [mask, value, low, high]);
                 }
                 Step::Product(ref product) => self.product::<FUSED>(product, &counters, column),
                 Step::ZeroCounter(counter) => counters[counter] = 0,
@@ -276,7 +322,14 @@ impl<T: Float> Machine<'_, '_, T> {
                 file.map(result, args, |a, b, _| T::from_f64(function.eval(a.to_f64(), b.to_f64())))
             }
             Op::CopySign => file.map(result, args, |a, b, _| a.lane_copysign(b)),
-            Op::Poly(coefficients) => file.polynomial::<FUSED>(result, args[0], coefficients.0),
+            Op::Poly(coefficients) => file.polynomial::<FUSED>(result, args[0], coefficients.0, |sum, _| sum),
+            Op::SquaredPoly(coefficients) => {
+                let (root, last) = coefficients.split_squared();
+                let [c, d] = last.map(T::from_f64);
+                file.polynomial::<FUSED>(result, args[0], root, |q, x| {
+                    mul_add::<T, FUSED>(mul_add::<T, FUSED>(q, q, c), x, d)
+                })
+            }
             Op::Fract => file.map(result, args, |a, _, _| clamp_exponent(a) - clamp_exponent(a).lane_floor()),
             Op::Scale => {
                 file.map(result, args, |a, b, _| a * clamp_exponent(b).lane_floor().lane_power_of_two())
@@ -321,10 +374,9 @@ impl<T: Float> Machine<'_, '_, T> {
     }
 
     #[inline(always)]
-    fn load(&self, result: Slot, address: &Address, index: usize, column: usize) {
-        let (first, stride) = self.locate(address, index, column);
+    fn memory(&self, address: &Address) -> &[T] {
         let frame = &self.frame;
-        let memory: &[T] = match address.memory {
+        match address.memory {
             Memory::Params => frame.params,
             Memory::Columns => frame.column_panel,
             Memory::Rows => frame.rows,
@@ -332,7 +384,48 @@ impl<T: Float> Machine<'_, '_, T> {
             Memory::Output => frame.output,
             Memory::State => frame.state,
             Memory::Scratch => frame.scratch,
+        }
+    }
+
+    fn gather(
+        &self,
+        result: Slot,
+        address: &Address,
+        (first, stride): (usize, usize),
+        step: isize,
+        at: Slot,
+    ) {
+        let (memory, at) = (self.memory(address), self.reals.register(at));
+        let word = |group: usize, lane: usize, at: T, word: usize| {
+            let slot = first.wrapping_add_signed(at.to_f64() as isize * step) + word;
+            memory[if stride == 0 { slot } else { (slot + group * stride) * LANES + lane }]
         };
+        if result.double {
+            self.doubles.fill(result, |group| {
+                let at = at.get(group);
+                from_fn(|lane| T::from_words([0, 1].map(|k| word(group, lane, at[lane], k))))
+            });
+        } else {
+            self.reals.fill(result, |group| {
+                let at = at.get(group);
+                from_fn(|lane| word(group, lane, at[lane], 0))
+            });
+        }
+    }
+
+    fn scatter(&mut self, address: &Address, first: usize, at: Slot, value: Slot) {
+        let groups = self.frame.state.as_chunks_mut::<LANES>().0;
+        for group in 0..self.reals.groups {
+            let [at, values] = [at, value].map(|slot| self.reals.register(slot).get(group));
+            for lane in 0..LANES {
+                groups[first + group * address.slots + at[lane].to_f64() as usize][lane] = values[lane];
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn load(&self, result: Slot, address: &Address, index: usize, column: usize) {
+        let ((first, stride), memory) = (self.locate(address, index, column), self.memory(address));
         let groups = memory.as_chunks::<LANES>().0;
         match (stride, result.double) {
             (0, false) => self.reals.fill(result, |_| [memory[first]; LANES]),
@@ -394,21 +487,24 @@ impl<T: Float> Machine<'_, '_, T> {
     }
 
     #[inline(always)]
-    fn offer(&mut self, heap: &Address, first: usize, len: usize, [mask, value, index]: [Slot; 3]) {
+    fn offer(
+        &mut self,
+        heap: &Address,
+        first: usize,
+        len: usize,
+        sorted: bool,
+        [mask, value, low, high]: [Slot; 4],
+    ) {
         let entry = 1 + Ty::Double.slots(T::DTYPE);
         for group in 0..self.reals.groups {
             let mask = self.reals.register(mask).get(group);
             if !any_set(mask) {
                 continue;
             }
-            let values = self.reals.register(value).get(group);
-            let indices = match index.double {
-                true => self.doubles.register(index).get(group),
-                false => self.reals.register(index).get(group).map(T::to_f64),
-            };
+            let [values, low, high] = [value, low, high].map(|slot| self.reals.register(slot).get(group));
             let slots = &mut self.frame.state.as_chunks_mut().0[group * heap.slots + first..][..len * entry];
             for lane in (0..LANES).filter(|&lane| mask[lane].is_set()) {
-                heap::offer(slots, lane, (values[lane], indices[lane]));
+                heap::offer(slots, lane, sorted, (values[lane], T::from_words([low[lane], high[lane]])));
             }
         }
     }

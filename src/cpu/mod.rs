@@ -1,48 +1,48 @@
-//! The two CPU engines. They differ only in what runs the pair body: compiled C, or the interpreter.
+//! The two CPU engines. They differ only in what runs the bodies: compiled C, or the interpreter.
 //!
-//! The bodies that run once for each point are always interpreted. They are a small share of the work, and leaving
-//! them out of the C keeps compiles short.
+//! The bodies of narrow points are always interpreted. They are a small share of the work, and leaving them out of
+//! the C keeps compiles short.
 
 mod across;
 pub mod frame;
+mod gather;
 mod heap;
 pub mod interpreter;
 mod pass;
-mod pool;
 mod product;
 mod sizes;
 pub mod tape;
 mod transfer;
-mod workspace;
+mod turn;
 
 use keopsc_runtime::cpu::Level;
 use keopsc_runtime::native::Kernel;
-use keopsc_runtime::strided::Strided;
-use ndarray::ArrayViewMut1;
 use smallvec::SmallVec;
-
-pub use pool::Pool;
-pub use workspace::Workspace;
 
 use sizes::Sizes;
 use tape::Tape;
 
 use crate::error::Result;
-use crate::float::{Float, Ty};
-use crate::lower::{Pass, Program};
-use crate::run::{Band, Bound, Chunking, Data, Job, Problem};
+use crate::float::Float;
+use crate::lower::{Pass, Points};
+use crate::prune::Rates;
+use crate::run::arena::Arena;
+use crate::run::{Band, Chunking, Geometry, Job, Pattern, Pool, Role};
+
+struct PointCode {
+    tape: Tape,
+    is_compiled: bool,
+}
 
 /// The bodies of one pass, ready to run.
 pub struct PassCode {
-    once: Tape,
-    pack_rows: Tape,
-    pack_columns: Tape,
+    /// In the order of [`Points::ALL`].
+    points: [PointCode; 4],
     start: Tape,
     pairs: Tape,
     kernel: Option<Kernel>,
     across: Option<Tape>,
     merge: Tape,
-    finish: Tape,
     level: Level,
 }
 
@@ -51,99 +51,95 @@ impl PassCode {
     pub fn new(pass: &Pass, kernel: Option<Kernel>, level: Level) -> Self {
         let tape = |body, packed| Tape::new(body, pass.panels, packed);
         Self {
-            once: tape(&pass.once.body, pass.panels.params),
-            pack_rows: tape(&pass.pack_rows.body, pass.panels.rows),
-            pack_columns: tape(&pass.pack_columns.body, pass.panels.columns),
+            points: Points::ALL.map(|which| {
+                let (stage, packed) = pass.points(which);
+                let is_compiled = kernel.is_some() && pass.compiles(which);
+                PointCode { tape: tape(&stage.body, packed), is_compiled }
+            }),
             start: tape(&pass.start, 0),
             pairs: tape(&pass.pairs.body, 0),
             kernel,
             across: across::tape(pass),
             merge: tape(&pass.merge, 0),
-            finish: tape(&pass.finish.body, 0),
             level,
         }
+    }
+
+    pub fn rates<T>(&self, pass: &Pass) -> Rates {
+        Rates::of_cpu(pass, self.level.vector_bytes() / size_of::<T>(), self.kernel.is_some())
+    }
+}
+
+/// It is kept from call to call, and grows only for a larger job.
+#[derive(Default)]
+pub struct Workspace {
+    arena: Arena,
+    bands: Vec<Band>,
+}
+
+impl Workspace {
+    /// The bytes that it holds beyond those of a layout.
+    pub fn excess(&self, layout: &Layout) -> usize {
+        self.arena.held().saturating_sub(Arena::cost(layout.arena_bytes))
+            + self.bands.capacity().saturating_sub(layout.bands) * size_of::<Band>()
     }
 }
 
 /// How a job is cut up, and the memory that this takes.
 pub struct Layout {
     passes: SmallVec<[Sizes; 1]>,
-    workspace_bytes: usize,
-    pub bytes: usize,
+    arena_bytes: usize,
+    bands: usize,
 }
 
 impl Layout {
-    /// Takes the smallest pieces there are if the budget is too small for any.
-    pub fn new<T: Float>(
-        program: &Program,
+    /// Takes the smallest pieces there are if the budget is too small for any. Each pass comes with its pairs, and
+    /// with whether its states are merged with those of others. `threads` is as in [`Sizes::choose`].
+    pub fn new<'a, T: Float>(
+        passes: impl Iterator<Item = (&'a Pass, &'a Pattern, bool)> + Clone,
         code: &[PassCode],
-        problem: &Problem,
-        threads: usize,
+        geometry: &Geometry,
+        threads: (usize, usize),
         budget: Option<usize>,
     ) -> Self {
-        let temporaries =
-            problem.temporary_bytes(program).map(workspace::padded).fold(0, usize::saturating_add);
-        let patterns = problem.pattern_bytes(program);
-        let room = budget.map(|budget| budget.saturating_sub(temporaries.saturating_add(patterns)));
-        let passes: SmallVec<[Sizes; 1]> = (program.passes.iter().zip(code).zip(&problem.patterns))
-            .map(|((pass, code), pattern)| {
-                Sizes::choose::<T>(pass, code, pattern, &problem.geometry, threads, room)
-            })
-            .collect();
-        let workspace_bytes =
-            temporaries.saturating_add(passes.iter().map(Sizes::bytes::<T>).max().unwrap_or(0));
-        Self { passes, workspace_bytes, bytes: workspace_bytes.saturating_add(patterns) }
+        let within = |room: Option<usize>| {
+            let passes: SmallVec<[Sizes; 1]> = (passes.clone().zip(code))
+                .map(|(work, code)| Sizes::choose::<T>(work, code, geometry, threads, room))
+                .collect();
+            let most = |size: fn(&Sizes) -> usize| passes.iter().map(size).max().unwrap_or(0);
+            let (arena_bytes, bands) = (most(Sizes::arena_bytes::<T>), most(|sizes| sizes.chunking.bands));
+            Self { passes, arena_bytes, bands }
+        };
+        let layout = within(budget);
+        // The longest list may belong to another pass than the largest arena.
+        match budget.filter(|&budget| layout.bytes().saturating_add(threads.1) > budget) {
+            Some(budget) => within(Some(budget.saturating_sub(layout.bands * size_of::<Band>()))),
+            None => layout,
+        }
     }
 
-    pub fn chunkings(&self) -> Vec<Chunking> {
-        self.passes.iter().map(|sizes| sizes.chunking).collect()
+    pub fn bytes(&self) -> usize {
+        Arena::cost(self.arena_bytes).saturating_add(self.bands * size_of::<Band>())
+    }
+
+    pub fn chunking(&self, pass: usize) -> Chunking {
+        self.passes[pass].chunking
     }
 }
 
-pub fn run<T: Float>(
-    program: &Program,
-    code: &[PassCode],
-    layout: &Layout,
+/// Runs one pass, and returns the bytes that it used.
+pub fn run_pass<T: Float>(
+    (number, pass, pattern): (usize, &Pass, &Pattern),
+    role: Role<'_, T>,
+    (code, layout): (&[PassCode], &Layout),
     job: &Job<'_, T>,
     pool: &Pool,
     workspace: &mut Workspace,
-) -> Result<()> {
-    let (problem, geometry) = (job.problem, &job.problem.geometry);
-    let (mut memory, bands) = workspace.open(layout.workspace_bytes)?;
-    let mut temporaries = Vec::new();
-    for (number, temporary) in program.temporaries.iter().enumerate() {
-        let len = problem.temporary_len(program, number);
-        let data = match temporary.port.ty {
-            Ty::Double => Data::Indices(Strided::of_mut(ArrayViewMut1::from(memory.take(len)))),
-            _ => Data::Values(Strided::of_mut(ArrayViewMut1::from(memory.take(len)))),
-        };
-        temporaries.push(Bound::compact(data, geometry, temporary.varies, temporary.port.dim));
-    }
-    let fixed_bytes: usize = problem.patterns.iter().map(|pattern| pattern.bytes()).sum();
-    for (((pass, code), sizes), pattern) in
-        program.passes.iter().zip(code).zip(&layout.passes).zip(&problem.patterns)
-    {
-        let selected = pass.support.map(|number| {
-            let Data::Indices(indices) = temporaries[number].data else {
-                unreachable!("a support holds indices")
-            };
-            problem.select(
-                program,
-                pass,
-                number,
-                sizes.chunking.band,
-                indices.read(0, 1, problem.temporary_len(program, number)),
-            )
-        });
-        let arrays = transfer::Arrays { job, temporaries: &temporaries };
-        let mut memory = memory.reborrow();
-        pass::Run { pass, code, sizes, arrays, pool }.run(
-            selected.as_ref().unwrap_or(pattern),
-            &mut memory,
-            bands,
-        )?;
-        let lists = sizes.chunking.bands * size_of::<Band>() + selected.map_or(0, |pattern| pattern.bytes());
-        job.monitor.note_bytes(memory.used() + lists + fixed_bytes);
-    }
-    Ok(())
+) -> Result<usize> {
+    let (code, sizes) =
+        (&code[number], &layout.passes[number].for_part(pattern, job.problem.geometry.len(pass.columns)));
+    let mut memory = workspace.arena.open(layout.arena_bytes)?;
+    let arrays = transfer::Arrays { job, temporaries: job.temporaries };
+    pass::Run { pass, code, sizes, arrays, pool, role }.run(pattern, &mut memory, &mut workspace.bands)?;
+    Ok(memory.used() + sizes.chunking.bands * size_of::<Band>())
 }

@@ -6,17 +6,19 @@ use smallvec::SmallVec;
 
 use super::frame::{Frame, LANES};
 use super::sizes::Sizes;
-use super::tape::Tape;
 use super::transfer::{Arrays, Patch};
-use super::workspace::Memory;
-use super::{PassCode, Pool, interpreter};
+use super::{PassCode, PointCode, interpreter, turn};
 use crate::error::Result;
 use crate::float::Float;
-use crate::lower::{Pass, Stage};
-use crate::run::{Band, Pattern, Round, Rounds};
+use crate::lower::{Pass, Points};
+use crate::run::arena::Memory;
+use crate::run::{Band, Pattern, Pool, Role, Round, Rounds};
+use crate::timeline::span;
 
 /// Columns that one task packs.
 const PACK_COLUMNS: usize = 1024;
+/// A task counts its pairs after this much work. All threads share the counter.
+const COUNTED_OPERATIONS: usize = 1 << 20;
 
 pub struct Run<'a, T> {
     pub pass: &'a Pass,
@@ -24,6 +26,7 @@ pub struct Run<'a, T> {
     pub sizes: &'a Sizes,
     pub arrays: Arrays<'a, T>,
     pub pool: &'a Pool,
+    pub role: Role<'a, T>,
 }
 
 /// The memory of one thread.
@@ -76,7 +79,7 @@ impl<T: Float> Run<'_, T> {
                 scratch,
             }
         };
-        let workers = &mut (0..self.sizes.workers).map(worker).collect::<SmallVec<[_; 2]>>()[..];
+        let workers = &mut (0..self.sizes.workers).map(worker).collect::<SmallVec<[_; 16]>>()[..];
 
         let len = |axis| geometry.len(axis);
         let rest = (self.sizes.across.columns > 0)
@@ -89,6 +92,10 @@ impl<T: Float> Run<'_, T> {
             self.pack_params(workers, &round, params);
             let params =
                 Params { panel: params, first_batch: round.batches.start, slots: self.pass.panels.params };
+            if matches!(self.role, Role::Merge(..)) {
+                self.finish(workers, &round, params, states);
+                continue;
+            }
             self.pack_rows(workers, &round, params, rows, states);
             for (band, states) in self.states_of(&round, states).filter(|_| rest.is_some()) {
                 self.visit_across(
@@ -118,25 +125,37 @@ impl<T: Float> Run<'_, T> {
     pub(super) fn run_points(
         &self,
         worker: &mut Worker<'_, T>,
-        (stage, tape): (&Stage, &Tape),
+        which: Points,
         patch: &Patch,
         frame: Frame<'_, T>,
         target: Option<&mut [T]>,
     ) {
-        self.arrays.read(stage, &tape.input_offsets, patch, worker.input);
+        let PointCode { tape, is_compiled } = &self.code.points[which as usize];
+        self.arrays.read(self.pass.points(which).0, &tape.input_offsets, patch, worker.input);
         let output = target.unwrap_or(worker.output);
         let frame =
             Frame { lanes: patch.lanes.len(), input: worker.input, output, scratch: worker.scratch, ..frame };
-        interpreter::run(tape, self.code.level, frame, worker.registers);
+        match self.code.kernel.as_ref().filter(|_| *is_compiled) {
+            // Whole groups, as the interpreter fills them.
+            Some(kernel) => kernel.call_points(
+                frame.lanes.next_multiple_of(LANES),
+                which as usize,
+                [frame.params, frame.rows, frame.column_panel, frame.input],
+                [frame.output, frame.state, frame.scratch],
+            ),
+            None => interpreter::run(tape, self.code.level, frame, worker.registers),
+        }
     }
 
     /// Turns what a body has packed across lanes into one record for each lane.
     pub(super) fn to_records(packed: &[T], slots: usize, records: &mut [T]) {
+        const BLOCK: usize = 128;
         for (group, records) in
             packed.as_chunks::<LANES>().0.chunks(slots).zip(records.chunks_mut(LANES * slots))
         {
-            for (lane, record) in records.chunks_exact_mut(slots).enumerate() {
-                record.iter_mut().zip(group).for_each(|(value, lanes)| *value = lanes[lane % LANES]);
+            // A block of slots stays in the first-level cache while each lane takes its part.
+            for (block, first) in group.chunks(BLOCK).zip((0..).step_by(BLOCK)) {
+                turn::to_records(block, 1, block.len(), &mut records[first..], slots);
             }
         }
     }
@@ -145,13 +164,7 @@ impl<T: Float> Run<'_, T> {
         let slots = self.pass.panels.params;
         let tasks = round.batches.clone().zip(panel.chunks_mut(slots.max(1)));
         self.pool.for_each(workers, round.batches.len(), tasks, |worker, (batch, record)| {
-            self.run_points(
-                worker,
-                (&self.pass.once, &self.code.once),
-                &Patch::points(batch, None, 0..1),
-                Frame::default(),
-                None,
-            );
+            self.run_points(worker, Points::Once, &Patch::points(batch, None, 0..1), Frame::default(), None);
             Self::to_records(worker.output, slots, record);
         });
     }
@@ -185,6 +198,7 @@ impl<T: Float> Run<'_, T> {
         panel: &mut [T],
         states: &mut [T],
     ) {
+        let _span = span!("pack", rows = round.lanes);
         let slots = self.pass.panels.rows;
         let tasks = self
             .states_of(round, states)
@@ -195,13 +209,7 @@ impl<T: Float> Run<'_, T> {
             {
                 let frame = Frame { params: params.of(band.batch), ..Frame::default() };
                 let patch = Patch::points(band.batch, self.pass.rows, rows);
-                self.run_points(
-                    worker,
-                    (&self.pass.pack_rows, &self.code.pack_rows),
-                    &patch,
-                    frame,
-                    Some(target),
-                );
+                self.run_points(worker, Points::Rows, &patch, frame, Some(target));
             }
             for state in self.splits_of(band, states) {
                 let frame = Frame { lanes: band.rows.len(), state, ..Frame::default() };
@@ -217,6 +225,7 @@ impl<T: Float> Run<'_, T> {
         params: Params<'_, T>,
         panel: &mut [T],
     ) {
+        let _span = span!("pack", columns = window.len());
         let (slots, each) =
             (self.pass.panels.columns, self.arrays.job.problem.geometry.len(self.pass.columns));
         let len = (PACK_COLUMNS * 8 / slots.max(8)).max(1).next_multiple_of(self.sizes.points);
@@ -228,13 +237,7 @@ impl<T: Float> Run<'_, T> {
                 let count = (columns.end - next).min(each - first).min(self.sizes.points);
                 let frame = Frame { params: params.of(batch), ..Frame::default() };
                 let patch = Patch::points(batch, self.pass.columns, first..first + count);
-                self.run_points(
-                    worker,
-                    (&self.pass.pack_columns, &self.code.pack_columns),
-                    &patch,
-                    frame,
-                    None,
-                );
+                self.run_points(worker, Points::Columns, &patch, frame, None);
                 Self::to_records(
                     worker.output,
                     slots,
@@ -254,6 +257,7 @@ impl<T: Float> Run<'_, T> {
         [rows, columns]: [&[T]; 2],
         states: &mut [T],
     ) {
+        let _span = span!("launch", rows = round.lanes, columns = window.len());
         let (pass, monitor) = (self.pass, self.arrays.job.monitor);
         let tasks = self.states_of(round, states).flat_map(|(band, states)| {
             self.splits_of(band, states).enumerate().map(move |(split, state)| (band, split, state))
@@ -264,7 +268,7 @@ impl<T: Float> Run<'_, T> {
             round.bands.len() * self.sizes.chunking.splits,
             tasks,
             |worker, (band, split, state)| {
-                let shift = round.shift(band, window);
+                let (shift, mut uncounted) = (round.shift(band, window), 0);
                 let calls = round
                     .share(band, window, split)
                     .flat_map(|interval| pieces(interval, self.sizes.columns));
@@ -299,7 +303,13 @@ impl<T: Float> Run<'_, T> {
                         None => interpreter::run(&self.code.pairs, self.code.level, frame, worker.registers),
                     }
                     self.arrays.write(&pass.pairs, &self.code.pairs.output_offsets, &patch, worker.output);
-                    self.count_pairs(worker, band.rows.len() * piece.len());
+                    uncounted += band.rows.len() * piece.len();
+                    if uncounted * pass.cost >= COUNTED_OPERATIONS {
+                        self.count_pairs(worker, std::mem::take(&mut uncounted));
+                    }
+                }
+                if uncounted > 0 {
+                    self.count_pairs(worker, uncounted);
                 }
             },
         );
@@ -319,7 +329,9 @@ impl<T: Float> Run<'_, T> {
         params: Params<'_, T>,
         states: &mut [T],
     ) {
-        let (stage, tape, slots) = (&self.pass.finish, &self.code.finish, self.pass.panels.state);
+        let _span = span!("finish", rows = round.lanes);
+        let (stage, tape, slots) =
+            (&self.pass.finish, &self.code.points[Points::Finish as usize].tape, self.pass.panels.state);
         self.pool.for_each(
             workers,
             round.bands.len(),
@@ -327,16 +339,31 @@ impl<T: Float> Run<'_, T> {
             |worker, (band, states)| {
                 let mut splits = self.splits_of(band, states);
                 let state = splits.next().expect("there is a split");
-                for other in splits {
+                let mut merge = |state: &mut [T], other: &[T]| {
                     let frame = Frame { lanes: band.rows.len(), input: other, state, ..Frame::default() };
                     interpreter::run(&self.code.merge, self.code.level, frame, worker.registers);
+                };
+                let before = band.batch * self.arrays.job.problem.geometry.len(self.pass.rows);
+                let own = before + band.rows.start..before + band.rows.end;
+                if let Role::Merge(stored, parts) = self.role {
+                    stored.load::<LANES>(0, &own, 0, state);
+                    for part in 1..parts {
+                        let other = &mut worker.input[..state.len()];
+                        stored.load::<LANES>(part, &own, 0, other);
+                        merge(state, other);
+                    }
+                } else {
+                    splits.for_each(|other| merge(state, other));
+                }
+                if let Role::Partial(stored, part) = self.role {
+                    return stored.store::<LANES>(part, &own, 0, state);
                 }
                 for rows in pieces(band.rows.clone(), self.sizes.points) {
                     let state = &mut state[(rows.start - band.rows.start) * slots..];
                     let patch = Patch::points(band.batch, self.pass.rows, rows);
                     self.run_points(
                         worker,
-                        (stage, tape),
+                        Points::Finish,
                         &patch,
                         Frame { params: params.of(band.batch), state, ..Frame::default() },
                         None,

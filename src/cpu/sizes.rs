@@ -4,12 +4,14 @@ use super::PassCode;
 use super::across::{self, Share};
 use super::frame::{LANES, MAX_GROUPS, TILE};
 use super::interpreter::register_bytes;
-use super::workspace::padded;
 use crate::lower::Pass;
+use crate::run::arena::{Arena, padded};
 use crate::run::{Band, Chunking, Geometry, Limits, Pattern};
 
 /// A multiple of every register tile's height.
 const NATIVE_BAND: usize = 192;
+/// A band's rows stay in the second-level cache while the columns go by.
+const BAND_BYTES: usize = 512 << 10;
 /// Enough tasks for a large machine. It is fixed, so that results do not depend on the number of threads.
 const TASKS: usize = 256;
 const SPLIT_COLUMNS: usize = 1024;
@@ -17,8 +19,16 @@ const SPLIT_COLUMNS: usize = 1024;
 const PANEL_BYTES: usize = 16 << 20;
 /// Wide rows and columns get more, up to this, to keep enough of them in a round or a window.
 const WIDE_PANEL_BYTES: usize = 128 << 20;
+/// Where all rows meet all columns, a round with a band for each task and a window of this many are enough for that.
+const DENSE_WINDOW: usize = 1 << 16;
 /// What a thread works through at a time stays in its own cache.
 const BUFFER_BYTES: usize = 128 << 10;
+/// A window with this much work is worth a meeting of the threads.
+const WINDOW_OPERATIONS: usize = 1 << 28;
+/// Slots in a packed row, beyond which it counts as wide.
+const WIDE_ROW: usize = 32;
+/// A budget halves the panels this often before it touches those buffers, whose size matters more to the speed.
+const PANELS_FIRST: u32 = 4;
 /// The work of one call of a pair body, in operations: a few milliseconds, so that a cancellation is soon seen.
 const CALL_OPERATIONS: usize = 1 << 27;
 /// Below this many operations, waking another thread costs more than it saves.
@@ -41,46 +51,63 @@ pub struct Sizes {
 }
 
 impl Sizes {
+    /// Further threads leave the `reserved` part of the budget free.
     pub fn choose<T>(
-        pass: &Pass,
+        work: (&Pass, &Pattern, bool),
         code: &PassCode,
-        pattern: &Pattern,
         geometry: &Geometry,
-        threads: usize,
+        (threads, reserved): (usize, usize),
         budget: Option<usize>,
     ) -> Self {
-        let sizes = |threads, shrink| Self::new::<T>(pass, code, pattern, geometry, threads, shrink);
-        let Some(budget) = budget else { return sizes(threads, 0) };
+        let sizes = |threads, squeeze| Self::new::<T>(work, code, geometry, threads, squeeze);
+        let Some(budget) = budget else { return sizes(threads, (0, None)) };
         // The pieces are chosen for one thread, and the threads for those pieces: results must not depend on threads.
         let fits = |sizes: &Self, budget| sizes.bytes::<T>() <= budget;
         let most = WIDE_PANEL_BYTES.ilog2();
-        let shrink = (0..most).find(|&shrink| fits(&sizes(1, shrink), budget / 2)).unwrap_or(most);
+        let shrink = (0..most).find(|&shrink| fits(&sizes(1, (shrink, None)), budget / 2)).unwrap_or(most);
+        // Every round packs the columns again, so wide rows get what a budget leaves. Narrow ones leave it for pruning.
+        // Of the shares that need the fewest rounds, the least leaves most room for threads.
+        let for_rows = (1..32).map(|share| (shrink, Some(budget / 32 * share)));
+        let shrink = (for_rows.take_while(|_| shrink > 0 && work.0.panels.rows > WIDE_ROW))
+            .map(|squeeze| (squeeze, sizes(1, squeeze)))
+            .take_while(|(_, sizes)| fits(sizes, budget / 8 * 7))
+            .min_by_key(|(_, sizes)| geometry.points(work.0.rows).div_ceil(sizes.chunking.lanes.max(1)))
+            .map_or((shrink, None), |(squeeze, _)| squeeze);
         (2..=threads)
             .rev()
             .map(|threads| sizes(threads, shrink))
-            .find(|sizes| fits(sizes, budget))
+            .find(|sizes| fits(sizes, budget.saturating_sub(reserved)))
             .unwrap_or_else(|| sizes(1, shrink))
     }
 
-    /// Every allowance is halved `shrink` times.
+    /// The panels are halved `shrink` times. Given `row_bytes`, the rows have those instead, and windows are short.
     fn new<T>(
-        pass: &Pass,
+        (pass, pattern, merges): (&Pass, &Pattern, bool),
         code: &PassCode,
-        pattern: &Pattern,
         geometry: &Geometry,
         threads: usize,
-        shrink: u32,
+        (shrink, row_bytes): (u32, Option<usize>),
     ) -> Self {
         let (panels, pairs) = (pass.panels, &code.pairs);
-        let slots = |bytes: usize| (bytes >> shrink) / size_of::<T>();
-        let panel =
-            |wanted: usize| slots(wanted.saturating_mul(size_of::<T>()).clamp(PANEL_BYTES, WIDE_PANEL_BYTES));
+        let slots = |bytes: usize| (bytes >> shrink.saturating_sub(PANELS_FIRST)) / size_of::<T>();
+        let is_dense = geometry.batches() == 1 && pattern.is_dense(geometry.len(pass.columns));
+        let panel = |each: usize, [least, enough]: [usize; 2]| {
+            let bytes = |points: usize| (each * size_of::<T>()).saturating_mul(points);
+            let usual = if is_dense { bytes(enough).min(PANEL_BYTES) } else { PANEL_BYTES };
+            (bytes(least).clamp(usual, WIDE_PANEL_BYTES) >> shrink) / size_of::<T>()
+        };
         let lanes_within =
             |room: usize, each: usize, most: usize| (room / each.max(1) / LANES * LANES).clamp(LANES, most);
 
         let tallest = match (pass.support, &code.kernel) {
             (Some(_), _) => LANES,
-            (None, Some(_)) => NATIVE_BAND,
+            (None, Some(_)) => {
+                let tile = pass.schedule.rows * code.level.vector_bytes() / size_of::<T>();
+                let fits = |&band: &usize| band * panels.rows * size_of::<T>() <= BAND_BYTES;
+                let mut bands =
+                    (1..=NATIVE_BAND / LANES).map(|groups| groups * LANES).filter(|band| band % tile == 0);
+                bands.clone().rfind(fits).or_else(|| bands.next()).unwrap_or(NATIVE_BAND)
+            }
             (None, None) => MAX_GROUPS * LANES,
         };
         let ports = pairs.input_slots() + pairs.output_slots();
@@ -89,16 +116,22 @@ impl Sizes {
             panels.rows + panels.state + pairs.scratch + ports,
             tallest,
         );
-        let limits = Limits {
+        let mut limits = Limits {
             band,
             alignment: LANES,
             tasks: if pass.ranks { TASKS / 8 } else { TASKS },
             split_columns: (SPLIT_COLUMNS * 32 / pass.cost.max(32)).max(TILE),
-            row_slots: panel((panels.rows + panels.state) * 4096),
-            column_slots: panel(panels.columns * 1024),
+            row_slots: panel(panels.rows + panels.state + 1, [4096, TASKS * NATIVE_BAND]),
+            column_slots: panel(panels.columns, [1024, DENSE_WINDOW]),
         };
         let columns = pass.columns.map_or(0, |axis| geometry.len(Some(axis)));
         let rows = geometry.len(pass.rows);
+        if let Some(bytes) = row_bytes.filter(|_| is_dense) {
+            limits.row_slots = limits.row_slots.max(bytes / size_of::<T>());
+            let lanes = rows.min(limits.row_slots / (panels.rows + panels.state + 1)).max(1);
+            let window = (WINDOW_OPERATIONS / lanes / pass.cost.max(1)).max(4 * TILE).next_multiple_of(TILE);
+            limits.column_slots = limits.column_slots.min(window.saturating_mul(panels.columns));
+        }
         // Compiled code is worth a few idle lanes.
         let few_rows = if code.kernel.is_some() {
             (code.level.vector_bytes() / size_of::<T>() / 4).max(1)
@@ -106,7 +139,7 @@ impl Sizes {
             LANES
         };
         let goes_across =
-            code.across.is_some() && shrink == 0 && rows <= few_rows && pattern.is_dense(columns);
+            code.across.is_some() && shrink <= PANELS_FIRST && rows <= few_rows && pattern.is_dense(columns);
         let across = if goes_across { Share::of(columns) } else { Share::default() };
         let rest = (across.columns > 0).then(|| Pattern::dense(rows, across.columns..columns));
         let mut chunking = Chunking::new(rest.as_ref().unwrap_or(pattern), geometry, columns, panels, limits);
@@ -120,20 +153,24 @@ impl Sizes {
         let fit = fit.min(CALL_OPERATIONS / band / pass.cost).min(columns).max(1);
         let call_columns = if fit < TILE || fit == columns { fit } else { fit / TILE * TILE };
 
-        let point_tapes = [&code.once, &code.pack_rows, &code.pack_columns, &code.finish];
+        let point_tapes = code.points.each_ref().map(|points| &points.tape);
         let widest = |slots: fn(&super::Tape) -> usize| point_tapes.into_iter().map(slots).max().unwrap_or(0);
         let point_slots = [
             widest(|tape| tape.input_slots()),
-            code.finish.output_slots().max(panels.params).max(panels.columns),
+            widest(|tape| tape.output_slots()).max(panels.params).max(panels.columns),
             widest(|tape| tape.scratch),
         ];
         let most_points = band.max(columns.min(MAX_GROUPS * LANES).next_multiple_of(LANES));
-        // Wide points get more room: with few lanes in a call, the interpreter would spend its time dispatching.
+        // Wide points that are interpreted get more room: with few lanes in a call, the time would go to dispatching.
         let within = |bytes, most| lanes_within(slots(bytes), point_slots.iter().sum(), most);
-        let points =
-            within(BUFFER_BYTES, most_points).max(within(16 * BUFFER_BYTES, most_points.min(4 * LANES)));
-        let pair_slots =
-            [call_columns * pairs.input_slots(), call_columns * pairs.output_slots(), pairs.scratch];
+        let least = if code.points.iter().any(|points| points.is_compiled) { LANES } else { 4 * LANES };
+        let points = within(BUFFER_BYTES, most_points).max(within(16 * BUFFER_BYTES, most_points.min(least)));
+        let other_state = if merges { panels.state } else { 0 };
+        let pair_slots = [
+            other_state.max(call_columns * pairs.input_slots()),
+            call_columns * pairs.output_slots(),
+            pairs.scratch,
+        ];
 
         let across_slots = if across.columns > 0 {
             [0, across::CHUNK * panels.columns, across::WIDTH * pairs.scratch]
@@ -171,10 +208,23 @@ impl Sizes {
         }
     }
 
-    pub fn bytes<T>(&self) -> usize {
+    pub fn arena_bytes<T>(&self) -> usize {
         let sum = |slots: &[usize]| slots.iter().map(|slots| padded(slots * size_of::<T>())).sum::<usize>();
-        sum(&self.panels)
-            + self.workers * (sum(&self.buffers) + padded(self.register_bytes))
-            + self.chunking.bands * size_of::<Band>()
+        sum(&self.panels) + self.workers * (sum(&self.buffers) + padded(self.register_bytes))
+    }
+
+    /// The same memory, for a part of the pattern that it was chosen for.
+    pub fn for_part(mut self, pattern: &Pattern, columns: usize) -> Self {
+        if self.across.columns > 0 && !pattern.is_dense(columns) {
+            self.across = Share::default();
+        }
+        if pattern.is_placed {
+            self.chunking.splits = 1;
+        }
+        self
+    }
+
+    fn bytes<T>(&self) -> usize {
+        Arena::cost(self.arena_bytes::<T>()) + self.chunking.bands * size_of::<Band>()
     }
 }

@@ -7,7 +7,7 @@ use crate::body::{Body, Index, Instr, Op, Panels, Place, Reg, Scope, Space, Ty};
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Slot {
     pub number: u32,
-    /// Applied to a group's number: all ones, or 0 for a uniform value, which fills the first group alone.
+    /// Applied to a group's number: all ones, or 0 for a uniform value, which fills only the first few groups.
     pub group_mask: u8,
     pub double: bool,
 }
@@ -38,13 +38,16 @@ pub enum Step {
     Count(Slot, Index),
     Load(Slot, Address),
     Store(Address, Slot),
+    Gather(Slot, Address, isize, Slot),
+    Scatter(Address, Slot, Slot),
     Copy(Slot, Slot),
     Offer {
         heap: Address,
         len: usize,
+        sorted: bool,
         mask: Slot,
         value: Slot,
-        index: Slot,
+        index: [Slot; 2],
     },
     Product(Box<Product>),
     ZeroCounter(usize),
@@ -100,6 +103,12 @@ impl Tape {
                 Instr::Store(ref place, reg) => {
                     Step::Store(tape.address(body, panels, packed, place), slot(reg))
                 }
+                Instr::Gather(reg, ref place, step, at) => {
+                    Step::Gather(slot(reg), tape.address(body, panels, packed, place), step, slot(at))
+                }
+                Instr::Scatter(ref place, at, reg) => {
+                    Step::Scatter(tape.address(body, panels, packed, place), slot(at), slot(reg))
+                }
                 Instr::Assign(reg, value) => {
                     // An operation whose result is only assigned writes straight into the variable.
                     let follows = matches!(body.instrs[position - 1], Instr::Op(made, ..) if made == value);
@@ -113,14 +122,16 @@ impl Tape {
                     }
                     Step::Copy(slot(reg), slot(value))
                 }
-                Instr::Offer { ref heap, len, mask, value, index } => Step::Offer {
+                Instr::Offer { ref heap, len, sorted, mask, value, index } => Step::Offer {
                     heap: Address { memory: Memory::State, index: heap.clone(), slots: panels.state },
                     len,
+                    sorted,
                     mask: slot(mask),
                     value: slot(value),
-                    index: slot(index),
+                    index: index.map(slot),
                 },
                 Instr::Multiply { .. } => unreachable!("a CPU has no tensor cores"),
+                Instr::Flag(..) => unreachable!("only compiled code has stages"),
                 Instr::Begin(scope) => {
                     open.push((scope, tape.steps.len()));
                     // `close` writes the real step, once it knows where the scope ends.
@@ -160,6 +171,7 @@ impl Tape {
             }
             Scope::Any(mask) => (Step::SkipUnlessAny(slots[mask.index()], after - 1), None),
             Scope::Tiles => (Step::NextTile(after), Some(Step::Advance(0, start))),
+            Scope::Sweep | Scope::Flagged => unreachable!("only compiled code has stages"),
             Scope::Columns(group) => (Step::NeedColumns(group, after), Some(Step::Advance(group, start))),
         };
         self.steps[start] = first;
@@ -180,6 +192,7 @@ impl Tape {
             Space::Scratch(_) => (Memory::Scratch, body.scratch),
             Space::Input(_) => (Memory::Input, self.input_slots()),
             Space::Product(_) => unreachable!("a CPU has no tensor cores"),
+            Space::Staged => unreachable!("only compiled code has stages"),
             Space::Output(_) => (Memory::Output, self.output_slots()),
         };
         let index = match place.space {

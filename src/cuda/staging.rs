@@ -1,103 +1,13 @@
-//! Moves the host's arrays, of any strides, to and from compact copies on the device.
+//! Copies whole arrays, of any strides, between the host and the device.
 
-use bytemuck::Pod;
 use keopsc_runtime::cuda::Buffer;
-use keopsc_runtime::strided::Strided;
 
-use super::padded;
 use crate::error::Result;
 use crate::float::Float;
-use crate::run::{Bound, Data, Dims, Strides, compact_strides, for_each_line};
+use crate::run::{Data, Dims, Strides, compact_strides, for_each_line, zeroed};
 
 /// Elements in the host buffer that a copy goes through.
 const PIECE: usize = 1 << 18;
-
-/// The shape of the copy. An axis along which the array only repeats is not expanded, unless it is one of components:
-/// kernels step through those with one stride.
-fn stored_shape<T>(bound: &Bound<'_, T>) -> Dims {
-    let repeats = |axis| bound.strides[axis] == 0 && axis < bound.shape.len() - bound.component_axes;
-    bound.shape.iter().enumerate().map(|(axis, &len)| if repeats(axis) { len.min(1) } else { len }).collect()
-}
-
-/// The device memory that an array's copy takes.
-pub fn bytes<T>(bound: &Bound<'_, T>) -> usize {
-    let element = match bound.data {
-        Data::Values(_) | Data::Foreign(_) => size_of::<T>(),
-        Data::Indices(_) => size_of::<i64>(),
-        Data::Device(_) => 0,
-    };
-    padded(stored_shape(bound).iter().fold(element, |bytes, &len| bytes.saturating_mul(len)))
-}
-
-/// An array on the device.
-pub struct Placed<'a, T> {
-    pub bound: &'a Bound<'a, T>,
-    pub strides: Strides,
-    buffer: &'a Buffer,
-    pub offset: usize,
-}
-
-impl<'a, T: Float> Placed<'a, T> {
-    /// A host array's copy goes at `offset` in the workspace. A device array stays where it is.
-    pub fn new(bound: &'a Bound<'a, T>, workspace: &'a Buffer, offset: usize) -> Self {
-        match bound.data {
-            Data::Device(buffer) => Self::within(bound, buffer, 0),
-            _ => Self::within(bound, workspace, offset),
-        }
-    }
-
-    pub fn within(bound: &'a Bound<'a, T>, buffer: &'a Buffer, offset: usize) -> Self {
-        let shape = stored_shape(bound);
-        let strides = compact_strides(&shape).into_iter().enumerate();
-        let strides =
-            strides.map(|(axis, stride)| if shape[axis] < bound.shape[axis] { 0 } else { stride }).collect();
-        Self { bound, strides, buffer, offset }
-    }
-
-    pub fn address(&self) -> u64 {
-        self.buffer.address() + self.offset as u64
-    }
-
-    pub fn upload(&self) -> Result<()> {
-        let Bound { data, ref strides, .. } = *self.bound;
-        if data.is_on_host() {
-            upload(data, &stored_shape(self.bound), strides, self.buffer, self.offset)
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Zeroes the copy of a host array.
-    pub fn clear(&self) -> Result<()> {
-        Ok(self.buffer.zero(self.offset, bytes(self.bound))?)
-    }
-
-    pub fn download(&self) -> Result<()> {
-        match self.bound.data {
-            Data::Values(values) => self.download_to(values),
-            Data::Indices(indices) => self.download_to(indices),
-            Data::Device(_) | Data::Foreign(_) => Ok(()),
-        }
-    }
-
-    fn download_to<E: Pod>(&self, array: Strided<'_, E>) -> Result<()> {
-        let mut left: usize = self.bound.shape.iter().product();
-        let (mut piece, mut taken, mut from) = (Vec::new(), 0, self.offset);
-        for_each_line(&self.bound.shape, &self.bound.strides, |mut offset, stride, mut len| {
-            while len > 0 {
-                if taken == piece.len() {
-                    piece.resize(left.min(PIECE), E::zeroed());
-                    self.buffer.download(from, &mut piece)?;
-                    (left, taken, from) = (left - piece.len(), 0, from + size_of_val(&piece[..]));
-                }
-                let count = len.min(piece.len() - taken);
-                array.write(offset, stride, count, |k| piece[taken + k]);
-                (offset, len, taken) = (offset + count as isize * stride, len - count, taken + count);
-            }
-            Ok(())
-        })
-    }
-}
 
 /// Writes the values of a host array to the device, in row-major order.
 pub fn upload<T: Float>(
@@ -122,4 +32,36 @@ pub fn upload<T: Float>(
         }
         Ok(())
     })
+}
+
+/// The host buffer that an array with gaps goes through.
+pub const DOWNLOAD_BYTES: usize = 64 << 10;
+
+/// Copies an array of non-negative strides to the host, without its gaps and repeats. Returns the copy's strides too.
+pub fn download<T: Float>(buffer: &Buffer, shape: &[usize], strides: &[isize]) -> Result<(Vec<T>, Strides)> {
+    // Going through the axes as they lie in memory reads each part of the buffer once.
+    let mut axes: Dims = (0..shape.len()).filter(|&axis| strides[axis] != 0).collect();
+    axes.sort_unstable_by_key(|&axis| std::cmp::Reverse(strides[axis]));
+    let (lens, steps): (Dims, Strides) = axes.iter().map(|&axis| (shape[axis], strides[axis])).unzip();
+    let mut own = Strides::from_elem(0, shape.len());
+    axes.iter().zip(compact_strides(&lens)).for_each(|(&axis, stride)| own[axis] = stride);
+
+    let (mut values, mut filled) = (zeroed::<T>(lens.iter().product(), "a copy of a device array")?, 0);
+    let (mut window, mut start, all) = (Vec::new(), 0, buffer.bytes() / size_of::<T>());
+    let count = values.len();
+    for_each_line(&lens, &steps, |offset, stride, len| -> Result<()> {
+        if stride == 1 && len == count {
+            return Ok(buffer.download(offset as usize * size_of::<T>(), &mut values)?);
+        }
+        for place in (0..len as isize).map(|k| (offset + k * stride) as usize) {
+            if !(start..start + window.len()).contains(&place) {
+                window.resize((DOWNLOAD_BYTES / size_of::<T>()).min(all - place), T::default());
+                buffer.download(place * size_of::<T>(), &mut window)?;
+                start = place;
+            }
+            (values[filled], filled) = (window[place - start], filled + 1);
+        }
+        Ok(())
+    })?;
+    Ok((values, own))
 }

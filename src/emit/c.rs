@@ -1,11 +1,11 @@
-//! The CPU's pair kernel, in C with vector types. Rows sit in the lanes of vectors, and columns are broadcast.
+//! The CPU's kernels, in C with vector types. Rows sit in the lanes of vectors, and columns are broadcast.
 
 use keopsc_runtime::cpu::Level;
 
 use super::statements::{self, Nest, Text, panel_name};
-use crate::body::{Body, Panels, Place, Scope, Space, Ty};
+use crate::body::{Body, Counter, Instr, Panels, Place, Port, Scope, Space, Ty};
 use crate::cpu::frame::{LANES, TILE};
-use crate::lower::Pass;
+use crate::lower::{Pass, Points};
 
 /// They interleave the rows' chains of operations, which is worth up to a third. Clang does that unasked.
 pub const GCC_FLAGS: [&str; 2] = ["-fschedule-insns", "-fsched-pressure"];
@@ -17,7 +17,15 @@ pub fn flags(level: Level) -> Vec<String> {
     flags.into_iter().chain(GCC_FLAGS).chain(level.march_flag()).map(String::from).collect()
 }
 
+/// A tile's flags are one word.
+const _: () = assert!(TILE <= 64);
+
+const ARGUMENTS: &str = "const scalar *restrict params, const scalar *restrict all_rows,
+    const scalar *restrict all_columns, const scalar *restrict all_input, scalar *restrict all_output,
+    scalar *restrict all_state, scalar *restrict all_scratch";
+
 struct VectorNest<'a> {
+    body: &'a Body,
     panels: Panels,
     input_offsets: &'a [usize],
     output_offsets: &'a [usize],
@@ -25,9 +33,9 @@ struct VectorNest<'a> {
 
 impl Nest for VectorNest<'_> {
     fn address(&self, place: &Place, row: usize) -> (String, &'static str) {
-        let in_port = |offsets: &[usize], port: u32| {
-            let slots = offsets[offsets.len() - 1];
-            format!("j*{slots} + {}", place.index.clone() + (offsets[port as usize] + place.column * slots))
+        let in_port = |ports: &[Port], offsets: &[usize], port: usize| {
+            let (slots, words) = (offsets[offsets.len() - 1], ports[port].ty.slots(self.body.dtype));
+            format!("j*{slots} + {}", &place.index * words as isize + (offsets[port] + place.column * slots))
         };
         let index = match place.space {
             Space::Params => return (format!("params + {}", place.index), "1"),
@@ -37,28 +45,49 @@ impl Nest for VectorNest<'_> {
                     "1",
                 );
             }
-            Space::Input(port) => in_port(self.input_offsets, port),
-            Space::Output(port) => in_port(self.output_offsets, port),
+            Space::Staged => {
+                return (format!("staged[{}][j - start + {}][{row}]", place.index, place.column), "1");
+            }
+            Space::Input(port) => in_port(&self.body.inputs, self.input_offsets, port as usize),
+            Space::Output(port) => in_port(&self.body.outputs, self.output_offsets, port as usize),
             _ => place.index.to_string(),
         };
         (format!("{}_{row} + LANES*({index})", panel_name(place.space)), "LANES")
     }
 
-    fn open(&self, scope: Scope) -> String {
+    /// The next group's columns, in turn. The CPU does not foresee a walk over several records at once.
+    fn prefetch(&self, place: &Place, counter: Counter, group: usize) -> Option<String> {
+        let (slots, index) = (self.panels.columns, &place.index);
+        Some(format!(
+            "__builtin_prefetch(column + {slots}*({group} + ({counter} & {})) + {index});",
+            group - 1
+        ))
+    }
+
+    fn open(&self, scope: Scope, row: usize) -> String {
         match scope {
             Scope::Columns(group) => format!(
                 "LOOP for (; j + {group} <= end; j += {group}) {{\nconst scalar *column = all_columns + j*{};",
                 self.panels.columns
             ),
+            Scope::Flagged => format!(
+                "LOOP for (; flags_{row}; flags_{row} &= flags_{row} - 1) {{
+                const long j = start + __builtin_ctzl(flags_{row});
+                const scalar *column = all_columns + j*{};",
+                self.panels.columns
+            ),
+            Scope::Sweep => "{\nlong j = start;".into(),
             _ => format!(
-                "for (long j = 0; j < columns;) {{\nconst long end = columns - j < {TILE} ? columns : j + {TILE};"
+                "for (long start = 0; start < columns; start += {TILE}) {{
+                const long end = columns - start < {TILE} ? columns : start + {TILE};
+                long j = start;"
             ),
         }
     }
 }
 
 pub fn source(pass: &Pass, level: Level) -> String {
-    let body = &pass.pairs.body;
+    let body = pass.compiled_pairs();
     let mut text = Text::default();
     text.push(format!(
         "#define BYTES {}\n#define WORDS {}\n#define LANES {LANES}L",
@@ -66,30 +95,44 @@ pub fn source(pass: &Pass, level: Level) -> String {
         Ty::Double.slots(body.dtype)
     ));
     text.push_verbatim(include_str!("cpu.h"));
-    if statements::has_heap(body) {
+    let points: Vec<Points> = Points::ALL.into_iter().filter(|&which| pass.compiles(which)).collect();
+    if statements::has_heap(body)
+        || points.iter().any(|&which| statements::has_heap(&pass.points(which).0.body))
+    {
         text.push_verbatim(include_str!("heap.h"));
+        text.push_verbatim(include_str!("sorted.h"));
     }
-    text.push(
-        "
-        void pairs(long lanes, long columns, const scalar *restrict params, const scalar *restrict all_rows,
-        const scalar *restrict all_columns, const scalar *restrict all_input, scalar *restrict all_output,
-        scalar *restrict all_state, scalar *restrict all_scratch) {
-        long lane = 0;",
-    );
+    text.push(format!("\nvoid pairs(long lanes, long columns, {ARGUMENTS}) {{\nlong lane = 0;"));
     for &rows in &[pass.schedule.rows, 1][usize::from(pass.schedule.rows == 1)..] {
-        band(&mut text, body, pass.panels, rows);
+        band(&mut text, (body, 0), pass.panels, rows);
     }
     text.push("}");
+    if !points.is_empty() {
+        text.push(format!(
+            "\nvoid points(long lanes, long body, {ARGUMENTS}) {{
+            const long columns = 1, j = 0;
+            scalar *all_packed = all_output;
+            long lane = 0;"
+        ));
+        for which in points {
+            let (stage, packed) = pass.points(which);
+            text.push(format!("if (body == {}) {{", which as usize));
+            band(&mut text, (&stage.body, packed), pass.panels, 1);
+            text.push("}");
+        }
+        text.push("}");
+    }
     text.finish()
 }
 
 /// A loop that takes `rows` vectors of rows at a time, as long as the last of them has a row.
-fn band(text: &mut Text, body: &Body, panels: Panels, rows: usize) {
+fn band(text: &mut Text, (body, packed): (&Body, usize), panels: Panels, rows: usize) {
     let (input_offsets, output_offsets) = (body.port_offsets(&body.inputs), body.port_offsets(&body.outputs));
     let for_each_column = |offsets: &[usize]| format!("columns*{}", offsets[offsets.len() - 1]);
     text.push(format!("for (; lane + {}*WIDTH < lanes; lane += {rows}*WIDTH) {{", rows - 1));
     for (space, slots) in [
         (Space::Rows, panels.rows.to_string()),
+        (Space::Packed, packed.to_string()),
         (Space::State, panels.state.to_string()),
         (Space::Scratch(0), body.scratch.to_string()),
         (Space::Input(0), for_each_column(&input_offsets)),
@@ -106,11 +149,21 @@ fn band(text: &mut Text, body: &Body, panels: Panels, rows: usize) {
             ));
         }
     }
+    if body.instrs.contains(&Instr::Begin(Scope::Flagged)) {
+        (0..rows).for_each(|row| text.push(format!("unsigned long flags_{row} = 0;")));
+    }
+    let slot = |instr: &Instr| match instr {
+        Instr::Store(Place { space: Space::Staged, index, .. }, _) => index.constant(),
+        _ => None,
+    };
+    if let Some(last) = body.instrs.iter().filter_map(slot).max() {
+        text.push(format!("_Alignas(64) scalar staged[{}][{TILE}][{rows}][WIDTH];", last + 1));
+    }
     statements::print(
         text,
         body,
         rows,
-        &VectorNest { panels, input_offsets: &input_offsets, output_offsets: &output_offsets },
+        &VectorNest { body, panels, input_offsets: &input_offsets, output_offsets: &output_offsets },
     );
     text.push("}");
 }

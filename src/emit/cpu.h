@@ -10,14 +10,12 @@ typedef long counter;
 
 #if WORDS == 2
 typedef float scalar;
-typedef int bits;
 typedef unsigned unsigned_bits;
 #define BY_TYPE(single, double) single
 #define FRACTION_BITS 23
 #define BIAS 127
 #else
 typedef double scalar;
-typedef long long bits;
 typedef unsigned long long unsigned_bits;
 #define BY_TYPE(single, double) double
 #define FRACTION_BITS 52
@@ -26,14 +24,13 @@ typedef unsigned long long unsigned_bits;
 
 typedef scalar real __attribute__((vector_size(BYTES)));
 typedef double wide __attribute__((vector_size(8 * WIDTH)));
-typedef __typeof__((real){0} < (real){0}) mask;
+typedef __typeof__((real){0} < (real){0}) signed_word;
 typedef unsigned_bits word __attribute__((vector_size(BYTES)));
 typedef unsigned long long wide_word __attribute__((vector_size(8 * WIDTH)));
 typedef long long wide_mask __attribute__((vector_size(8 * WIDTH)));
 typedef scalar stored __attribute__((vector_size(BYTES), aligned(sizeof(scalar)), may_alias));
 
 #define EACH(type, value) ({ type each; for (int lane = 0; lane < WIDTH; lane++) each[lane] = (value); each; })
-#define INVERT(m) (~(m))
 #define IN_LANE(vector) vector[lane]
 #define CALL(function, a) EACH(real, __builtin_##function(a[lane]))
 
@@ -51,11 +48,24 @@ INLINE real root(real a) { return AVX512(sqrt, a, a, -1, 4); }
 INLINE real fraction(real a) { return AVX512(reduce, a, 9, a, -1); }
 INLINE real scale(real a, real b) { return AVX512(scalef, a, b, a, -1, 4); }
 INLINE real round_down(real a) { return BY_TYPE(__builtin_ia32_rndscaleps_mask, __builtin_ia32_rndscalepd_mask)(a, 9, a, -1, 4); }
-typedef bits signed_word __attribute__((vector_size(BYTES)));
-INLINE unsigned set_lanes(mask a) { return BY_TYPE(__builtin_ia32_cvtd2mask512, __builtin_ia32_cvtq2mask512)((signed_word)a); }
+/* One bit for each lane. From masks that are vectors, GCC makes several instructions where one would do. */
+#define HAS_BIT_MASKS
+typedef BY_TYPE(unsigned short, unsigned char) mask;
+#define is_equal(a, b) AVX512(cmp, a, b, 0, -1, 4)
+#define is_less(a, b) AVX512(cmp, a, b, 1, -1, 4)
+#define is_at_most(a, b) AVX512(cmp, a, b, 2, -1, 4)
+#define differs(a, b) AVX512(cmp, a, b, 4, -1, 4)
+#define not_less(a, b) AVX512(cmp, a, b, 5, -1, 4)
+#define set_lanes(a) ((unsigned)(mask)(a))
+typedef BY_TYPE(int, long long) whole_word __attribute__((vector_size(BYTES)));
+#define as_mask(a) BY_TYPE(__builtin_ia32_cvtd2mask512, __builtin_ia32_cvtq2mask512)((whole_word)(a))
+#define as_words(m) BY_TYPE(__builtin_ia32_cvtmask2d512, __builtin_ia32_cvtmask2q512)(m)
+#define HAS_PICK
+INLINE real pick(mask m, real a, real b) { return BY_TYPE(__builtin_ia32_blendmps_512_mask, __builtin_ia32_blendmpd_512_mask)(b, a, m); }
 #elif defined(__AVX2__) && defined(__FMA__) && BYTES == 32 && !defined(__clang__)
 #define AVX(name, ...) BY_TYPE(__builtin_ia32_##name##ps256, __builtin_ia32_##name##pd256)(__VA_ARGS__)
 #define HAS_PICK
+typedef signed_word mask;
 INLINE real fused(real a, real b, real c) { return AVX(vfmadd, a, b, c); }
 INLINE real lesser(real a, real b) { return AVX(min, a, b); }
 INLINE real greater(real a, real b) { return AVX(max, a, b); }
@@ -66,8 +76,10 @@ INLINE real round_down(real a) { return AVX(round, a, 9); }
 INLINE real pick(mask m, real a, real b) {
   return IS_ZERO(a) ? AVX(andn, (real)m, b) : IS_ZERO(b) ? AVX(and, (real)m, a) : AVX(blendv, b, a, (real)m);
 }
+#define not_less(a, b) ((mask)AVX(cmp, a, b, 5))
 INLINE unsigned set_lanes(mask a) { return AVX(movmsk, (real)a); }
 #else
+typedef signed_word mask;
 /* Compilers turn most of these loops back into single instructions. */
 INLINE real fused(real a, real b, real c) { return EACH(real, BY_TYPE(__builtin_fmaf, __builtin_fma)(a[lane], b[lane], c[lane])); }
 INLINE real lesser(real a, real b) { return (real)(((a < b) & (mask)a) | (~(a < b) & (mask)b)); }
@@ -81,7 +93,17 @@ INLINE unsigned set_lanes(mask a) {
 }
 #endif
 
+#ifndef HAS_BIT_MASKS
+#define is_equal(a, b) ((a) == (b))
+#define is_less(a, b) ((a) < (b))
+#define is_at_most(a, b) ((a) <= (b))
+#define differs(a, b) ((a) != (b))
+#define as_mask(a) (a)
+#define as_words(m) (m)
+#endif
+
 #ifndef HAS_PICK
+#define not_less(a, b) (~((a) < (b)))
 INLINE real pick(mask m, real a, real b) { return (real)((m & (mask)a) | (~m & (mask)b)); }
 #endif
 
@@ -90,6 +112,7 @@ INLINE real pick(mask m, real a, real b) { return (real)((m & (mask)a) | (~m & (
 #else
 INLINE real mul_add(real a, real b, real c) { return a * b + c; }
 #endif
+INLINE real square_add(real a, real b) { return mul_add(a, a, b); }
 
 /* Adding this to a small whole number leaves that number in the low bits. */
 #define WHOLE ((scalar)(1ULL << FRACTION_BITS))
@@ -112,12 +135,14 @@ INLINE real exponent(real a) { return (real)((word)absolute(a) >> FRACTION_BITS 
 INLINE real mantissa(real a) { return (real)(((word)a & ((((unsigned_bits)1) << FRACTION_BITS) - 1)) | (word)splat(1)); }
 
 /* A double takes WORDS slots, low word first. These are macros, as a `wide` may not fit in a register. */
-#define splat_d(a) ((double)(a) - (wide){0})
+typedef double piece __attribute__((vector_size(BYTES)));
+/* GCC would write a whole `wide` to memory lane by lane, and stall as it reads it back. */
+#define splat_d(a) ((union { piece pieces[2]; wide whole; }){{(double)(a) - (piece){0}, (double)(a) - (piece){0}}}.whole)
 #define widen_d(a) __builtin_convertvector(a, wide)
 #define narrow(a) __builtin_convertvector(a, real)
 #define absolute_d(a) ((wide)((wide_word)(a) << 1 >> 1))
 #define round_down_d(a) EACH(wide, __builtin_floor(a[lane]))
-#define WIDE_MASK(m) __builtin_convertvector(m, wide_mask)
+#define WIDE_MASK(m) __builtin_convertvector(as_words(m), wide_mask)
 #define pick_d(m, a, b) ((wide)((WIDE_MASK(m) & (wide_mask)(a)) | (~WIDE_MASK(m) & (wide_mask)(b))))
 #define WIDE_WORD(from) __builtin_convertvector((word)load(from), wide_word)
 #define load_d(from, next) ((wide)(WIDE_WORD(from) | WIDE_WORD((from) + (next)) << 32))
@@ -132,7 +157,15 @@ INLINE double join_at(const scalar *from, long next) {
   return parts.whole;
 }
 
+INLINE double join(scalar low, scalar high) { return join_at((scalar[]){low, high}, 1); }
+
 INLINE void split_at(scalar *to, long next, double a) {
   words parts = {a};
   for (int k = 0; k < WORDS; k++) to[k * next] = parts.words[k];
 }
+
+/* Each lane has a place of its own. Where slots are 1 apart, the memory is common to all the lanes. */
+#define PLACE(first, next, step, at) ((first) + (long)at[lane] * (step) * (next) + ((next) == 1 ? 0 : lane))
+#define gather(first, next, step, at) EACH(real, *PLACE(first, next, step, at))
+#define gather_d(first, next, step, at) EACH(wide, join_at(PLACE(first, next, step, at), next))
+#define scatter(first, at, a) for (int lane = 0; lane < WIDTH; lane++) *PLACE(first, LANES, 1, at) = a[lane]

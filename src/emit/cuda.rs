@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 
 use super::statements::{self, Nest, Text, load_from_panel, panel_name, store_to_panel};
 use crate::body::{Body, Instr, Place, Port, Scope, Space, Ty};
-use crate::lower::{Array, Pass, Stage};
+use crate::graph::Array;
+use crate::lower::{Pass, Stage};
 use crate::schedule::{HELD_COMPONENTS, Products};
 
 /// Lanes in a group of a panel: one warp.
@@ -149,7 +150,7 @@ struct ThreadNest<'a> {
 impl ThreadNest<'_> {
     fn port(&self, place: &Place, port: u32, row: usize) -> String {
         let column = if self.kernel.is_some() {
-            "0".into()
+            "index_0".into()
         } else {
             format!("first_column + j + own + {}", place.column * self.pass.schedule.spread())
         };
@@ -251,7 +252,7 @@ impl Nest for ThreadNest<'_> {
         }
     }
 
-    fn open(&self, scope: Scope) -> String {
+    fn open(&self, scope: Scope, _: usize) -> String {
         match scope {
             Scope::Columns(group) => self.open_group(group),
             _ => self.open_tile(),
@@ -261,7 +262,7 @@ impl Nest for ThreadNest<'_> {
     fn load(&self, place: &Place, row: usize, ty: Ty) -> String {
         match place.space {
             Space::Input(port) if self.stage.sources[port as usize] == Array::Position => {
-                format!("point_{row}")
+                format!("index_{row}")
             }
             Space::Product(number) => format!("product{number}[{row}][{}]", place.column),
             Space::Input(port) => self.port(place, port, row),
@@ -281,6 +282,8 @@ impl Nest for ThreadNest<'_> {
     }
 }
 
+/// With an `order`, a point's place differs from its index. A port's lane stride applies to the one, and its column
+/// stride to the other.
 fn point_kernel(text: &mut Text, pass: &Pass, kernel: PointKernel) {
     let (stage, panels) = (kernel.stage(pass), pass.panels);
     let nest = ThreadNest { pass, stage, kernel: Some(kernel) };
@@ -288,12 +291,13 @@ fn point_kernel(text: &mut Text, pass: &Pass, kernel: PointKernel) {
         "
         extern \"C\" __global__ void __launch_bounds__({POINT_THREADS}) {name}(const long long *ports, long long first, long long lanes,
         long long points, long long first_batch, const real *all_params, real *panel, real *all_state, long long splits,
-        long long split_size, real *all_scratch) {{
+        long long split_size, real *all_scratch, long long only_merges, const unsigned *order) {{
         const long long thread = (long long)blockIdx.x*{POINT_THREADS} + threadIdx.x;
         real *scratch_0 = all_scratch + in_panel(thread, {scratch});
         #pragma unroll 1
         for (long long lane = thread; lane < lanes; lane += (long long)gridDim.x*{POINT_THREADS}) {{
         const long long batch = quotient(first + lane, points), point_0 = first + lane - batch*points;
+        const long long index_0 = order ? order[lane] : point_0;
         const real *params = all_params + (batch - first_batch)*{params};",
         name = kernel.name(),
         scratch = stage.body.scratch,
@@ -316,6 +320,7 @@ fn point_kernel(text: &mut Text, pass: &Pass, kernel: PointKernel) {
         PointKernel::Finish => {
             text.push(format!("real *state_0 = {state};"));
             for_splits(text, 1, "const real *other_0", &pass.merge);
+            text.push("if (only_merges) continue;");
         }
     }
     statements::print(text, &stage.body, 1, &nest);
@@ -329,7 +334,7 @@ fn pair_kernel(text: &mut Text, pass: &Pass, variant: Variant) {
     let nest = ThreadNest { pass, stage: &pass.pairs, kernel: None };
     text.push(format!(
         "
-        extern \"C\" __global__ void __launch_bounds__({threads}) {name}(const long long *__restrict__ ports,
+        extern \"C\" __global__ void __launch_bounds__({threads}{blocks}) {name}(const long long *__restrict__ ports,
         const long long *__restrict__ items, long long item_count, const long long *__restrict__ intervals,
         const real *__restrict__ all_params, const real *__restrict__ all_rows, const real *__restrict__ all_columns,
         real *__restrict__ all_state, real *__restrict__ all_scratch, long long split_size) {{
@@ -337,6 +342,8 @@ fn pair_kernel(text: &mut Text, pass: &Pass, variant: Variant) {
         {places}",
         name = variant.name(),
         threads = variant.threads(),
+        // Around the calls of an insertion, the compiler would spill to fit one more block on a multiprocessor.
+        blocks = if pass.ranks { ", 1" } else { "" },
         places = match pass.schedule.products {
             Products::TensorCores => "const int own = threadIdx.x%4, first_row = threadIdx.x/32*8*ROWS + threadIdx.x%32/4, ROW_STEP = 8;",
             _ => "const int own = 0, first_row = threadIdx.x, ROW_STEP = THREADS;",

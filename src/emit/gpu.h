@@ -17,19 +17,26 @@ INLINE real fast_exp2f(real a) { real r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"
 INLINE real loose_root(real a) { real r; asm("sqrt.approx.f32 %0, %1;" : "=f"(r) : "f"(a)); return r; }
 INLINE real loose_divide(real a, real b) { real r; asm("div.full.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
 #define exp2f fast_exp2f
-INLINE double join_at(const real *from, int next) { return __hiloint2double(__float_as_int(from[next]), __float_as_int(*from)); }
-INLINE void split_at(real *to, int next, double a) { *to = __int_as_float(__double2loint(a)); to[next] = __int_as_float(__double2hiint(a)); }
+INLINE double join(real low, real high) { return __hiloint2double(__float_as_int(high), __float_as_int(low)); }
+INLINE real word_of(double a, int k) { return __int_as_float(k ? __double2hiint(a) : __double2loint(a)); }
+INLINE double join_at(const real *from, int next) { return join(*from, from[next]); }
+INLINE void split_at(real *to, int next, double a) { *to = word_of(a, 0); to[next] = word_of(a, 1); }
 #else
 typedef double real;
 INLINE real loose_root(real a) { return sqrt(a); }
 INLINE real loose_divide(real a, real b) { return a / b; }
+INLINE double join(real low, real) { return low; }
 INLINE double join_at(const real *from, int) { return *from; }
 INLINE void split_at(real *to, int, double a) { *to = a; }
 #endif
 typedef real scalar;
 
 #define CALL(function, ...) function(__VA_ARGS__)
-#define INVERT(m) (!(m))
+#define is_less(a, b) ((a) < (b))
+#define is_at_most(a, b) ((a) <= (b))
+#define is_equal(a, b) ((a) == (b))
+#define differs(a, b) ((a) != (b))
+#define not_less(a, b) (!((a) < (b)))
 #define IN_LANE(a) a
 #define EACH_SET_LANE(m, statement) if (m) { const int lane = 0; statement; }
 #define splat(a) ((real)(a))
@@ -40,6 +47,9 @@ typedef real scalar;
 #define store(to, a) (*(to) = (a))
 #define load_d join_at
 #define store_d split_at
+#define gather(first, next, step, at) (first)[(long long)(at) * (step) * (next)]
+#define gather_d(first, next, step, at) join_at(&gather(first, next, step, at), next)
+#define scatter(first, at, a) (gather(first, LANES, 1, at) = (a))
 #define pick(m, a, b) ((m) ? (a) : (b))
 #define pick_d pick
 #define any_lane(m) (m)

@@ -24,6 +24,6 @@ OUTLINE void offer_in_lane(scalar *heap, int len, scalar value, double index) {
   split_at(hole + LANES, LANES, index);
 }
 
-INLINE void offer(scalar *heap, int len, mask enters, real value, wide index) {
-  EACH_SET_LANE(enters, offer_in_lane(heap + lane, len, IN_LANE(value), IN_LANE(index)));
+INLINE void offer(scalar *heap, int len, mask enters, real value, real low, real high) {
+  EACH_SET_LANE(enters, offer_in_lane(heap + lane, len, IN_LANE(value), join(IN_LANE(low), IN_LANE(high))));
 }

@@ -1,6 +1,8 @@
 //! Prints a body as statements. It spells, and decides nothing: the preludes define the functions that it names.
 
-use crate::body::{Body, Instr, Op, Place, Reg, Scope, Space, Ty};
+use std::ops::Range;
+
+use crate::body::{Body, Counter, Instr, Op, Place, Reg, Scope, Space, Ty};
 use crate::float::Dtype;
 
 /// Indented lines of source.
@@ -35,8 +37,8 @@ impl Text {
 pub trait Nest {
     /// The address of a place for one of the rows, and the distance from there to the next slot.
     fn address(&self, place: &Place, row: usize) -> (String, &'static str);
-    /// The lines that open a scope over tiles or columns, with one brace.
-    fn open(&self, scope: Scope) -> String;
+    /// The lines that open a scope over tiles or columns, with one brace. Flagged columns are those of one row.
+    fn open(&self, scope: Scope, row: usize) -> String;
 
     fn load(&self, place: &Place, row: usize, ty: Ty) -> String {
         load_from_panel(self.address(place, row), place, ty)
@@ -44,6 +46,11 @@ pub trait Nest {
 
     fn store(&self, place: &Place, row: usize, ty: Ty, value: &str) -> String {
         store_to_panel(self.address(place, row), ty, value)
+    }
+
+    /// A statement for a loop over `counter` that reads this place in each of a group of columns.
+    fn prefetch(&self, _place: &Place, _counter: Counter, _group: usize) -> Option<String> {
+        None
     }
 
     /// What goes before a statement that writes to the state or to a port.
@@ -79,6 +86,7 @@ pub fn panel_name(space: Space) -> &'static str {
         Space::State => "state",
         Space::Other => "other",
         Space::Scratch(_) => "scratch",
+        Space::Staged => "staged",
         Space::Input(_) => "input",
         Space::Output(_) => "output",
         Space::Product(_) => "product",
@@ -87,7 +95,10 @@ pub fn panel_name(space: Space) -> &'static str {
 
 pub fn uses(body: &Body, wanted: impl Fn(Space) -> bool) -> bool {
     body.instrs.iter().any(|instr| match instr {
-        Instr::Load(_, place) | Instr::Store(place, _) => wanted(place.space),
+        Instr::Load(_, place)
+        | Instr::Store(place, _)
+        | Instr::Gather(_, place, ..)
+        | Instr::Scatter(place, ..) => wanted(place.space),
         Instr::Offer { .. } => wanted(Space::State),
         _ => false,
     })
@@ -113,17 +124,22 @@ fn expression(op: Op, args: &[String], ty: Ty, dtype: Dtype) -> String {
     let infix = |symbol| format!("{} {symbol} {}", args[0], args[1]);
     let call =
         |name: &str| format!("{name}{}({})", if ty == Ty::Double { "_d" } else { "" }, args.join(", "));
+    let horner = |coefficients: &[f64]| {
+        let mut terms = coefficients.iter().map(|&coefficient| constant(coefficient, ty, dtype));
+        let highest = terms.next().unwrap_or_default();
+        terms.fold(highest, |sum, term| format!("mul_add({sum}, {}, {term})", args[0]))
+    };
     match op {
         Op::Neg => format!("-{}", args[0]),
         Op::Add => infix("+"),
         Op::Sub => infix("-"),
         Op::Mul => infix("*"),
         Op::Div => infix("/"),
-        Op::Less => infix("<"),
-        Op::LessEq => infix("<="),
-        Op::Equal => infix("=="),
-        Op::NotEqual => infix("!="),
-        Op::NotLess => format!("INVERT({})", infix("<")),
+        Op::Less => call("is_less"),
+        Op::LessEq => call("is_at_most"),
+        Op::Equal => call("is_equal"),
+        Op::NotEqual => call("differs"),
+        Op::NotLess => call("not_less"),
         Op::And => infix("&"),
         Op::Or => infix("|"),
         Op::Abs => call("absolute"),
@@ -147,10 +163,11 @@ fn expression(op: Op, args: &[String], ty: Ty, dtype: Dtype) -> String {
         Op::Call(function) => {
             format!("CALL({}{}, {})", function.name(), dtype.pick("f", ""), args.join(", "))
         }
-        Op::Poly(coefficients) => {
-            let mut terms = coefficients.0.iter().map(|&coefficient| constant(coefficient, ty, dtype));
-            let highest = terms.next().unwrap_or_default();
-            terms.fold(highest, |sum, term| format!("mul_add({sum}, {}, {term})", args[0]))
+        Op::Poly(coefficients) => horner(coefficients.0),
+        Op::SquaredPoly(coefficients) => {
+            let (root, last) = coefficients.split_squared();
+            let [c, d] = last.map(|coefficient| constant(coefficient, ty, dtype));
+            format!("mul_add(square_add({}, {c}), {}, {d})", horner(root), args[0])
         }
     }
 }
@@ -166,77 +183,155 @@ fn runs_for_each_pair(open: &[Scope]) -> bool {
 
 /// Prints each varying instruction once for each of `rows` rows, and each uniform one once.
 pub fn print(text: &mut Text, body: &Body, rows: usize, nest: &impl Nest) {
-    let mut open = Vec::new();
-    let mut declared = vec![false; body.regs.len()];
-    let name =
-        |reg: Reg, row: usize| if body.reg(reg).varying { format!("{reg}_{row}") } else { reg.to_string() };
-    for (position, instr) in body.instrs.iter().enumerate() {
-        if let Some(reg) = instr.written() {
-            let info = body.reg(reg);
-            let ty = match info.ty {
-                _ if std::mem::replace(&mut declared[reg.index()], true) => "",
-                Ty::Real => "real ",
-                Ty::Double => "wide ",
-                Ty::Mask => "mask ",
+    let mut printer = Printer { text, body, nest, open: Vec::new(), declared: vec![false; body.regs.len()] };
+    printer.block(&body.instrs, 0..rows);
+}
+
+struct Printer<'a, N> {
+    text: &'a mut Text,
+    body: &'a Body,
+    nest: &'a N,
+    open: Vec<Scope>,
+    declared: Vec<bool>,
+}
+
+/// The instructions up to the end of the scope that they are in.
+fn rest_of_scope(instrs: &[Instr]) -> &[Instr] {
+    let mut depth = 0;
+    let is_inside = |instr: &&Instr| {
+        depth += i32::from(matches!(instr, Instr::Begin(_))) - i32::from(matches!(instr, Instr::End));
+        depth >= 0
+    };
+    &instrs[..instrs.iter().take_while(is_inside).count()]
+}
+
+impl<N: Nest> Printer<'_, N> {
+    fn name(&self, reg: Reg, row: usize) -> String {
+        if self.body.reg(reg).varying { format!("{reg}_{row}") } else { reg.to_string() }
+    }
+
+    /// The rows that have a copy of the register.
+    fn copies(&self, reg: Reg, rows: &Range<usize>) -> Range<usize> {
+        if self.body.reg(reg).varying { rows.clone() } else { 0..1 }
+    }
+
+    fn block(&mut self, mut instrs: &[Instr], rows: Range<usize>) {
+        while let Some((instr, rest)) = instrs.split_first() {
+            instrs = rest;
+            match (instr, instr.written()) {
+                (_, Some(reg)) => self.definition(instr, reg, &rows),
+                (&Instr::Begin(scope), _) => {
+                    let inside = rest_of_scope(rest);
+                    instrs = &rest[inside.len() + 1..];
+                    // A branch within a rare branch is seldom needed by two rows, so each has its own.
+                    let is_rare = |scope: &Scope| matches!(scope, Scope::Any(_));
+                    let is_nested = is_rare(&scope) && self.open.iter().any(is_rare);
+                    if (is_nested || scope == Scope::Flagged) && rows.len() > 1 {
+                        let declared = self.declared.clone();
+                        for row in rows.clone() {
+                            self.declared.clone_from(&declared);
+                            self.scope(scope, inside, row..row + 1);
+                        }
+                    } else {
+                        self.scope(scope, inside, rows.clone());
+                    }
+                }
+                _ => rows.clone().for_each(|row| self.effect(instr, row)),
+            }
+        }
+    }
+
+    fn scope(&mut self, scope: Scope, inside: &[Instr], rows: Range<usize>) {
+        self.text.push(match scope {
+            Scope::Count(counter, extent) => {
+                let is_small = inside.len() * rows.len() <= MOST_UNROLLED && !inside.contains(&Instr::End);
+                let hint = if is_small && runs_for_each_pair(&self.open) { "INNER_LOOP" } else { "LOOP" };
+                format!("{hint} for (counter {counter} = 0; {counter} < {extent}; {counter}++) {{")
+            }
+            Scope::Any(mask) => {
+                let masks: Vec<String> = self.copies(mask, &rows).map(|row| self.name(mask, row)).collect();
+                format!("if (__builtin_expect(any_lane({}), 0)) {{", masks.join(" | "))
+            }
+            _ => self.nest.open(scope, rows.start),
+        });
+        if let Scope::Count(counter, _) = scope
+            && runs_for_each_pair(&self.open)
+            && !inside.contains(&Instr::End)
+        {
+            self.prefetch(counter, inside);
+        }
+        self.open.push(scope);
+        self.block(inside, rows);
+        self.open.pop();
+        self.text.push("}");
+    }
+
+    fn prefetch(&mut self, counter: Counter, inside: &[Instr]) {
+        let group = self
+            .open
+            .iter()
+            .find_map(|scope| if let &Scope::Columns(group) = scope { Some(group) } else { None });
+        let walked = inside.iter().find_map(|instr| match instr {
+            Instr::Load(_, place)
+                if place.space == Space::Columns && place.index.terms.contains(&(counter, 1)) =>
+            {
+                Some(place)
+            }
+            _ => None,
+        });
+        if let Some(statement) =
+            walked.zip(group).and_then(|(place, group)| self.nest.prefetch(place, counter, group))
+        {
+            self.text.push(statement);
+        }
+    }
+
+    fn definition(&mut self, instr: &Instr, reg: Reg, rows: &Range<usize>) {
+        let (info, dtype) = (self.body.reg(reg), self.body.dtype);
+        let ty = match info.ty {
+            _ if std::mem::replace(&mut self.declared[reg.index()], true) => "",
+            Ty::Real => "real ",
+            Ty::Double => "wide ",
+            Ty::Mask => "mask ",
+        };
+        for row in self.copies(reg, rows) {
+            let args: Vec<String> = instr.read().into_iter().map(|arg| self.name(arg, row)).collect();
+            let value = match instr {
+                Instr::Const(_, value) => constant(*value, info.ty, dtype),
+                Instr::Op(_, op, _) => expression(*op, &args, info.ty, dtype),
+                Instr::Count(_, index) => format!("splat((scalar)({index}))"),
+                Instr::Load(_, place) => self.nest.load(place, row, info.ty),
+                Instr::Gather(_, place, step, _) => {
+                    let (first, next) = self.nest.address(place, row);
+                    let suffix = if info.ty == Ty::Double { "_d" } else { "" };
+                    format!("gather{suffix}({first}, {next}, {step}, {})", args[0])
+                }
+                _ => args[0].clone(),
             };
-            for row in 0..if info.varying { rows } else { 1 } {
-                let value = match instr {
-                    Instr::Const(_, value) => constant(*value, info.ty, body.dtype),
-                    Instr::Op(_, op, args) => expression(
-                        *op,
-                        &args.iter().map(|&arg| name(arg, row)).collect::<Vec<_>>(),
-                        info.ty,
-                        body.dtype,
-                    ),
-                    Instr::Count(_, index) => format!("splat((scalar)({index}))"),
-                    Instr::Load(_, place) => nest.load(place, row, info.ty),
-                    _ => name(instr.read()[0], row),
-                };
-                text.push(format!("{ty}{} = {value};", name(reg, row)));
-            }
-            continue;
+            self.text.push(format!("{ty}{} = {value};", self.name(reg, row)));
         }
-        match *instr {
-            Instr::Begin(scope) => open.push(scope),
-            Instr::End => drop(open.pop()),
-            _ => {}
-        }
-        match *instr {
+    }
+
+    fn effect(&mut self, instr: &Instr, row: usize) {
+        let (nest, guard) = (self.nest, self.nest.guard(row));
+        let args = instr.read().into_iter().map(|arg| self.name(arg, row)).collect::<Vec<_>>().join(", ");
+        self.text.push(match *instr {
             Instr::Store(ref place, value) => {
-                for row in 0..rows {
-                    let guard =
-                        if let Space::Scratch(_) = place.space { String::new() } else { nest.guard(row) };
-                    text.push(guard + &nest.store(place, row, body.reg(value).ty, &name(value, row)));
-                }
+                let guard = if let Space::Scratch(_) = place.space { String::new() } else { guard };
+                guard + &nest.store(place, row, self.body.reg(value).ty, &args)
             }
-            Instr::Offer { ref heap, len, mask, value, index } => {
-                for row in 0..rows {
-                    let (heap, _) = nest.address(&Place::new(Space::State, heap.clone()), row);
-                    let [mask, value, index] = [mask, value, index].map(|reg| name(reg, row));
-                    text.push(format!("{}offer({heap}, {len}, {mask}, {value}, {index});", nest.guard(row)));
-                }
+            Instr::Scatter(ref place, ..) => {
+                format!("{guard}scatter({}, {args});", nest.address(place, row).0)
             }
-            Instr::Begin(Scope::Count(counter, extent)) => {
-                let inside = body.instrs[position + 1..]
-                    .iter()
-                    .position(|instr| matches!(instr, Instr::Begin(_) | Instr::End));
-                let is_small = inside.is_some_and(|len| {
-                    body.instrs[position + 1 + len] == Instr::End && len * rows <= MOST_UNROLLED
-                });
-                let hint = if is_small && runs_for_each_pair(&open) { "INNER_LOOP" } else { "LOOP" };
-                text.push(format!(
-                    "{hint} for (counter {counter} = 0; {counter} < {extent}; {counter}++) {{"
-                ));
+            Instr::Offer { ref heap, len, sorted, .. } => {
+                let (heap, _) = nest.address(&Place::new(Space::State, heap.clone()), row);
+                format!("{guard}{}({heap}, {len}, {args});", if sorted { "insert" } else { "offer" })
             }
-            Instr::Begin(Scope::Any(mask)) => {
-                let masks: Vec<String> =
-                    (0..if body.reg(mask).varying { rows } else { 1 }).map(|row| name(mask, row)).collect();
-                text.push(format!("if (__builtin_expect(any_lane({}), 0)) {{", masks.join(" | ")));
+            Instr::Flag(column, _) => {
+                format!("flags_{row} |= (unsigned long)(any_lane({args}) != 0) << (j - start + {column});")
             }
-            Instr::Begin(scope) => text.push(nest.open(scope)),
-            // The nest does it as it opens the group, while all of a warp's threads are still together.
-            Instr::Multiply { .. } => {}
-            _ => text.push("}"),
-        }
+            // The nest does a `Multiply` as it opens the group, while all of a warp's threads are still together.
+            _ => return,
+        });
     }
 }

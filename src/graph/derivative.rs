@@ -1,9 +1,9 @@
 //! Forward and reverse mode. Folds are nodes like any other, so a derivative can be differentiated again.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use smallvec::SmallVec;
 
 use super::flow::Flow;
+use super::selection::Selection;
 use super::slopes::scaled;
 use super::{Axis, Binary, Domain, Fold, Graph, Guards, NodeId, Op, Part, Reduce, Term, Unary, Varies};
 use crate::float::Ty;
@@ -24,7 +24,7 @@ struct Site {
     support: Option<NodeId>,
 }
 
-type Cotangents<'g> = SmallVec<[(Site, Flow<'g>); 1]>;
+type Cotangents<'g> = Vec<(Site, Flow<'g>)>;
 
 /// The part of a graph between some variables and some results. It can be swept many times.
 ///
@@ -47,7 +47,8 @@ impl<'g> Sweep<'g> {
             let flat = node.ty == Ty::Mask
                 || matches!(
                     node.op,
-                    Op::Unary(Unary::Floor | Unary::Frozen, _) | Op::Reduce(_, Part::Indices | Part::Shift)
+                    Op::Unary(Unary::Floor | Unary::Frozen, _)
+                        | Op::Reduce(_, Part::Indices | Part::Keys | Part::Shift)
                 );
             !flat && node.op.operands().iter().any(|operand| active.contains(operand)) && active.insert(id)
         });
@@ -61,8 +62,8 @@ impl<'g> Sweep<'g> {
             let flow = Flow::new(tangent, is_sparse(tangent));
             flows.entry(variable.id).and_modify(|other| *other = other.plus(flow)).or_insert(flow);
         }
+        self.graph.arena.borrow_mut().swept += self.order.len();
         for &id in self.order.iter().take_while(|_| !self.graph.is_full()) {
-            self.graph.arena.borrow_mut().effort += 1;
             let y = self.graph.term(id);
             let flow = match y.node().op {
                 Op::Select(mask, a, b) => {
@@ -95,14 +96,22 @@ impl<'g> Sweep<'g> {
             let site = Site { varies, support: None };
             add(pending.entry(result.id).or_default(), site, Flow::new(cotangent, is_sparse(cotangent)));
         }
+        self.graph.arena.borrow_mut().swept += self.order.len();
         for &id in self.order.iter().rev().take_while(|_| !self.graph.is_full()) {
-            self.graph.arena.borrow_mut().effort += 1;
             let y = self.graph.term(id);
             for (site, flow) in self.settle(y, pending.remove(&id).unwrap_or_default(), through) {
                 let mut send =
                     |operand: Term<'g>, site, flow| add(pending.entry(operand.id).or_default(), site, flow);
                 if let Op::Reduce(reduce, _) = y.node().op {
                     pull_fold(flow, y, reduce, |id| self.active.contains(&id), send);
+                    continue;
+                }
+                if let Op::Pick(list, places) = y.node().op {
+                    let list = self.graph.term(list);
+                    let owner = list.varies().axis().unwrap_or(Axis::I);
+                    let domain = Domain::Pairs { over: owner.other(), support: site.support };
+                    let placed = Flow::new(flow.value().placed(places, list.dim(), domain), true);
+                    send(list, Site { varies: owner.into(), support: None }, placed);
                     continue;
                 }
                 for (place, operand, twice) in edges(y).filter(|edge| self.active.contains(&edge.1.id)) {
@@ -158,7 +167,11 @@ fn is_sparse(seed: Term<'_>) -> bool {
 fn add<'g>(cotangents: &mut Cotangents<'g>, site: Site, flow: Flow<'g>) {
     match cotangents.iter_mut().find(|(other, _)| *other == site) {
         Some((_, sum)) => *sum = sum.plus(flow),
-        None => cotangents.push((site, flow)),
+        None => {
+            // Nearly always there is one site, and a flow is large.
+            cotangents.reserve_exact(1);
+            cotangents.push((site, flow));
+        }
     }
 }
 
@@ -196,6 +209,7 @@ fn push<'g>(flow: Flow<'g>, y: Term<'g>, place: usize) -> Option<Flow<'g>> {
         Op::Smallest(_) => {
             Some(Flow::new(first_smallest(x).select(flow.value(), 0.0).sum(), flow.is_guarded()))
         }
+        Op::Pick(_, places) => Some(Flow::new(flow.value().pick(y.graph.term(places)), flow.is_guarded())),
         _ => scaled(flow, y, place),
     }
 }
@@ -241,12 +255,6 @@ fn through_map<'g>(flow: Flow<'g>, y: Term<'g>, map: u32, place: usize, [to, fro
     }
 }
 
-/// For a `Least` fold: its indices, and the mask of those that name the current pair.
-fn chosen<'g>(graph: &'g Graph, reduce: Reduce) -> (NodeId, Term<'g>) {
-    let indices = graph.reduce(reduce, Part::Indices);
-    (indices.id, indices.equals(graph.position(reduce.domain.over())))
-}
-
 /// For a `ShiftedExp` fold: exp(value - shift). What is made of the fold does not depend on the shift, so holding
 /// that fixed is right at every order.
 fn shifted_exp(graph: &Graph, reduce: Reduce) -> Term<'_> {
@@ -262,14 +270,8 @@ fn push_fold<'g>(
     let graph = y.graph;
     match reduce.fold {
         Fold::Sum => Some(value?.reduced(reduce.domain)),
-        Fold::Least(k) => {
-            let (indices, mask) = chosen(graph, reduce);
-            let terms = mask.select(value?.value().repeat(y.dim() / k).tile(k), 0.0);
-            Some(
-                Flow::new(terms, true)
-                    .reduced(Domain::Pairs { over: reduce.domain.over(), support: Some(indices) }),
-            )
-        }
+        Fold::Least(k) => Some(Flow::new(Selection::of(graph, reduce, k).collect(value?.value()), true)),
+        Fold::Placed(len) => Some(Flow::new(value?.value().placed(reduce.weight?, len, reduce.domain), true)),
         Fold::ShiftedExp => {
             let value =
                 value.map(|flow| reduce.weight.map_or(flow, |weight| flow.times(graph.term(weight), false)));
@@ -294,10 +296,14 @@ fn pull_fold<'g>(
     };
     match reduce.fold {
         Fold::Sum => send(value, site, flow),
-        Fold::Least(_) => {
-            let (indices, mask) = chosen(graph, reduce);
-            let taken = mask.select(flow.value(), 0.0).sum_of_pieces(value.dim());
-            send(value, Site { support: Some(indices), ..site }, Flow::new(taken, true));
+        Fold::Least(k) => {
+            let selection = Selection::of(graph, reduce, k);
+            let site = Site { support: selection.domain.support(), ..site };
+            send(value, site, Flow::new(selection.take(flow.value()), true));
+        }
+        Fold::Placed(_) => {
+            let places = graph.term(reduce.weight.expect("the weight has the places"));
+            send(value, site, Flow::new(flow.value().pick(places), flow.is_guarded()));
         }
         Fold::ShiftedExp => {
             let flow = flow.times(shifted_exp(graph, reduce), false);

@@ -2,6 +2,7 @@
 //!
 //! Operands always come before their users, so every pass is a sweep and nothing recurses.
 
+mod bounds;
 mod derivative;
 mod flow;
 mod map;
@@ -9,6 +10,7 @@ mod op;
 mod print;
 mod products;
 mod rebuild;
+mod selection;
 mod simplify;
 mod slopes;
 mod term;
@@ -23,7 +25,7 @@ pub use op::{
     Axis, Binary, Compare, Domain, Fold, Guards, Node, NodeId, Op, Part, Reduce, Unary, VarId, Varies,
 };
 pub use print::listing;
-pub use products::find_products;
+pub use products::{Multiplier, find_products};
 pub use simplify::simplify;
 pub use term::Term;
 
@@ -31,10 +33,23 @@ use crate::float::Ty;
 
 /// The most nodes in a graph, derivatives included.
 pub const MAX_NODES: usize = 1 << 19;
+/// About how many nodes a derivative makes for each that it passes through.
+const SWEEP_COST: usize = 4;
 /// Vectors up to this length are narrow: they unroll into registers. Wide ones are loops.
 pub const NARROW: usize = 16;
 /// The most components in a vector. Up to here, single precision counts them exactly.
 pub const MAX_DIM: usize = 1 << 24;
+
+/// Where values are read from, or written to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Array {
+    Variable(VarId),
+    Output(usize),
+    /// A fold's result that a later pass reads.
+    Temporary(usize),
+    /// Not in memory: each point's own index.
+    Position,
+}
 
 /// What is asked of a graph: a node, and the indices that its array has.
 #[derive(Clone, Copy, Debug)]
@@ -49,8 +64,10 @@ struct Arena {
     ids: FxHashMap<Node, NodeId>,
     maps: Vec<Map>,
     map_ids: FxHashMap<Map, u32>,
-    /// Nodes made or asked for again, and nodes visited by derivatives. It bounds time as `nodes` bounds memory.
+    /// Nodes made, asked for again or searched. It bounds time as `nodes` bounds memory.
     effort: usize,
+    /// Nodes that derivatives pass through. A sweep is counted before it starts, so one too large never does.
+    swept: usize,
 }
 
 /// Building takes `&self`, so that [`Term`]s can be combined with operators.
@@ -75,7 +92,7 @@ impl Graph {
     /// Whether the graph has passed its size limit. Whatever builds in a loop must look, and give up.
     pub fn is_full(&self) -> bool {
         let arena = self.arena.borrow();
-        arena.nodes.len() > MAX_NODES || arena.effort > 4 * MAX_NODES
+        arena.nodes.len().max(SWEEP_COST * arena.swept) > MAX_NODES || arena.effort > 4 * MAX_NODES
     }
 
     fn insert(&self, node: Node) -> Term<'_> {
@@ -131,10 +148,11 @@ impl Graph {
         let value = self.node(reduce.value).dim;
         let dim = match (reduce.fold, part) {
             (Fold::Least(k), _) => k * value,
+            (Fold::Placed(len), _) => len,
             (_, Part::Values) => reduce.weight.map_or(1, |weight| self.node(weight).dim).max(value),
             _ => value,
         };
-        let ty = if part == Part::Indices { Ty::Double } else { Ty::Real };
+        let ty = if matches!(part, Part::Indices | Part::Keys) { Ty::Double } else { Ty::Real };
         self.insert(Node { op: Op::Reduce(reduce, part), dim, ty, varies: reduce.domain.result() })
     }
 

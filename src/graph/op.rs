@@ -51,6 +51,11 @@ impl Varies {
         self | axis.into() == self
     }
 
+    /// How many of i and j.
+    pub fn indices(self) -> usize {
+        usize::from(self.with(Axis::I)) + usize::from(self.with(Axis::J))
+    }
+
     /// The index, if there is exactly one.
     pub fn axis(self) -> Option<Axis> {
         [Axis::I, Axis::J].into_iter().find(|&axis| self == axis.into())
@@ -86,7 +91,7 @@ pub enum Unary {
     Power(i32),
     Sigmoid,
     Softplus,
-    /// (1 + r)·exp(-r) and (1 + r + r²/3)·exp(-r), as functions of r², in which their slopes are finite at 0.
+    /// (1 + r)·exp(-r) and (1 + r + r²/3)·exp(-r), of r²/3 and r²/5, in which their slopes are finite at 0.
     Matern32,
     Matern52,
     /// The value, with no derivative.
@@ -138,20 +143,26 @@ impl Compare {
     }
 }
 
-/// The three folds from which every reduction is made.
+/// The folds from which every reduction is made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Fold {
     Sum,
-    /// The k smallest terms of each component, ascending, and their indices.
+    /// The k smallest terms of each component, ascending, and their indices. `find_products` may add a weight: a
+    /// cheap lower bound on the term, or NaN. The term is then computed only where it could be among the k.
     Least(usize),
     /// Σ weight·exp(value - shift), and a shift that keeps that in range.
     ShiftedExp,
+    /// A vector of this length, to which each term is added at the places that the weight names. The sum is a plain
+    /// one, as only one pair has a term other than 0 for each place.
+    Placed(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Part {
     Values,
     Indices,
+    /// For each component of a `Least` fold, the numbers index·k + rank, ascending: a table to search by index.
+    Keys,
     Shift,
 }
 
@@ -217,6 +228,8 @@ pub enum Op {
     Contract(u32, Guards, NodeId, NodeId),
     /// The smallest component. NaN if the first is NaN; any other NaN is skipped.
     Smallest(NodeId),
+    /// The components of a vector that no pair changes, at places that are computed for each pair and are in range.
+    Pick(NodeId, NodeId),
     Reduce(Reduce, Part),
     // `find_products` makes these.
     /// A select between scalars, whose second operand is computed only where the mask is set.
@@ -233,6 +246,7 @@ impl Op {
             Self::Binary(_, a, b)
             | Self::Compare(_, a, b)
             | Self::Contract(_, _, a, b)
+            | Self::Pick(a, b)
             | Self::SplitDot(a, b) => smallvec![a, b],
             Self::MulAdd(a, b, c) | Self::Select(a, b, c) | Self::Redo(a, b, c) => smallvec![a, b, c],
             Self::Reduce(reduce, _) => {
@@ -252,6 +266,7 @@ impl Op {
             Self::Linear(map, a) => Self::Linear(map, new(a)),
             Self::Contract(map, guards, a, b) => Self::Contract(map, guards, new(a), new(b)),
             Self::Smallest(a) => Self::Smallest(new(a)),
+            Self::Pick(a, places) => Self::Pick(new(a), new(places)),
             Self::Redo(mask, a, b) => Self::Redo(new(mask), new(a), new(b)),
             Self::SplitDot(a, b) => Self::SplitDot(new(a), new(b)),
             Self::Reduce(Reduce { fold, domain, value, weight }, part) => {

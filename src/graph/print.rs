@@ -46,6 +46,7 @@ fn describe(graph: &Graph, op: Op, name_of: impl Fn(VarId) -> String) -> String 
         Op::Select(..) => "select".into(),
         Op::Linear(map, _) => format!("linear {}", nest(&graph.map(map), 2)),
         Op::Contract(map, guards, ..) => format!("{}contract {}", guarded(guards), nest(&graph.map(map), 3)),
+        Op::Pick(..) => "pick".into(),
         Op::Redo(..) => "redo".into(),
         Op::SplitDot(..) => "split dot".into(),
         Op::Smallest(_) => "smallest".into(),
@@ -53,6 +54,7 @@ fn describe(graph: &Graph, op: Op, name_of: impl Fn(VarId) -> String) -> String 
             let fold = match reduce.fold {
                 Fold::Sum => "sum".into(),
                 Fold::Least(k) => format!("{} of the least {k}", lower(&part)),
+                Fold::Placed(_) => "placed sum".into(),
                 Fold::ShiftedExp => format!("{} of shifted exp", lower(&part)),
             };
             let points = match reduce.domain {

@@ -4,12 +4,13 @@
 //! its work, and lets tensor cores do it. That difference cancels where two points are much closer to each other
 //! than to the origin. So the origin moves to the middle of the data, and pairs that are still too close are redone.
 
+use super::bounds;
 use super::rebuild::{Care, rebuild};
 use super::{
     Axis, Binary, Compare, Domain, Fold, Graph, Guards, Map, NARROW, Node, Op, Part, Reduce, Root, Term,
     Varies,
 };
-use crate::float::Ty;
+use crate::float::{Dtype, Ty};
 
 /// The error of an expanded distance is a few roundings of |x|² + |y|². It is kept if it is at least this share of
 /// that sum, and so loses three bits at most.
@@ -21,9 +22,36 @@ const TF32_SPLITTER: f64 = 8193.0;
 /// Tensor cores take this many components at a time.
 const TENSOR_STEP: usize = 8;
 
-/// Contractions that an ordering or a comparison depends on are left exactly as they are.
-pub fn find_products(graph: &Graph, roots: &[Root], tensor_cores: bool) -> (Graph, Vec<Root>) {
+/// What computes the products.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Multiplier {
+    /// It has so many lanes in step that one of them would nearly always need the exact term of a ranking.
+    Interpreter,
+    Registers,
+    TensorCores,
+}
+
+/// Contractions that an ordering or a comparison depends on keep their exact values. For an ordering, a product rules
+/// out most pairs beforehand.
+pub fn find_products(
+    graph: &Graph,
+    roots: &[Root],
+    multiplier: Multiplier,
+    dtype: Dtype,
+) -> (Graph, Vec<Root>) {
+    let tensor_cores = multiplier == Multiplier::TensorCores;
+    // A bound needs the centre first, which would take its fold out of a pass that others share.
+    let screens = multiplier != Multiplier::Interpreter && has_one_fold_of_pairs(graph, roots);
     rebuild(graph, roots, |context, id, graph, node: Node| {
+        if let Op::Reduce(reduce @ Reduce { fold: Fold::Least(_), .. }, part) = node.op {
+            let is_exact = context.facts[&context.old.node(id).op.operands()[0]].care == Care::Exact;
+            let enclose = |term| {
+                let (a, b) = as_dot(term).filter(|(a, _)| screens && is_exact && a.dim() > NARROW)?;
+                Metric::of(a, b).and_then(|(metric, x, y)| metric.enclose(x, y, tensor_cores, dtype))
+            };
+            let lower = bounds::lower(graph.term(reduce.value), &enclose)?;
+            return Some(graph.reduce(Reduce { weight: Some(lower.id), ..reduce }, part));
+        }
         let exact = graph.insert(node);
         let (a, b) = as_dot(exact).filter(|(a, _)| a.dim() > NARROW)?;
         if node.varies != Varies::PAIR || context.facts[&id].care == Care::Exact {
@@ -40,6 +68,15 @@ pub fn find_products(graph: &Graph, roots: &[Root], tensor_cores: bool) -> (Grap
         };
         Some(graph.combine(Op::Redo(spoiled.id, exact.id, estimate.id), 1, Ty::Real))
     })
+}
+
+fn has_one_fold_of_pairs(graph: &Graph, roots: &[Root]) -> bool {
+    let nodes = graph.needed(roots.iter().map(|root| root.node), |_| true);
+    let mut folds = nodes.into_iter().filter_map(|id| match graph.node(id).op {
+        Op::Reduce(reduce @ Reduce { domain: Domain::Pairs { support: None, .. }, .. }, _) => Some(reduce),
+        _ => None,
+    });
+    folds.next().is_some_and(|first| folds.all(|other| other == first))
 }
 
 fn as_dot(term: Term<'_>) -> Option<(Term<'_>, Term<'_>)> {
@@ -127,18 +164,43 @@ impl<'g> Metric<'g> {
         (first == second && factors.is_empty()).then_some((metric, x, y))
     }
 
-    /// The estimate of the distance, and the mask of the pairs where it cannot be trusted.
-    fn expand(self, x: Term<'g>, y: Term<'g>, tensor_cores: bool) -> (Term<'g>, Term<'g>) {
+    /// The [`Self::norm`] of each centred point, and the product that the distance has besides.
+    fn terms(self, x: Term<'g>, y: Term<'g>, tensor_cores: bool) -> ([(Term<'g>, Term<'g>); 2], Term<'g>) {
         let centre = centre_of(y);
         let (x, y) = (x - centre, y - centre);
-        let (row_norm, row_size) = self.norm(x);
-        let (column_norm, column_size) = self.norm(y);
+        let norms = [self.norm(x), self.norm(y)];
         let row = match self {
             Self::Euclidean => -2.0 * x,
             Self::Diagonal(weights) => -2.0 * (weights * x),
             Self::Full(matrix) => -(apply(matrix, x, false) + apply(matrix, x, true)),
         };
-        let estimate = (row_norm + column_norm) + if tensor_cores { split_dot(row, y) } else { dot(row, y) };
+        (norms, if tensor_cores { split_dot(row, y) } else { dot(row, y) })
+    }
+
+    /// Bounds on the distance as exact differences would compute it, or NaN.
+    fn enclose(self, x: Term<'g>, y: Term<'g>, tensor_cores: bool, dtype: Dtype) -> Option<[Term<'g>; 2]> {
+        if let Self::Full(_) = self {
+            return None;
+        }
+        // A sum of components is at most this many additions deep. Each costs the norms and the product one rounding
+        // of the sizes, the exact distance two, and tensor cores, which truncate three products, five more.
+        let depth = x.dim().min(256 + x.dim() / 64) as f64;
+        let roundings = (depth + 16.0) * if tensor_cores { 9.0 } else { 4.0 };
+        let share = roundings * dtype.pick(f32::EPSILON.into(), f64::EPSILON) / 2.0;
+        // Nothing overflows below this size, and underflows lose less than its reciprocal for each component.
+        let largest: f64 = dtype.pick(1e30, 1e290);
+        let ([row, column], product) = self.terms(x, y, tensor_cores);
+        let [row, column] = [row, column].map(|(norm, size)| {
+            let slack = size.less(largest).select(size * share + x.dim() as f64 / largest, f64::NAN);
+            [norm - slack, norm + slack]
+        });
+        Some([0, 1].map(|side| (row[side] + column[side]) + product))
+    }
+
+    /// The estimate of the distance, and the mask of the pairs where it cannot be trusted.
+    fn expand(self, x: Term<'g>, y: Term<'g>, tensor_cores: bool) -> (Term<'g>, Term<'g>) {
+        let ([(row_norm, row_size), (column_norm, column_size)], product) = self.terms(x, y, tensor_cores);
+        let estimate = (row_norm + column_norm) + product;
         let floor = (row_size + column_size) * SMALLEST_SHARE;
         (
             estimate,

@@ -21,7 +21,7 @@ pub struct Facts {
     pub uses: usize,
     /// Whether something computes with it, other than a fold.
     pub feeds_arithmetic: bool,
-    /// Whether it comes from a sum of products or from a function, and so carries roundings whatever the inputs are.
+    /// Whether it comes from a distance, a sum of products or a function, and so has roundings whatever the inputs are.
     pub rounded: bool,
 }
 
@@ -32,12 +32,16 @@ pub struct Context<'a> {
 
 fn analyse<'a>(old: &'a Graph, order: &[NodeId], roots: &[Root]) -> Context<'a> {
     let mut facts: FxHashMap<NodeId, Facts> = FxHashMap::default();
+    let is_difference = |id| matches!(old.node(id).op, Op::Binary(Binary::Sub, ..));
     for &id in order {
         let op = old.node(id).op;
         let rounded = match op {
             Op::Contract(..)
             | Op::Unary(Unary::Call(_) | Unary::Sqrt | Unary::Rsqrt, _)
             | Op::Reduce(_, Part::Shift) => true,
+            // Distances in one dimension.
+            Op::Binary(Binary::Mul(_), a, b) if a == b && is_difference(a) => true,
+            Op::Unary(Unary::Abs, a) if is_difference(a) => true,
             Op::Unary(Unary::Floor, _) | Op::Compare(..) => false,
             Op::Linear(map, _) if old.map(map).reach(0) < old.map(map).iterations() => true,
             _ => op.operands().iter().any(|operand| facts[operand].rounded),
@@ -102,12 +106,12 @@ pub fn rebuild(
         if let Op::Linear(map, _) | Op::Contract(map, ..) = &mut node.op {
             *map = new.intern(old.map(*map));
         }
-        let copy =
-            (node.ty == Ty::Real).then(|| rule(&context, id, &new, node)).flatten().unwrap_or_else(|| {
-                match node.op {
-                    Op::Input(_) | Op::Position(_) | Op::Reduce(..) => new.insert(node),
-                    op => new.combine(op, node.dim, node.ty),
-                }
+        let copy = (node.ty == Ty::Real || matches!(node.op, Op::Reduce(..)))
+            .then(|| rule(&context, id, &new, node))
+            .flatten()
+            .unwrap_or_else(|| match node.op {
+                Op::Input(_) | Op::Position(_) | Op::Pick(..) | Op::Reduce(..) => new.insert(node),
+                op => new.combine(op, node.dim, node.ty),
             });
         copies.insert(id, copy.repeat(node.dim).id);
     }

@@ -58,8 +58,17 @@ fn rewrite<'g>(context: &Context<'_>, id: NodeId, graph: &'g Graph, node: Node) 
                 Unary::Power(n) => x.binary(Binary::Pow, f64::from(n)),
                 Unary::Sigmoid => 1.0 / (1.0 + exp(-x)),
                 Unary::Softplus => x.less(0.0).select(0.0, x) + exp(-x.abs()).call(Function::Log1p),
-                Unary::Matern32 => exp(-root(x)).guarding(1.0 + root(x)),
-                Unary::Matern52 => exp(-root(x)).guarding(x * (1.0 / 3.0) + (1.0 + root(x))),
+                Unary::Matern32 | Unary::Matern52 => {
+                    let (factor, curvature) =
+                        if op == Unary::Matern32 { (3.0, 0.0) } else { (5.0, 1.0 / 3.0) };
+                    let square = if loose { scale(x, graph.constant(factor)) } else { x * factor };
+                    let r = root(square);
+                    match (rounded, op) {
+                        (false, _) => accurate_matern(x, r, factor, curvature),
+                        (true, Unary::Matern32) => exp(-r).guarding(1.0 + r),
+                        (true, _) => exp(-r).guarding(square * curvature + (1.0 + r)),
+                    }
+                }
                 _ => x.unary(op).cast(node.ty),
             }
         }
@@ -79,6 +88,24 @@ fn rewrite<'g>(context: &Context<'_>, id: NodeId, graph: &'g Graph, node: Node) 
         }
         _ => return None,
     })
+}
+
+/// exp(-r)·(1 + r + curvature·r²), where `r` is √(factor·x) rounded, with a first-order term for that rounding. The
+/// exponential would multiply it by r, which is no loss if x carries roundings of its own.
+fn accurate_matern<'g>(x: Term<'g>, r: Term<'g>, factor: f64, curvature: f64) -> Term<'g> {
+    // The square of so short a number is exact, and so is each step of its difference from factor·x.
+    let short = (r * 16.0).floor() * (1.0 / 16.0);
+    let residual = ((x * (factor - 1.0) - short.square()) + x) - (r - short) * (r + short);
+    // The largest term is exact, and the others join it in one rounding.
+    let (largest, rest) = match curvature {
+        0.0 => (r, 1.0 - residual * 0.5),
+        _ => (2.0 * x, (r - x * curvature) + (1.0 - residual * (0.5 + r * (curvature / 2.0)))),
+    };
+    // The exponential underflows before the product does. Far out it is raised by a short number near ln 2³².
+    let (is_far, power, shift) = (r.greater(64.0), f64::from(u32::MAX) + 1.0, 22.1875);
+    let excess = is_far.select((largest + rest) * (1.0 - power * libm::exp(-shift)), 0.0);
+    (is_far.select(shift, 0.0) - r).exp().guarding(largest + (rest - excess))
+        * is_far.select(1.0 / power, 1.0)
 }
 
 fn is_scale(term: Term<'_>) -> bool {

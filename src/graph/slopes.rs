@@ -25,8 +25,8 @@ pub fn scaled<'g>(flow: Flow<'g>, y: Term<'g>, operand: usize) -> Option<Flow<'g
                 Unary::Power(n) => times(&[number(n.into()), x.power(n - 1)]),
                 Unary::Sigmoid => times(&[y, (-x).unary(Unary::Sigmoid)]),
                 Unary::Softplus => times(&[x.unary(Unary::Sigmoid)]),
-                Unary::Matern32 => times(&[number(-0.5), (-x.sqrt()).exp()]),
-                Unary::Matern52 => times(&[number(-1.0 / 6.0), x.unary(Unary::Matern32)]),
+                Unary::Matern32 => times(&[number(-1.5), (-(3.0 * x).sqrt()).exp()]),
+                Unary::Matern52 => times(&[number(-5.0 / 6.0), (x * (5.0 / 3.0)).unary(Unary::Matern32)]),
                 Unary::Call(function) => times(&[function_slope(function, x, y)]),
             }
         }

@@ -80,8 +80,8 @@ const FUNCTIONS: &[Operator] = &[
     ("Erf(f)", |c| function(c, Function::Erf)),
     ("Sigmoid(f)", |c| Ok(c.term(0)?.unary(Unary::Sigmoid))),
     ("Softplus(f)", |c| Ok(c.term(0)?.unary(Unary::Softplus))),
-    ("Matern32(f)", |c| Ok((3.0 * c.term(0)?).unary(Unary::Matern32))),
-    ("Matern52(f)", |c| Ok((5.0 * c.term(0)?).unary(Unary::Matern52))),
+    ("Matern32(f)", |c| Ok(c.term(0)?.unary(Unary::Matern32))),
+    ("Matern52(f)", |c| Ok(c.term(0)?.unary(Unary::Matern52))),
 ];
 
 const STEPS: &[Operator] = &[

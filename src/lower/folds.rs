@@ -4,11 +4,12 @@ use std::f64::consts::LOG2_E;
 
 use super::Options;
 use super::forms::Forms;
+use super::hoist::{Class, Hoisting};
 use super::passes::FoldUse;
-use super::ranking::{Entry, Ranking};
+use super::ranking::{Ranking, Waiting};
 use super::sums::{Cells, Sums};
 use super::values::{Value, Values, call, sweep};
-use crate::body::{Builder, Index, Reg, Scope, Space};
+use crate::body::{Builder, Index, Instr, Op, Reg, Scope, Space};
 use crate::float::Ty;
 use crate::function::Function;
 use crate::graph::{Fold, Graph, NodeId, Part, Reduce};
@@ -18,13 +19,24 @@ use crate::graph::{Fold, Graph, NodeId, Part, Reduce};
 const LARGEST_POWERS: f64 = 256.0;
 
 fn position(graph: &Graph, fold: &FoldUse) -> Option<NodeId> {
-    let tracks = fold.indices || matches!(fold.reduce.fold, Fold::Least(k) if k > 1);
+    let tracks = fold.indices
+        || screened(fold.reduce).is_some()
+        || matches!(fold.reduce.fold, Fold::Least(k) if k > 1);
     tracks.then(|| graph.position(fold.reduce.domain.over()).id)
 }
 
-/// The nodes that the pair body must compute for a fold.
+/// The term of a ranking that has a lower bound. It is computed only where that bound does not rule it out.
+pub fn screened(reduce: Reduce) -> Option<NodeId> {
+    (matches!(reduce.fold, Fold::Least(_)) && reduce.weight.is_some()).then_some(reduce.value)
+}
+
+/// The nodes that the pair body must always compute for a fold.
 pub fn operands(graph: &Graph, fold: &FoldUse) -> impl Iterator<Item = NodeId> {
-    [Some(fold.reduce.value), fold.reduce.weight, position(graph, fold)].into_iter().flatten()
+    operands_of(fold.reduce, position(graph, fold))
+}
+
+fn operands_of(reduce: Reduce, position: Option<NodeId>) -> impl Iterator<Item = NodeId> {
+    [screened(reduce).is_none().then_some(reduce.value), reduce.weight, position].into_iter().flatten()
 }
 
 #[derive(Clone)]
@@ -39,16 +51,22 @@ enum Kind {
         len: usize,
         worst: Cells,
     },
+    Placed {
+        len: usize,
+        sums: Cells,
+    },
 }
 
 #[derive(Clone)]
 pub struct FoldState {
     reduce: Reduce,
     position: Option<NodeId>,
+    keys: bool,
     /// Of the folded value.
     dim: usize,
     unrolled: bool,
     kind: Kind,
+    waiting: Option<Waiting>,
 }
 
 fn exp(b: &Builder, x: Reg) -> Reg {
@@ -60,6 +78,40 @@ fn ranking<'a>(builder: &'a Builder, len: usize, worst: &Cells, component: &Inde
 }
 
 impl FoldState {
+    pub fn operands(&self) -> impl Iterator<Item = NodeId> + use<> {
+        operands_of(self.reduce, self.position)
+    }
+
+    pub fn screened(&self) -> Option<NodeId> {
+        screened(self.reduce)
+    }
+
+    /// The term of a sum of exponentials that has one shift.
+    pub fn exponent(&self) -> Option<NodeId> {
+        (self.reduce.fold == Fold::ShiftedExp && self.dim == 1).then_some(self.reduce.value)
+    }
+
+    /// The vector that the fold adds up in plain blocks: its term, or once the shift is settled, its weight.
+    pub fn summed_vector(&self, is_shifted: bool) -> Option<NodeId> {
+        match &self.kind {
+            Kind::Sum(sums) if sums.is_blocked() => Some(self.reduce.value),
+            Kind::ShiftedExp { sums, .. } if sums.is_blocked() && is_shifted => self.reduce.weight,
+            _ => None,
+        }
+    }
+
+    pub fn sums(&self) -> &Sums {
+        let (Kind::Sum(sums) | Kind::ShiftedExp { sums, .. }) = &self.kind else {
+            unreachable!("it is a sum")
+        };
+        sums
+    }
+
+    fn shift(&self) -> &Cells {
+        let Kind::ShiftedExp { shift, .. } = &self.kind else { unreachable!("it is a sum of exponentials") };
+        shift
+    }
+
     pub fn ranks(&self) -> bool {
         self.position.is_some()
     }
@@ -84,13 +136,23 @@ impl FoldState {
                 *state += dim * stride;
                 Kind::Least { len, worst }
             }
+            Fold::Placed(len) => Kind::Placed { len, sums: Cells::new(len, Ty::Real, dtype, state) },
         };
-        Self { reduce, position, dim, unrolled: forms.unrolled(dim, nodes()), kind }
+        Self {
+            reduce,
+            position,
+            keys: fold.keys,
+            dim,
+            unrolled: forms.unrolled(dim, nodes()),
+            kind,
+            waiting: None,
+        }
     }
 
     pub fn start(&self, b: &Builder) {
         match &self.kind {
             Kind::Sum(sums) => sums.start(b),
+            Kind::Placed { sums, .. } => sums.fill(b, 0.0),
             Kind::ShiftedExp { shift, sums } => {
                 // A finite shift makes terms of minus infinity add 0, not NaN.
                 shift.fill(b, -b.dtype().max_finite());
@@ -107,12 +169,20 @@ impl FoldState {
     pub fn hold(&self, b: &Builder) -> Self {
         let kind = match &self.kind {
             Kind::Sum(sums) => Kind::Sum(sums.hold(b)),
+            Kind::Placed { .. } => self.kind.clone(),
             Kind::ShiftedExp { shift, sums } => {
                 Kind::ShiftedExp { shift: shift.hold(b, self.unrolled), sums: sums.hold(b) }
             }
             Kind::Least { len, worst } => Kind::Least { len: *len, worst: worst.hold(b, self.unrolled) },
         };
         Self { kind, ..*self }
+    }
+
+    /// As [`Self::hold`], for a body that uses [`Self::flag`].
+    pub fn hold_for_flags(&self, b: &Builder) -> Self {
+        let list =
+            self.ranks_scalars().then(|| self.worst()).map(|(len, worst)| ranking(b, len, worst, &0.into()));
+        Self { waiting: list.and_then(|list| list.waiting()), ..self.hold(b) }
     }
 
     pub fn end_tile(&self, b: &Builder) {
@@ -124,11 +194,17 @@ impl FoldState {
     pub fn release(&self, b: &Builder) {
         match &self.kind {
             Kind::Sum(sums) => sums.release(b),
+            Kind::Placed { .. } => {}
             Kind::ShiftedExp { shift, sums } => {
                 shift.release(b);
                 sums.release(b);
             }
-            Kind::Least { worst, .. } => worst.release(b),
+            Kind::Least { len, worst } => {
+                worst.release(b);
+                self.waiting
+                    .into_iter()
+                    .for_each(|waiting| ranking(b, *len, worst, &0.into()).flush(waiting));
+            }
         }
     }
 
@@ -144,16 +220,26 @@ impl FoldState {
         if self.dim == sums.dim { visit(component) } else { sweep(b, sums.dim, unrolled, visit) }
     }
 
-    pub fn step(&self, values: &Values<'_>) {
+    /// One component of each column's term, or of its lower bound.
+    fn terms(&self, values: &Values<'_>, component: &Index) -> Vec<Reg> {
+        let id = self.screened().and(self.reduce.weight).unwrap_or(self.reduce.value);
+        (0..values.columns).map(|column| values.element(id, column, component)).collect()
+    }
+
+    pub fn step(&self, values: &Values<'_>, hoisting: &mut Hoisting<'_>) {
         let b = values.builder;
         sweep(b, self.dim, self.unrolled, |component| {
-            let terms: Vec<Reg> = (0..values.columns)
-                .map(|column| values.element(self.reduce.value, column, component))
-                .collect();
+            let terms = self.terms(values, component);
             match &self.kind {
                 Kind::Sum(sums) => sums.add(b, component, terms),
+                Kind::Placed { sums, .. } => {
+                    let places = self.reduce.weight.expect("the weight has the places");
+                    for (column, term) in terms.into_iter().enumerate() {
+                        sums.add_at(b, values.element(places, column, component), term);
+                    }
+                }
                 Kind::ShiftedExp { shift, sums } => self.step_exp(values, shift, sums, component, &terms),
-                Kind::Least { len, worst } => self.step_least(values, *len, worst, component, &terms),
+                Kind::Least { .. } => self.step_least(values, hoisting, component, &terms),
             }
         });
     }
@@ -167,17 +253,48 @@ impl FoldState {
         let total = b.variable(sum_of_powers());
         let rises = b.less(b.real(LARGEST_POWERS), total);
         b.scope(Scope::Any(rises), || {
-            let top = terms.iter().fold(old, |top, &term| b.max(term, top));
-            let new = b.select(rises, b.min(top, b.real(b.dtype().max_finite())), old);
-            let factor = power(old, new);
-            self.sums_of(b, sums, sums.unrolled, component, |index| sums.rescale(b, index, factor));
-            shift.set(b, component, new);
+            let new =
+                self.raise_shift(b, component, rises, terms.iter().fold(old, |top, &term| b.max(term, top)));
             powers.iter().zip(terms).for_each(|(&variable, &term)| b.assign(variable, power(term, new)));
             b.assign(total, sum_of_powers());
         });
         let powers: Vec<Reg> = powers.iter().map(|&power| b.settle(power)).collect();
+        match self.reduce.weight {
+            None if sums.is_blocked() => sums.add(b, component, [total]),
+            _ => self.add_powers(values, component, &powers),
+        }
+    }
+
+    /// Moves the shift to `top` where it `rises`, and returns it.
+    fn raise_shift(&self, b: &Builder, component: &Index, rises: Reg, top: Reg) -> Reg {
+        let (sums, old) = (self.sums(), self.shift().get(b, component));
+        let new = b.select(rises, b.min(top, b.real(b.dtype().max_finite())), old);
+        let factor = exp(b, b.sub(old, new));
+        self.sums_of(b, sums, sums.unrolled, component, |index| sums.rescale(b, index, factor));
+        self.shift().set(b, component, new);
+        new
+    }
+
+    /// Settles the one shift for terms up to `top`.
+    pub fn make_room_for(&self, b: &Builder, top: Reg) {
+        let rises = b.less(b.real(libm::log(LARGEST_POWERS)), b.sub(top, self.shift().get(b, &0.into())));
+        b.scope(Scope::Any(rises), || _ = self.raise_shift(b, &0.into(), rises, top));
+    }
+
+    /// The power of each column, for a shift that is settled.
+    pub fn powers(&self, values: &Values<'_>) -> Vec<Reg> {
+        let (b, only) = (values.builder, &Index::from(0));
+        let term = |column| values.element(self.reduce.value, column, only);
+        (0..values.columns).map(|column| exp(b, b.sub(term(column), self.shift().get(b, only)))).collect()
+    }
+
+    pub fn step_within_shift(&self, values: &Values<'_>) {
+        self.add_powers(values, &0.into(), &self.powers(values));
+    }
+
+    fn add_powers(&self, values: &Values<'_>, component: &Index, powers: &[Reg]) {
+        let (b, sums) = (values.builder, self.sums());
         self.sums_of(b, sums, sums.unrolled, component, |index| match self.reduce.weight {
-            None if sums.is_blocked() => sums.add(b, index, [total]),
             None => sums.add(b, index, powers.iter().copied()),
             Some(weight) => sums.add(
                 b,
@@ -190,25 +307,95 @@ impl FoldState {
         });
     }
 
-    fn step_least(&self, values: &Values<'_>, len: usize, worst: &Cells, component: &Index, terms: &[Reg]) {
-        let b = values.builder;
-        let bound = worst.get(b, component);
-        let least = terms.iter().fold(bound, |least, &term| b.min(term, least));
-        let Some(position) = self.position else { return worst.set(b, component, least) };
-        b.scope(Scope::Any(b.less(least, bound)), || {
-            for (column, &value) in terms.iter().enumerate() {
-                let enters = b.less(value, worst.get(b, component));
-                b.scope(Scope::Any(enters), || {
-                    ranking(b, len, worst, component)
-                        .push(enters, Entry { value, index: values.element(position, column, component) });
-                    worst.reload(b, component);
+    fn step_least(&self, values: &Values<'_>, hoisting: &mut Hoisting<'_>, component: &Index, terms: &[Reg]) {
+        let (b, (_, worst)) = (values.builder, self.worst());
+        if !self.ranks() {
+            let least = terms.iter().fold(worst.get(b, component), |least, &term| b.min(term, least));
+            return worst.set(b, component, least);
+        }
+        b.scope(Scope::Any(self.any_may_enter(b, component, terms)), || {
+            for (column, &term) in terms.iter().enumerate() {
+                let may_enter = self.may_enter(b, component, term);
+                b.scope(Scope::Any(may_enter), || {
+                    let term = self.screened().map_or(term, |exact| values.rare(hoisting, exact, column));
+                    self.offer(values, component, may_enter, term, column);
                 });
             }
         });
     }
 
+    /// Whether the fold ranks one term for each pair.
+    pub fn ranks_scalars(&self) -> bool {
+        self.ranks() && self.dim == 1
+    }
+
+    /// The step of such a fold in compiled CPU code. It only marks the columns that may enter, since a branch on each
+    /// would often be mispredicted.
+    pub fn flag(&self, values: &Values<'_>) {
+        let (b, only) = (values.builder, &Index::from(0));
+        for (column, term) in self.terms(values, only).into_iter().enumerate() {
+            b.push(Instr::Flag(column, self.any_may_enter(b, only, &[term])));
+        }
+    }
+
+    /// Computes the term of a flagged column anew, and offers it.
+    pub fn offer_flagged(&self, b: &Builder, hoisting: &mut Hoisting<'_>) {
+        let roots: Vec<NodeId> = [self.reduce.value].into_iter().chain(self.position).collect();
+        let (forms, only) = (Forms::new(hoisting, Class::Pair, &roots), &Index::from(0));
+        let values = Values::of_one_column(b, hoisting, &forms, self.screened().is_some());
+        let term = values.element(self.reduce.value, 0, only);
+        self.offer(&values, only, self.may_enter_exactly(b, only, term), term, 0);
+    }
+
+    fn worst(&self) -> (usize, &Cells) {
+        let Kind::Least { len, worst } = &self.kind else { unreachable!("it is a ranking") };
+        (*len, worst)
+    }
+
+    fn may_enter_exactly(&self, b: &Builder, component: &Index, term: Reg) -> Reg {
+        b.less_eq(term, self.worst().1.get(b, component))
+    }
+
+    /// A term that is NaN never enters, but a bound that is NaN says nothing.
+    fn may_enter(&self, b: &Builder, component: &Index, term: Reg) -> Reg {
+        match self.screened() {
+            Some(_) => b.op(Op::NotLess, &[self.worst().1.get(b, component), term]),
+            None => self.may_enter_exactly(b, component, term),
+        }
+    }
+
+    fn any_may_enter(&self, b: &Builder, component: &Index, terms: &[Reg]) -> Reg {
+        if self.screened().is_some() {
+            let masks = terms.iter().map(|&term| self.may_enter(b, component, term));
+            return masks.reduce(|any, mask| b.or(any, mask)).expect("a group has columns");
+        }
+        // An infinity never enters, so it need not be offered to a list that still has empty entries.
+        let bound = b.min(self.worst().1.get(b, component), b.real(b.dtype().max_finite()));
+        match terms {
+            &[term] => b.less_eq(term, bound),
+            _ => {
+                b.less_eq(terms.iter().fold(b.real(f64::INFINITY), |least, &term| b.min(term, least)), bound)
+            }
+        }
+    }
+
+    fn offer(&self, values: &Values<'_>, component: &Index, may_enter: Reg, value: Reg, column: usize) {
+        let (b, (len, worst)) = (values.builder, self.worst());
+        let index = values.value(self.position.expect("a ranking has indices"), column).place(&0.into());
+        let (list, reload) = (ranking(b, len, worst, component), || worst.reload(b, component));
+        if let Some(waiting) = self.waiting {
+            return list.push_later(waiting, may_enter, value, index, reload);
+        }
+        list.push(may_enter, value, index);
+        reload();
+    }
+
     pub fn merge(&self, b: &Builder) {
-        sweep(b, self.dim, self.dim == 1, |component| match &self.kind {
+        let dim = if let Kind::Placed { len, .. } = self.kind { len } else { self.dim };
+        sweep(b, dim, dim == 1, |component| match &self.kind {
+            Kind::Placed { sums, .. } => {
+                sums.set(b, component, b.add(sums.get(b, component), sums.load(b, Space::Other, component)))
+            }
             Kind::Sum(sums) => sums.merge(b, component, b.real(1.0)),
             Kind::ShiftedExp { shift, sums } => {
                 let (own, other) = (shift.get(b, component), shift.load(b, Space::Other, component));
@@ -236,6 +423,7 @@ impl FoldState {
         let part = |part| graph.reduce(self.reduce, part).id;
         match &self.kind {
             Kind::Sum(sums) => vec![(part(Part::Values), sums.totals(b))],
+            Kind::Placed { sums, .. } => vec![(part(Part::Values), sums.as_value())],
             Kind::ShiftedExp { shift, sums } => {
                 vec![(part(Part::Values), sums.totals(b)), (part(Part::Shift), shift.as_value())]
             }
@@ -244,10 +432,18 @@ impl FoldState {
             }
             Kind::Least { len, worst } => {
                 let sorted = [Ty::Real, Ty::Double].map(|ty| Value::scratch(b, len * self.dim, ty));
+                let keys = self.keys.then(|| Value::scratch(b, len * self.dim, Ty::Double));
                 sweep(b, self.dim, self.dim == 1, |component| {
-                    ranking(b, *len, worst, component).finish(&sorted, component, self.dim)
+                    let ranking = ranking(b, *len, worst, component);
+                    ranking.finish(&sorted, component, self.dim);
+                    keys.iter().for_each(|keys| ranking.sort_keys(&sorted[1], keys, component, self.dim));
                 });
-                [part(Part::Values), part(Part::Indices)].into_iter().zip(sorted).collect()
+                let results = sorted.into_iter().chain(keys);
+                [Part::Values, Part::Indices, Part::Keys]
+                    .into_iter()
+                    .zip(results)
+                    .map(|(name, value)| (part(name), value))
+                    .collect()
             }
         }
     }

@@ -26,7 +26,7 @@ pub struct Forms {
     pub home: Class,
     /// The nodes that the body needs, operands first.
     pub order: Vec<NodeId>,
-    /// For each [`Op::Redo`], the further nodes that its rare branch needs.
+    /// For each [`Op::Redo`] and each rare root, the further nodes that its rare branch needs.
     pub deferred: FxHashMap<NodeId, Vec<NodeId>>,
     forms: FxHashMap<NodeId, Form>,
 }
@@ -37,13 +37,18 @@ pub fn unrolls(map: &Map) -> bool {
 
 impl Forms {
     pub fn new(hoisting: &Hoisting<'_>, home: Class, roots: &[NodeId]) -> Self {
+        Self::with_rare(hoisting, home, roots, &[])
+    }
+
+    /// The `rare` roots are needed only in a branch.
+    pub fn with_rare(hoisting: &Hoisting<'_>, home: Class, roots: &[NodeId], rare: &[NodeId]) -> Self {
         let graph = hoisting.graph;
         let is_computed = |id| hoisting.origin(id, home) == Origin::Computed;
-        let order = graph.needed(roots.iter().copied(), is_computed);
+        let order = graph.needed(roots.iter().chain(rare).copied(), is_computed);
 
         // How often each component would be computed if its node were fused, and whether a nest comes back to it.
         let mut uses: FxHashMap<NodeId, (usize, bool)> = FxHashMap::default();
-        roots.iter().for_each(|&root| uses.entry(root).or_default().0 += 1);
+        roots.iter().chain(rare).for_each(|&root| uses.entry(root).or_default().0 += 1);
         for &id in order.iter().filter(|&&id| is_computed(id)) {
             let op = graph.node(id).op;
             let operands = op.operands();
@@ -73,6 +78,8 @@ impl Forms {
                         unrolls(&map) && map.reach(0) == node.dim && node.dim <= MOST_REGISTERS;
                     if node.dim <= NARROW || is_small_product { Form::Registers } else { Form::Stored }
                 }
+                Op::Pick(_, places) if node.dim > NARROW && forms[&places] != Form::Registers => Form::Stored,
+                Op::Pick(..) => Form::Registers,
                 _ if node.dim == 1 || vectors().any(|form| form == Form::Registers) => Form::Registers,
                 // Making each component just before its one use keeps few of them in registers at once.
                 _ if node.dim <= NARROW => {
@@ -96,7 +103,7 @@ impl Forms {
             forms.insert(id, form);
         }
         let mut always: FxHashSet<NodeId> = roots.iter().copied().collect();
-        let mut redone = Vec::new();
+        let mut redone: Vec<_> = rare.iter().map(|&root| (root, root)).collect();
         for &id in order.iter().rev() {
             match graph.node(id).op {
                 _ if !always.contains(&id) || !is_computed(id) => {}
@@ -113,6 +120,17 @@ impl Forms {
         };
         let deferred = redone.into_iter().map(|(id, exact)| (id, rare(exact))).collect();
         Self { home, order: order.into_iter().filter(|id| always.contains(id)).collect(), deferred, forms }
+    }
+
+    /// For element-wise vectors of the pair body that are used one component at a time.
+    pub fn fused(hoisting: &Hoisting<'_>, roots: &[NodeId]) -> Self {
+        let mut this = Self::new(hoisting, Class::Pair, roots);
+        for (&id, form) in &mut this.forms {
+            if *form != Form::InPlace && hoisting.graph.node(id).dim > 1 {
+                *form = Form::Fused;
+            }
+        }
+        this
     }
 
     pub fn of(&self, id: NodeId) -> Form {

@@ -5,11 +5,10 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Array;
 use super::passes::Outline;
 use crate::body::{Place, Space};
 use crate::float::{Dtype, Ty};
-use crate::graph::{Graph, NARROW, NodeId, Op, Unary, Varies};
+use crate::graph::{Array, Graph, NARROW, NodeId, Op, Unary, Varies};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
@@ -47,6 +46,8 @@ pub struct Hoisting<'a> {
     kept: &'a mut Vec<NodeId>,
     /// The input ports of the body that is being written.
     pub sources: Vec<(Array, NodeId)>,
+    /// The slots of the scalars that earlier stages of the pair body have handed on.
+    pub staged: FxHashMap<NodeId, usize>,
 }
 
 impl<'a> Hoisting<'a> {
@@ -59,6 +60,7 @@ impl<'a> Hoisting<'a> {
             panels: Default::default(),
             kept,
             sources: Vec::new(),
+            staged: FxHashMap::default(),
         };
         // Whatever is made of this pass's folds belongs to its finish, even if it varies with nothing.
         let finished = outline.finished.iter().map(|&(_, id)| id).chain(hoisting.kept.iter().copied());
@@ -100,6 +102,7 @@ impl<'a> Hoisting<'a> {
         match node.op {
             Op::Reduce(reduce, _) if self.outline.has(reduce) => Origin::Fold,
             Op::Input(_) | Op::Position(_) | Op::Reduce(..) => Origin::Memory,
+            _ if self.staged.contains_key(&id) => Origin::Memory,
             _ if is_free || self.class(id) == home => Origin::Computed,
             _ => Origin::Memory,
         }
@@ -108,6 +111,9 @@ impl<'a> Hoisting<'a> {
     /// Where a node of [`Origin::Memory`] is, and how far apart its components are. Asking reserves the room.
     pub fn locate(&mut self, id: NodeId, home: Class) -> (Place, usize) {
         let (node, class) = (self.graph.node(id), self.class(id));
+        if let Some(&slot) = self.staged.get(&id) {
+            return (Place::new(Space::Staged, slot), 1);
+        }
         if class == home {
             let array = match node.op {
                 Op::Input(var) => Array::Variable(var),

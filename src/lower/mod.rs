@@ -10,6 +10,7 @@ mod nests;
 mod passes;
 mod print;
 mod ranking;
+mod stages;
 mod sums;
 mod values;
 
@@ -19,23 +20,19 @@ use folds::FoldState;
 use forms::Forms;
 use hoist::{Class, Hoisting, Origin};
 use passes::Outline;
+use stages::Work;
 use values::Values;
 
 use crate::body::{Body, Builder, Dialect, Panels, Place, Port, Scope, Space};
 use crate::float::Dtype;
-use crate::graph::{self, Axis, Graph, NodeId, Op, Root, VarId, Varies};
+use crate::graph::{self, Array, Axis, Graph, Multiplier, NodeId, Op, Root, Varies};
 use crate::schedule::{Costs, Machine, Schedule};
+use crate::screen::{self, Screen};
 
-/// The array behind a port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Array {
-    Variable(VarId),
-    Output(usize),
-    /// A fold's result that a later pass reads.
-    Temporary(usize),
-    /// Not in memory: each point's own index.
-    Position,
-}
+/// A point that reads and writes more values than this is wide.
+const WIDE_POINT: usize = 48;
+/// A longer point body would cost more to compile than it is likely to save.
+const MOST_POINT_INSTRUCTIONS: usize = 400;
 
 /// A body, with the arrays behind its ports.
 #[derive(Clone, Debug)]
@@ -43,6 +40,19 @@ pub struct Stage {
     pub body: Body,
     pub sources: Vec<Array>,
     pub sinks: Vec<Array>,
+}
+
+/// The bodies that read or write the arrays of points.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Points {
+    Once,
+    Rows,
+    Columns,
+    Finish,
+}
+
+impl Points {
+    pub const ALL: [Self; 4] = [Self::Once, Self::Rows, Self::Columns, Self::Finish];
 }
 
 /// One sweep over rows and columns: pack, visit the pairs, merge the splits, finish.
@@ -65,6 +75,8 @@ pub struct Pass {
     /// Writes the empty state.
     pub start: Body,
     pub pairs: Stage,
+    /// The same in stages, for compiled CPU code. It has the ports of `pairs`, and no more scratch memory.
+    pub staged: Option<Body>,
     pub merge: Body,
     pub finish: Stage,
     pub schedule: Schedule,
@@ -72,6 +84,35 @@ pub struct Pass {
     pub ranks: bool,
     /// Operations for each pair.
     pub cost: usize,
+    /// How to tell the pairs that cannot matter, if the terms can be bounded.
+    pub screen: Option<Screen>,
+}
+
+impl Pass {
+    /// The pair body that is turned into source.
+    pub fn compiled_pairs(&self) -> &Body {
+        self.staged.as_ref().unwrap_or(&self.pairs.body)
+    }
+
+    /// Whether CPU source has this body too. Short loops over wide points are where the interpreter is slowest.
+    pub fn compiles(&self, which: Points) -> bool {
+        let (Stage { body, .. }, packed) = self.points(which);
+        let ports: usize = body.inputs.iter().chain(&body.outputs).map(|port| port.dim).sum();
+        which != Points::Once
+            && !self.is_sample
+            && ports + packed > WIDE_POINT
+            && body.instrs.len() <= MOST_POINT_INSTRUCTIONS
+    }
+
+    /// A point body, and the slots that it packs.
+    pub fn points(&self, which: Points) -> (&Stage, usize) {
+        match which {
+            Points::Once => (&self.once, self.panels.params),
+            Points::Rows => (&self.pack_rows, self.panels.rows),
+            Points::Columns => (&self.pack_columns, self.panels.columns),
+            Points::Finish => (&self.finish, 0),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -95,17 +136,24 @@ pub struct Options {
 }
 
 pub fn lower(graph: &Graph, roots: &[Root], options: Options) -> Program {
-    let (graph, roots) = &graph::find_products(
-        graph,
-        roots,
-        options.machine == Machine::TensorGpu && options.dtype == Dtype::F32,
-    );
+    let multiplier = match (options.machine, options.dtype) {
+        (Machine::Interpreter, _) => Multiplier::Interpreter,
+        (Machine::TensorGpu, Dtype::F32) => Multiplier::TensorCores,
+        _ => Multiplier::Registers,
+    };
+    let (graph, roots) = &graph::find_products(graph, roots, multiplier, options.dtype);
     // Later passes go first: they say which results the earlier ones must keep.
     let mut kept = Vec::new();
     let outlines = passes::outline(graph, roots);
     let mut passes: Vec<Pass> =
         outlines.iter().rev().map(|outline| lower_pass(graph, outline, options, &mut kept)).collect();
     passes.reverse();
+    let context = screen::Context { graph, roots, temporaries: &kept, dtype: options.dtype };
+    for (pass, outline) in passes.iter_mut().zip(&outlines) {
+        let folds: Vec<_> = outline.folds.iter().map(|fold| fold.reduce).collect();
+        let rows = outline.rows.filter(|_| outline.support.is_none() && outline.emitted.is_empty());
+        pass.screen = rows.and_then(|rows| Screen::new(context, &folds, rows));
+    }
     let temporary = |&id| Temporary { varies: graph.node(id).varies, port: port_of(graph, id) };
     Program { dtype: options.dtype, passes, temporaries: kept.iter().map(temporary).collect() }
 }
@@ -121,7 +169,9 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
 
     let mut roots: Vec<NodeId> = outline.folds.iter().flat_map(|fold| folds::operands(graph, fold)).collect();
     roots.extend(outline.emitted.iter().map(|&(_, id)| id));
-    let forms = Forms::new(&hoisting, Class::Pair, &roots);
+    let screened: Vec<NodeId> =
+        outline.folds.iter().filter_map(|fold| folds::screened(fold.reduce)).collect();
+    let forms = Forms::with_rare(&hoisting, Class::Pair, &roots, &screened);
     let hot_columns = place_hot_columns(&mut hoisting, &forms, options);
     let mut state = 0;
     let folds: Vec<FoldState> =
@@ -131,8 +181,18 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
     let costs = Costs { ranks: folds.iter().any(FoldState::ranks), ..Costs::of(&pairs.body) };
     let has_short_bands = outline.rows.is_none() || outline.support.is_some();
     let schedule = Schedule::choose(options.machine, costs, has_short_bands);
-    if schedule.columns > 1 {
+    let mut staged = None;
+    if let (Machine::Native(level), false, Some(_)) = (options.machine, has_short_bands, outline.columns) {
+        let (builder, work) = (builder(), Work { folds: &folds, emitted: &outline.emitted });
+        let has_stages = stages::write(&builder, &mut hoisting, work, schedule.staging(level, costs));
+        staged = has_stages.then(|| builder.finish(Vec::new(), pairs.body.outputs.clone()));
+    }
+    if schedule.columns > 1 || !hoisting.sources.is_empty() {
         pairs = pair_stage(builder(), &mut hoisting, &forms, &folds, &outline.emitted, schedule.columns);
+    }
+    if let Some(staged) = &mut staged {
+        staged.inputs.clone_from(&pairs.body.inputs);
+        pairs.body.scratch = pairs.body.scratch.max(staged.scratch);
     }
     align_columns(&mut hoisting, options, true);
     let finish = finish_stage(builder(), &mut hoisting, &folds, outline);
@@ -161,11 +221,13 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
         pack_columns,
         start: on_state(FoldState::start),
         pairs,
+        staged,
         merge: on_state(FoldState::merge),
         finish,
         schedule,
         ranks: costs.ranks,
         cost: costs.executed.max(1),
+        screen: None,
     }
 }
 
@@ -191,7 +253,7 @@ fn pair_stage(
         for &columns in &[group, 1][usize::from(group == 1)..] {
             builder.scope(Scope::Columns(columns), || {
                 let values = Values::compute(&builder, hoisting, forms, columns, &[]);
-                held.iter().for_each(|fold| fold.step(&values));
+                held.iter().for_each(|fold| fold.step(&values, hoisting));
                 values.write_ports(emitted);
             });
         }
@@ -246,7 +308,10 @@ fn place_hot_columns(hoisting: &mut Hoisting<'_>, forms: &Forms, options: Option
     // Split operands go first, where they are aligned.
     let mut nodes: Vec<NodeId> = splits.flat_map(Op::operands).collect();
     let has_tensors = !nodes.is_empty();
-    nodes.extend(&forms.order);
+    // Copying a list to shared memory would cost more than the few reads of a search.
+    let list = |&id: &NodeId| if let Op::Pick(list, _) = graph.node(id).op { Some(list) } else { None };
+    let lists: Vec<NodeId> = forms.order.iter().filter_map(list).collect();
+    nodes.extend(forms.order.iter().filter(|id| !lists.contains(id)));
     for id in nodes {
         if hoisting.class(id) == Class::Column && hoisting.origin(id, Class::Pair) == Origin::Memory {
             hoisting.locate(id, Class::Pair);
@@ -256,7 +321,7 @@ fn place_hot_columns(hoisting: &mut Hoisting<'_>, forms: &Forms, options: Option
         // An odd number of 16-byte words keeps the fragments of different columns in different banks.
         hoisting.pad(Class::Column, (hoisting.slots(Class::Column) + 4).next_multiple_of(8) - 4);
     }
-    align_columns(hoisting, options, forms.deferred.is_empty())
+    align_columns(hoisting, options, forms.deferred.is_empty() && lists.is_empty())
 }
 
 /// A GPU reads a record by vector loads if it has a whole number of 16-byte words, or is all of one smaller word.

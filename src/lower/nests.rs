@@ -9,6 +9,9 @@ use crate::graph::{Guards, MapAxis, NARROW, NodeId, Op};
 /// A long sum of components is cut into blocks of this many terms, which keeps its rounding error small.
 const BLOCK: usize = 128;
 
+/// A pair that is computed alone has no others to hide the latency of its sum, and so makes it in this many parts.
+const CHAINS: usize = 4;
+
 /// A position in the result and in each operand.
 type Indices = [Index; 3];
 
@@ -119,12 +122,20 @@ impl Nest<'_> {
             return sums;
         };
         let variables = || (0..count).map(|_| b.variable(b.real(0.0))).collect::<Vec<_>>();
+        let add = |sums: &[Reg], at: &Indices, k: Index| {
+            self.add_terms(sums, starts, &advanced(at, inner, &k), |place, sum| b.assign(sums[place], sum))
+        };
+        let chains = if self.values.alone.is_some() { CHAINS } else { 1 };
         let run = |sums: &[Reg], at: &Indices, len: usize| {
-            b.repeat(len, |k| {
-                self.add_terms(sums, starts, &advanced(at, inner, &k), |place, sum| {
-                    b.assign(sums[place], sum)
-                })
+            let others: Vec<Vec<Reg>> = (1..chains).map(|_| variables()).collect();
+            let all = || [sums].into_iter().chain(others.iter().map(Vec::as_slice));
+            b.repeat(len / chains, |k| {
+                all().enumerate().for_each(|(chain, sums)| add(sums, at, &k * chains as isize + chain))
             });
+            all().zip(len / chains * chains..len).for_each(|(sums, k)| add(sums, at, k.into()));
+            for (&sum, &other) in others.iter().flat_map(|other| sums.iter().zip(other)) {
+                b.assign(sum, b.add(sum, other));
+            }
         };
         let totals = variables();
         let block = |at: &Indices, len: usize| {

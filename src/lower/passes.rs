@@ -2,13 +2,13 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Array;
-use crate::graph::{Axis, Domain, Graph, NodeId, Op, Part, Reduce, Root, Varies};
+use crate::graph::{Array, Axis, Domain, Graph, NodeId, Op, Part, Reduce, Root, Varies};
 
 #[derive(Clone, Copy, Debug)]
 pub struct FoldUse {
     pub reduce: Reduce,
     pub indices: bool,
+    pub keys: bool,
 }
 
 /// What one pass must compute.
@@ -61,10 +61,10 @@ pub fn outline(graph: &Graph, roots: &[Root]) -> Vec<Outline> {
             });
             keys.len() - 1
         });
-        let (folds, indices) = (&mut outlines[pass].folds, part == Part::Indices);
+        let (folds, indices, keys) = (&mut outlines[pass].folds, part == Part::Indices, part == Part::Keys);
         match folds.iter_mut().find(|fold| fold.reduce == reduce) {
-            Some(fold) => fold.indices |= indices,
-            None => folds.push(FoldUse { reduce, indices }),
+            Some(fold) => (fold.indices, fold.keys) = (fold.indices | indices, fold.keys | keys),
+            None => folds.push(FoldUse { reduce, indices, keys }),
         }
     }
 

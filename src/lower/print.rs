@@ -33,7 +33,7 @@ impl fmt::Display for Program {
                 ("pack a row", &pass.pack_rows.body),
                 ("pack a column", &pass.pack_columns.body),
                 ("start", &pass.start),
-                ("pairs", &pass.pairs.body),
+                ("pairs", pass.compiled_pairs()),
                 ("merge", &pass.merge),
                 ("finish", &pass.finish.body),
             ];

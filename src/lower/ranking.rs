@@ -12,10 +12,16 @@ const LONGEST_SORTED: usize = 16;
 const NO_INDEX: f64 = -1.0;
 
 #[derive(Clone, Copy)]
-pub struct Entry {
-    pub value: Reg,
-    pub index: Reg,
+struct Entry {
+    value: Reg,
+    index: Reg,
 }
+
+/// For each lane, the value and the index's words of a term that is yet to be inserted, or an infinity.
+///
+/// An insertion into sorted lists costs as much for one lane as for all, so a term waits until its lane has another.
+#[derive(Clone, Copy)]
+pub struct Waiting([Reg; 3]);
 
 pub struct Ranking<'a> {
     pub builder: &'a Builder,
@@ -53,40 +59,71 @@ impl Ranking<'_> {
         });
     }
 
-    /// Takes in a term that comes after all those so far, and so loses every tie. `enters` says where it
-    /// beats the worst.
-    pub fn push(&self, enters: Reg, new: Entry) {
-        let b = self.builder;
-        self.insert(enters, new, |entry| {
-            b.less(new.value, b.load(self.place(Space::State, entry, 0), Ty::Real))
+    /// Where a term comes before an entry. A tie goes to the lower index, in whatever order the terms arrive.
+    fn beats(&self, new: Entry, entry: &Index) -> Reg {
+        let (b, old) = (self.builder, self.load(Space::State, entry));
+        let is_earlier = b.less(b.narrow(b.sub(new.index, old.index)), b.real(0.0));
+        b.or(b.less(new.value, old.value), b.and(b.equal(new.value, old.value), is_earlier))
+    }
+
+    /// Takes in a term whose index is in memory. `may_enter` is set at least where it beats the worst.
+    pub fn push(&self, may_enter: Reg, value: Reg, index: Place) {
+        self.offer_words(may_enter, value, self.words(index));
+    }
+
+    fn words(&self, index: Place) -> [Reg; 2] {
+        let word = |word| self.builder.load(Place { index: index.index.clone() + word, ..index }, Ty::Real);
+        [0, self.entry_slots() - 2].map(word)
+    }
+
+    /// In a very short list, a term that waits would leave the worst too far out of date.
+    pub fn waiting(&self) -> Option<Waiting> {
+        let empty = || self.builder.variable(self.builder.real(f64::INFINITY));
+        (self.is_sorted() && self.len > 2).then(|| Waiting([empty(), empty(), empty()]))
+    }
+
+    fn is_waiting(&self, Waiting([value, ..]): Waiting) -> Reg {
+        self.builder.less(value, self.builder.real(f64::INFINITY))
+    }
+
+    /// As [`Self::push`]. `changed` is written after each insertion.
+    pub fn push_later(
+        &self,
+        waiting: Waiting,
+        may_enter: Reg,
+        value: Reg,
+        index: Place,
+        changed: impl FnOnce(),
+    ) {
+        let (b, [low, high]) = (self.builder, self.words(index));
+        b.scope(Scope::Any(b.and(may_enter, self.is_waiting(waiting))), || {
+            self.flush(waiting);
+            changed();
         });
+        for (held, new) in waiting.0.into_iter().zip([value, low, high]) {
+            b.assign(held, b.select(may_enter, new, held));
+        }
+    }
+
+    pub fn flush(&self, waiting @ Waiting([value, low, high]): Waiting) {
+        self.offer_words(self.is_waiting(waiting), value, [low, high]);
+        self.builder.assign(value, self.builder.real(f64::INFINITY));
     }
 
     pub fn merge(&self) {
         let b = self.builder;
         sweep(b, self.len, self.len == 1, |entry| {
             let new = self.load(Space::Other, entry);
-            let beats = |entry: &Index| {
-                let old = self.load(Space::State, entry);
-                let is_earlier = b.less(b.narrow(b.sub(new.index, old.index)), b.real(0.0));
-                b.or(b.less(new.value, old.value), b.and(b.equal(new.value, old.value), is_earlier))
-            };
-            let enters = beats(&0.into());
-            b.scope(Scope::Any(enters), || self.insert(enters, new, beats));
+            let enters = self.beats(new, &0.into());
+            b.scope(Scope::Any(enters), || {
+                if self.is_sorted() { self.shift(new) } else { self.offer(enters, new) }
+            });
         });
     }
 
-    fn insert(&self, enters: Reg, new: Entry, beats: impl Fn(&Index) -> Reg) {
-        let b = self.builder;
-        if !self.is_sorted() {
-            return b.push(Instr::Offer {
-                heap: self.first.clone(),
-                len: self.len,
-                mask: enters,
-                value: new.value,
-                index: new.index,
-            });
-        }
+    /// Inserts into the sorted lists of all the lanes at once, which pays in a merge, where most have a new entry.
+    fn shift(&self, new: Entry) {
+        let (b, beats) = (self.builder, |entry: &Index| self.beats(new, entry));
         // Moving an index as its words is cheaper than as a double.
         let words = (0..self.entry_slots() - 1).map(|word| b.op(Op::Word(word), &[new.index]));
         let new: Vec<Reg> = [new.value].into_iter().chain(words).collect();
@@ -109,21 +146,56 @@ impl Ranking<'_> {
     pub fn finish(&self, [values, indices]: &[Value; 2], start: &Index, step: usize) {
         let b = self.builder;
         b.repeat(self.len, |taken| {
-            let rank = &taken * -(step as isize) + (self.len - 1) * step + start.clone();
+            let rank = self.descending(&taken, start, step);
             let worst = self.load(Space::State, &if self.is_sorted() { taken } else { 0.into() });
             b.store(values.place(&rank), worst.value);
             b.store(indices.place(&rank), worst.index);
             if !self.is_sorted() {
-                // An entry below all others pushes the root out, and brings up the next.
-                let (value, index) = (b.real(f64::NEG_INFINITY), b.constant(2.0 * NO_INDEX, Ty::Double));
-                b.push(Instr::Offer {
-                    heap: self.first.clone(),
-                    len: self.len,
-                    mask: b.equal(value, value),
-                    value,
-                    index,
-                });
+                self.pop();
             }
         });
+    }
+
+    /// Makes [`Part::Keys`](crate::graph::Part::Keys) from the finished indices, with the state as a heap.
+    pub fn sort_keys(&self, indices: &Value, keys: &Value, start: &Index, step: usize) {
+        let b = self.builder;
+        self.start();
+        b.repeat(self.len, |rank| {
+            let index = b.load(indices.place(&(&rank * step as isize + start.clone())), Ty::Double);
+            let key = b.add(b.mul(index, b.constant(self.len as f64, Ty::Double)), b.widen(b.count(&rank)));
+            self.offer(self.everywhere(), Entry { value: b.real(0.0), index: key });
+        });
+        b.repeat(self.len, |taken| {
+            b.store(
+                keys.place(&self.descending(&taken, start, step)),
+                self.load(Space::State, &0.into()).index,
+            );
+            self.pop();
+        });
+    }
+
+    fn descending(&self, taken: &Index, start: &Index, step: usize) -> Index {
+        taken * -(step as isize) + (self.len - 1) * step + start.clone()
+    }
+
+    fn everywhere(&self) -> Reg {
+        self.builder.equal(self.builder.real(0.0), self.builder.real(0.0))
+    }
+
+    fn offer(&self, mask: Reg, Entry { value, index }: Entry) {
+        self.offer_words(mask, value, [0, 1].map(|word| self.builder.op(Op::Word(word), &[index])));
+    }
+
+    fn offer_words(&self, mask: Reg, value: Reg, index: [Reg; 2]) {
+        let (heap, len, sorted) = (self.first.clone(), self.len, self.is_sorted());
+        self.builder.push(Instr::Offer { heap, len, sorted, mask, value, index });
+    }
+
+    /// An entry below all others pushes the root of the heap out, and brings up the next.
+    fn pop(&self) {
+        let b = self.builder;
+        let lowest =
+            Entry { value: b.real(f64::NEG_INFINITY), index: b.constant(2.0 * NO_INDEX, Ty::Double) };
+        self.offer(self.everywhere(), lowest);
     }
 }

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use super::values::{Value, sweep};
-use crate::body::{Builder, Index, Place, Reg, Space};
+use crate::body::{Builder, Index, Instr, Place, Reg, Space};
 use crate::error::Error;
 use crate::float::{Dtype, Ty};
 
@@ -82,6 +82,12 @@ impl Cells {
         }
     }
 
+    /// Adds to the component that each lane names.
+    pub fn add_at(&self, b: &Builder, at: Reg, term: Reg) {
+        let first = Place::new(Space::State, self.offset);
+        b.push(Instr::Scatter(first.clone(), at, b.add(b.gather(first, 1, at, Ty::Real), term)));
+    }
+
     /// Brings a held component up to date with the state.
     pub fn reload(&self, b: &Builder, index: &Index) {
         if self.held.is_some() {
@@ -109,6 +115,11 @@ impl Cells {
             b.store(Place::new(Space::State, self.slot(&k.into())), variable);
         }
     }
+}
+
+/// Next to an infinity the error of a sum is NaN, which must not reach the total.
+fn if_finite(b: &Builder, error: Reg) -> Reg {
+    b.select(b.less(b.abs(error), b.real(f64::INFINITY)), error, b.real(0.0))
 }
 
 /// A vector of running sums.
@@ -191,6 +202,21 @@ impl Sums {
         });
     }
 
+    /// What rounding has left out so far. A tile's plain sum that starts from it can end with [`Self::add_carried`].
+    pub fn carry(&self, b: &Builder, index: &Index) -> Reg {
+        self.error.as_ref().map_or(b.real(0.0), |error| error.get(b, index))
+    }
+
+    /// Kahan's step. It has half the operations of the two-sum, and loses at most one more rounding of the tile's sum.
+    pub fn add_carried(&self, b: &Builder, index: &Index, partial: Reg) {
+        let total = self.total.get(b, index);
+        let sum = b.add(total, partial);
+        self.error
+            .iter()
+            .for_each(|error| error.set(b, index, if_finite(b, b.sub(partial, b.sub(sum, total)))));
+        self.total.set(b, index, sum);
+    }
+
     /// Adds `high + low` by Knuth's two-sum, and leaves the total as the rounded sum of all so far.
     fn add_exactly(&self, b: &Builder, index: &Index, high: Reg, low: Reg) {
         let total = self.total.get(b, index);
@@ -199,8 +225,7 @@ impl Sums {
         let taken = b.sub(sum, total);
         let lost = b.add(b.sub(total, b.sub(sum, taken)), b.sub(high, taken));
         let lost = b.add(lost, b.add(error.get(b, index), low));
-        // Next to an infinity the error is NaN, which must not reach the total.
-        let lost = b.select(b.less(b.abs(lost), b.real(f64::INFINITY)), lost, b.real(0.0));
+        let lost = if_finite(b, lost);
         let rounded = b.add(sum, lost);
         error.set(b, index, b.sub(lost, b.sub(rounded, sum)));
         self.total.set(b, index, rounded);

@@ -6,13 +6,12 @@
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::Array;
 use super::forms::{Form, Forms};
 use super::hoist::{Hoisting, Origin};
 use crate::body::{self, Builder, Dialect, Index, Place, Reg, Scope, Space};
 use crate::float::{Dtype, Ty};
 use crate::function::Function;
-use crate::graph::{Binary, Compare, Graph, Guards, NodeId, Op, Unary};
+use crate::graph::{Array, Binary, Compare, Graph, Guards, NodeId, Op, Unary};
 
 /// A vector, at one column.
 #[derive(Clone, Debug)]
@@ -66,6 +65,8 @@ pub struct Values<'a> {
     pub graph: &'a Graph,
     pub forms: &'a Forms,
     pub columns: usize,
+    /// If this is one column of a group, taken by itself in a rare branch, its place in the group.
+    pub alone: Option<usize>,
     values: FxHashMap<NodeId, Vec<Value>>,
 }
 
@@ -79,7 +80,7 @@ impl<'a> Values<'a> {
         folded: &[(NodeId, Value)],
     ) -> Self {
         let values = folded.iter().map(|(id, value)| (*id, vec![value.clone()])).collect();
-        let mut this = Self { builder, graph: hoisting.graph, forms, columns, values };
+        let mut this = Self { builder, graph: hoisting.graph, forms, columns, alone: None, values };
         let (stored, computed): (Vec<NodeId>, Vec<NodeId>) =
             forms.order.iter().partition(|&&id| hoisting.origin(id, forms.home) == Origin::Memory);
         this.define_all(hoisting, &stored);
@@ -87,6 +88,19 @@ impl<'a> Values<'a> {
             stored.iter().for_each(|&id| this.load_if_short(id));
         }
         this.define_all(hoisting, &computed);
+        this
+    }
+
+    /// Computes every node for a group of one column. A `rare` one adds up its components as [`Self::rare`] does.
+    pub fn of_one_column<'g: 'a>(
+        builder: &'a Builder,
+        hoisting: &mut Hoisting<'g>,
+        forms: &'a Forms,
+        rare: bool,
+    ) -> Self {
+        let (alone, values) = (rare.then_some(0), FxHashMap::default());
+        let mut this = Self { builder, graph: hoisting.graph, forms, columns: 1, alone, values };
+        this.define_all(hoisting, &forms.order);
         this
     }
 
@@ -110,8 +124,11 @@ impl<'a> Values<'a> {
                 (Origin::Computed, _) => self.define(id),
                 (Origin::Memory, _) => {
                     let (first, stride) = hoisting.locate(id, self.forms.home);
-                    let moves = matches!(first.space, Space::Columns | Space::Input(_));
-                    let at = |column| Place { column: if moves { column } else { 0 }, ..first.clone() };
+                    let moves = matches!(first.space, Space::Columns | Space::Staged | Space::Input(_));
+                    let at = |column| Place {
+                        column: if moves { self.alone.unwrap_or(column) } else { 0 },
+                        ..first.clone()
+                    };
                     (0..self.columns)
                         .map(|column| Value::Memory { first: at(column), stride: stride as isize })
                         .collect()
@@ -119,6 +136,14 @@ impl<'a> Values<'a> {
             };
             self.values.insert(id, value);
         }
+    }
+
+    /// Computes a rare root for one column.
+    pub fn rare(&self, hoisting: &mut Hoisting<'_>, id: NodeId, column: usize) -> Reg {
+        let values = self.values.iter().map(|(&id, values)| (id, vec![values[column].clone()])).collect();
+        let mut this = Self { columns: 1, alone: Some(column), values, ..*self };
+        this.define_all(hoisting, &self.forms.deferred[&id]);
+        this.element(id, 0, &0.into())
     }
 
     /// One branch serves the whole group of columns.
@@ -158,7 +183,7 @@ impl<'a> Values<'a> {
                 let step = map.axes.first().map_or(0, |axis| axis.strides[1]);
                 Value::Memory { first: whole.place(&map.offsets[1].into()), stride: stride * step }
             }),
-            (_, op) if !op.is_elementwise() => super::nests::define(self, id),
+            (_, op) if !op.is_elementwise() && !matches!(op, Op::Pick(..)) => super::nests::define(self, id),
             (Form::Fused, _) => each_column(&|_| Value::Fused),
             (Form::Registers, _) => each_column(&|column| {
                 Value::Registers((0..node.dim).map(|k| self.evaluate(id, column, &k.into())).collect())
@@ -192,6 +217,13 @@ impl<'a> Values<'a> {
 
     /// Applies an element-wise node at one index, after the fused nodes below it.
     fn evaluate(&self, id: NodeId, column: usize, index: &Index) -> Reg {
+        if let Op::Pick(list, places) = self.graph.node(id).op {
+            let Value::Memory { first, stride } = self.value(list, column) else {
+                unreachable!("a list is hoisted")
+            };
+            let at = self.element(places, column, index);
+            return self.builder.gather(first.clone(), *stride, at, self.graph.node(id).ty);
+        }
         let is_fused = |id| self.forms.of(id) == Form::Fused;
         let apply = |id, fused: &FxHashMap<NodeId, Reg>| {
             let operand = |a| fused.get(&a).copied().unwrap_or_else(|| self.element(a, column, index));

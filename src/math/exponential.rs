@@ -6,7 +6,7 @@ use super::tables::{COSH, ERF, EXP, EXP2, EXPM1, LN_2_PARTS, LOG2_ERFC, SINH};
 use super::value::Value;
 
 pub fn exp2(t: Value) -> Value {
-    t.fract().poly(EXP2).scale(t)
+    t.fract().squared_poly(EXP2).scale(t)
 }
 
 /// x - n·ln 2.

@@ -131,6 +131,6 @@ pub fn pow<'a>(x: Value<'a>, y: Value<'a>) -> Value<'a> {
     let (rough, lowest) = (exponent * head, 1.0 - x.max_exponent());
     let n = rough.min(x.max_exponent()).max(lowest).floor();
     let fraction = exponent.mul_add(tail, exponent.fma(head, -n));
-    let power = rough.less(lowest - x.pick(1e-4, 1e-12)).select(0.0, fraction.poly(EXP2).scale(n));
+    let power = rough.less(lowest - x.pick(1e-4, 1e-12)).select(0.0, fraction.squared_poly(EXP2).scale(n));
     y.equal(1.0).select(x, power * factor)
 }

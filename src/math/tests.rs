@@ -274,6 +274,19 @@ fn double_precision_is_within_the_bound() {
     assert_accurate(Dtype::F64, 1_500);
 }
 
+/// A sum of terms with mixed signs shows the typical error, and programs compare such sums with a dense library's.
+#[test]
+fn exp2_is_typically_within_half_an_ulp() {
+    let mut rng = StdRng::seed_from_u64(0);
+    let points: Vec<Point> = (0..10_000).map(|_| [rng.random_range(-2.0..0.0_f32).into(), 0.0]).collect();
+    for level in levels() {
+        let results = evaluate(Exp2, Dtype::F32, level, &points);
+        let squares = points.iter().zip(results).map(|([x, _], result)| (result / x.exp2() - 1.0).powi(2));
+        let typical = (squares.sum::<f64>() / points.len() as f64).sqrt();
+        assert!(typical < 4.5e-8, "{typical:e} on {level:?}");
+    }
+}
+
 fn for_each_target(check: impl Fn(Dtype, Level)) {
     for dtype in [Dtype::F32, Dtype::F64] {
         levels().into_iter().for_each(|level| check(dtype, level));

@@ -75,6 +75,10 @@ impl Value<'_> {
         self.op(Op::Poly(Coefficients(self.numbers(coefficients))), &[self.reg])
     }
 
+    pub fn squared_poly(self, coefficients: Table) -> Self {
+        self.op(Op::SquaredPoly(Coefficients(self.numbers(coefficients))), &[self.reg])
+    }
+
     pub fn constant(self, value: f64) -> Self {
         Self { reg: self.builder.real(value), ..self }
     }

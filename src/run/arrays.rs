@@ -1,10 +1,11 @@
 //! Arrays as the engines see them: memory, and a stride for each role.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use keopsc_runtime::cuda::Buffer;
 use keopsc_runtime::strided::Strided;
 use smallvec::SmallVec;
 
+use super::Foreign;
 use crate::error::{Error, ErrorKind, Result};
 use crate::float::Float;
 use crate::graph::{Axis, Varies};
@@ -45,45 +46,34 @@ impl Geometry {
 pub enum Data<'a, T> {
     Values(Strided<'a, T>),
     /// Values that are converted as they are read.
-    Foreign(Foreign<'a>),
+    Foreign(Foreign<'a, T>),
     Indices(Strided<'a, i64>),
     Device(&'a Buffer),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Foreign<'a> {
-    F16(Strided<'a, half::f16>),
-    Bf16(Strided<'a, half::bf16>),
-    F32(Strided<'a, f32>),
-    F64(Strided<'a, f64>),
 }
 
 impl<T: Float> Data<'_, T> {
     /// Reads the host's values that are `stride` apart from `offset` on.
     #[inline(always)]
     pub fn read(&self, offset: isize, stride: isize, out: &mut [T]) {
-        #[inline(always)]
-        fn copy<E: Pod, T>(
-            array: Strided<'_, E>,
-            (offset, stride): (isize, isize),
-            out: &mut [T],
-            convert: impl Fn(E) -> T,
-        ) {
-            array.read(offset, stride, out.len()).zip(out).for_each(|(value, out)| *out = convert(value));
-        }
-        let line = (offset, stride);
         match *self {
-            Self::Values(values) => copy(values, line, out, |value| value),
-            Self::Foreign(Foreign::F16(values)) => {
-                copy(values, line, out, |value| T::from_f64(value.to_f32().into()))
+            Self::Values(values) => {
+                values.read(offset, stride, out.len()).zip(out).for_each(|(value, out)| *out = value);
             }
-            Self::Foreign(Foreign::Bf16(values)) => {
-                copy(values, line, out, |value| T::from_f64(value.to_f32().into()))
-            }
-            Self::Foreign(Foreign::F32(values)) => copy(values, line, out, |value| T::from_f64(value.into())),
-            Self::Foreign(Foreign::F64(values)) => copy(values, line, out, T::from_f64),
+            Self::Foreign(values) => values.read(offset, stride, out),
             Self::Indices(_) | Self::Device(_) => unreachable!("these are not values on the host"),
         }
+    }
+
+    /// The same values: where they lie, if they can be lent, or else in `spare`.
+    #[inline(always)]
+    pub fn lend<'s>(&'s self, offset: isize, stride: isize, spare: &'s mut [T]) -> &'s [T] {
+        if let (Self::Values(values), 1) = (self, stride)
+            && let Some(values) = values.slice(offset, spare.len())
+        {
+            return values;
+        }
+        self.read(offset, stride, spare);
+        spare
     }
 
     pub fn is_on_host(&self) -> bool {
@@ -116,6 +106,11 @@ impl Layout {
         axis.map_or(0, |axis| if axis == Axis::I { self.i } else { self.j })
     }
 
+    /// The stride between components, if it is the same for all.
+    pub fn even_component(&self) -> Option<isize> {
+        self.ranks.is_none().then_some(self.component)
+    }
+
     pub fn offset_of(&self, component: usize) -> isize {
         match self.ranks {
             None => component as isize * self.component,
@@ -135,8 +130,7 @@ impl<'a, T> Bound<'a, T> {
     }
 
     pub fn batch_rank(&self) -> usize {
-        let indices = usize::from(self.varies.with(Axis::I)) + usize::from(self.varies.with(Axis::J));
-        self.shape.len() - self.component_axes - indices
+        self.shape.len() - self.component_axes - self.varies.indices()
     }
 
     pub fn len(&self, axis: Axis) -> Option<usize> {

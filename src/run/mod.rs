@@ -1,16 +1,29 @@
 //! What every engine needs at run time: the arrays, the pairs to visit, and their division into bounded pieces.
 
+pub mod arena;
 mod arrays;
+mod foreign;
 mod monitor;
 mod pattern;
+mod placement;
+mod pool;
+mod settings;
+mod share;
+mod states;
 mod work;
 
-pub use arrays::{Bound, Data, Dims, Foreign, Geometry, Strides, compact_strides, for_each_line, zeroed};
+pub use arrays::{Bound, Data, Dims, Geometry, Layout, Strides, compact_strides, for_each_line, zeroed};
+pub use foreign::{Element, Foreign};
 pub use monitor::{Monitor, Progress, ProgressCallback};
 pub use pattern::{Kept, Pattern};
+pub use placement::{Order, Placement};
+pub use pool::Pool;
+pub use settings::{Pruning, Settings};
+pub use share::{Share, Slice};
+pub use states::{Role, States};
 pub use work::{Band, Chunking, Limits, Round, Rounds};
 
-use crate::graph::Axis;
+use crate::graph::{Array, Axis};
 use crate::lower::{Pass, Program};
 
 /// The points in a sample.
@@ -21,10 +34,11 @@ pub struct Problem {
     pub geometry: Geometry,
     /// For each pass, the pairs to visit. Where indices select them, it only stands in for the sizes.
     pub patterns: Vec<Pattern>,
+    pub pruning: Settings,
 }
 
 impl Problem {
-    pub fn new(program: &Program, geometry: Geometry, kept: &Kept) -> Self {
+    pub fn new(program: &Program, geometry: Geometry, kept: &Kept, pruning: Settings) -> Self {
         let pattern = |pass: &Pass| match pass.rows.zip(pass.columns) {
             Some((rows, _)) if pass.support.is_none() => kept.pattern(&geometry, rows),
             _ if pass.is_sample => Pattern::dense(1, 0..geometry.len(pass.columns).min(SAMPLE)),
@@ -34,7 +48,7 @@ impl Problem {
                 0..pass.columns.map_or(0, |axis| geometry.len(Some(axis))),
             ),
         };
-        Self { patterns: program.passes.iter().map(pattern).collect(), geometry }
+        Self { patterns: program.passes.iter().map(pattern).collect(), geometry, pruning }
     }
 
     /// The pairs that a run visits, but for those that indices select.
@@ -56,15 +70,15 @@ impl Problem {
         })
     }
 
-    /// Host memory that the patterns take, with the largest that indices select.
-    pub fn pattern_bytes(&self, program: &Program) -> usize {
+    /// Host memory that the largest pattern which indices select takes.
+    pub fn selected_bytes(&self, program: &Program) -> usize {
         let selected = program.passes.iter().filter_map(|pass| {
             Some(Pattern::selected_bytes(
                 self.temporary_len(program, pass.support?),
                 self.geometry.points(pass.rows),
             ))
         });
-        self.patterns.iter().map(Pattern::bytes).sum::<usize>().saturating_add(selected.max().unwrap_or(0))
+        selected.max().unwrap_or(0)
     }
 
     /// The pairs of a pass that the indices in a temporary select.
@@ -99,5 +113,25 @@ pub struct Job<'a, T> {
     pub problem: &'a Problem,
     pub variables: &'a [Bound<'a, T>],
     pub outputs: &'a [Bound<'a, T>],
+    pub temporaries: &'a [Bound<'a, T>],
     pub monitor: &'a Monitor<'a>,
+    /// With one, the rows and columns of the pattern that is being run are places in it.
+    pub placement: Option<Placement<'a>>,
+}
+
+impl<'a, T> Job<'a, T> {
+    /// The order of the points along an axis, unless it is that of their arrays.
+    pub fn order(&self, axis: Option<Axis>) -> Option<Order<'a>> {
+        let Placement { row_axis, rows, columns } = self.placement?;
+        Some(if axis? == row_axis { rows } else { columns })
+    }
+
+    pub fn bound(&self, array: Array) -> Option<&'a Bound<'a, T>> {
+        match array {
+            Array::Variable(id) => Some(&self.variables[id.0]),
+            Array::Output(number) => Some(&self.outputs[number]),
+            Array::Temporary(number) => Some(&self.temporaries[number]),
+            Array::Position => None,
+        }
+    }
 }

@@ -13,12 +13,12 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// The pairs that have been visited.
+    /// The pairs that have been visited, or skipped by pruning.
     pub fn done(self) -> u64 {
         self.done
     }
 
-    /// The pairs that the run will visit.
+    /// The pairs that the run will visit or skip.
     pub fn total(self) -> u64 {
         self.total
     }
@@ -31,6 +31,7 @@ pub struct Monitor<'a> {
     callback: Option<&'a ProgressCallback>,
     total: u64,
     pub pairs: AtomicU64,
+    pub skipped: AtomicU64,
     pub launches: AtomicU64,
     pub peak_bytes: AtomicU64,
     cancelled: AtomicBool,
@@ -41,12 +42,12 @@ impl<'a> Monitor<'a> {
         Self { callback, total, ..Self::default() }
     }
 
-    pub fn is_watched(&self) -> bool {
-        self.callback.is_some()
-    }
-
     pub fn add_pairs(&self, pairs: u64) {
         self.pairs.fetch_add(pairs, Relaxed);
+    }
+
+    pub fn add_skipped(&self, pairs: u64) {
+        self.skipped.fetch_add(pairs, Relaxed);
     }
 
     pub fn add_launch(&self) {
@@ -59,10 +60,16 @@ impl<'a> Monitor<'a> {
 
     /// Calls the callback. Only the thread that started the run does this.
     pub fn report(&self) {
-        let progress = Progress { done: self.pairs.load(Relaxed).min(self.total), total: self.total };
+        let done = self.pairs.load(Relaxed) + self.skipped.load(Relaxed);
+        let progress = Progress { done: done.min(self.total), total: self.total };
         if self.callback.is_some_and(|callback| !self.is_cancelled() && callback(progress).is_break()) {
-            self.cancelled.store(true, Relaxed);
+            self.cancel();
         }
+    }
+
+    /// Stops the other threads of a run that has failed.
+    pub fn cancel(&self) {
+        self.cancelled.store(true, Relaxed);
     }
 
     pub fn is_cancelled(&self) -> bool {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::Geometry;
+use super::{Geometry, Share};
 use crate::error::{Error, Result};
 use crate::graph::Axis;
 
@@ -28,7 +28,8 @@ impl Kept {
             ))
             .advise("a block is i0, i1, j0, j1, with i0 ≤ i1 ≤ N and j0 ≤ j1 ≤ M"));
         }
-        sweep(ranges, Axis::I, n, |_, _| {}).map_err(|[a, b]| {
+        let disjoint = if is_in_order(ranges) { Ok(()) } else { sweep(ranges, Axis::I, n, |_, _| {}) };
+        disjoint.map_err(|[a, b]| {
             Error::input(format!(
                 "blocks {a} and {b} of the ranges overlap: {:?} and {:?}",
                 ranges[a], ranges[b]
@@ -74,12 +75,35 @@ impl Kept {
             return Pattern::dense(len, 0..geometry.len(Some(rows.other())));
         };
         let mut pattern = Pattern::default();
-        let disjoint = sweep(rectangles, rows, len, |rows, active| {
-            pattern.push(rows, active.iter().map(|(&start, &(end, _))| start..end));
-        });
-        debug_assert!(disjoint.is_ok());
+        if rows == Axis::I && is_in_order(rectangles) {
+            let mut done = 0;
+            for stripe in rectangles.chunk_by(|a, b| a[..2] == b[..2]) {
+                let [start, end, ..] = stripe[0];
+                if done < start {
+                    pattern.push(done..start, std::iter::empty());
+                }
+                pattern.push(start..end, stripe.iter().map(|&[.., j0, j1]| j0..j1));
+                done = end;
+            }
+            if done < len {
+                pattern.push(done..len, std::iter::empty());
+            }
+        } else {
+            let disjoint = sweep(rectangles, rows, len, |rows, active| {
+                pattern.push(rows, active.iter().map(|(&start, &(end, _))| start..end));
+            });
+            debug_assert!(disjoint.is_ok());
+        }
+        pattern.stripes.shrink_to_fit();
+        pattern.intervals.shrink_to_fit();
         pattern
     }
+}
+
+/// Whether the rectangles come stripe by stripe and from left to right, with none empty. Those need no sorting.
+fn is_in_order(rectangles: &[[usize; 4]]) -> bool {
+    rectangles.iter().all(|[i0, i1, j0, j1]| i0 < i1 && j0 < j1)
+        && rectangles.is_sorted_by(|a, b| a[1] <= b[0] || a[..2] == b[..2] && a[3] <= b[2])
 }
 
 /// Cuts the rows wherever a rectangle starts or ends, and visits each stripe with the column intervals that cross
@@ -133,13 +157,19 @@ pub struct Stripe {
     pub columns: usize,
 }
 
-/// The stripes of a batch element cover its rows, in order. A stripe's intervals are in order too.
+/// The stripes of a batch element cover its rows, or those of a share, in order.
 #[derive(Clone, Debug, Default)]
 pub struct Pattern {
     stripes: SmallVec<[Stripe; 1]>,
     pub intervals: SmallVec<[Range<usize>; 1]>,
     /// Where each batch element's stripes start, if they do not all have the same ones.
     batch_starts: Vec<usize>,
+    /// The batch elements of a pattern that was restricted to a share.
+    only: Option<Range<usize>>,
+    /// Whether that share leaves out some of their rows or columns.
+    pub has_gaps: bool,
+    /// Whether it lists places in an order. Only then need a stripe's intervals not ascend.
+    pub is_placed: bool,
 }
 
 impl Pattern {
@@ -149,7 +179,7 @@ impl Pattern {
         Self {
             stripes: (rows > 0).then_some(stripe).into_iter().collect(),
             intervals: smallvec![columns],
-            batch_starts: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -170,6 +200,7 @@ impl Pattern {
             stripes: SmallVec::with_capacity(batches * bands),
             intervals: SmallVec::with_capacity(cells.len()),
             batch_starts: (0..=batches).map(|batch| batch * bands).collect(),
+            ..Self::default()
         };
         let mut rest = &cells[..];
         for number in 0..batches * bands {
@@ -189,17 +220,69 @@ impl Pattern {
             .saturating_add((rows + 1).saturating_mul(size_of::<Stripe>() + size_of::<usize>()))
     }
 
+    /// An empty pattern of places, with room for what [`Self::push`] will add.
+    pub fn placed(stripes: usize, intervals: usize) -> Self {
+        let (stripes, intervals) = (SmallVec::with_capacity(stripes), SmallVec::with_capacity(intervals));
+        Self { stripes, intervals, only: Some(0..1), has_gaps: true, is_placed: true, ..Self::default() }
+    }
+
+    pub fn placed_bytes(stripes: usize, intervals: usize) -> usize {
+        stripes * size_of::<Stripe>() + intervals * size_of::<Range<usize>>()
+    }
+
+    /// Empties a pattern of places, for some rows of this batch element.
+    pub fn restart(&mut self, batch: usize) {
+        self.stripes.clear();
+        self.intervals.clear();
+        self.only = Some(batch..batch + 1);
+    }
+
+    /// The pairs that lie in a share of the `whole`.
+    pub fn restricted(&self, share: &Share, whole: &Share) -> Self {
+        let clip = |range: &Range<usize>, to: &Range<usize>| range.start.max(to.start)..range.end.min(to.end);
+        // Each list has its room from the start, so that it never takes more than the original.
+        let mut part = Self {
+            stripes: SmallVec::with_capacity(self.stripes.len()),
+            intervals: SmallVec::with_capacity(self.intervals.len()),
+            batch_starts: Vec::with_capacity(self.batch_starts.len()),
+            only: Some(share.batches.clone()),
+            has_gaps: share.rows != whole.rows || share.columns != whole.columns,
+            is_placed: false,
+        };
+        let differs = !self.batch_starts.is_empty();
+        for batch in 0..if differs { whole.batches.end } else { 1 } {
+            part.batch_starts.extend(differs.then_some(part.stripes.len()));
+            for stripe in self.stripes(batch).iter().filter(|_| !differs || share.batches.contains(&batch)) {
+                let rows = clip(&stripe.rows, &share.rows);
+                if !rows.is_empty() {
+                    let intervals = self.intervals[stripe.intervals.clone()].iter();
+                    let clipped = intervals.map(|interval| clip(interval, &share.columns));
+                    part.push(rows, clipped.filter(|interval| !interval.is_empty()));
+                }
+            }
+        }
+        part.batch_starts.extend(differs.then_some(part.stripes.len()));
+        part
+    }
+
+    /// Those of the job's batch elements that it covers.
+    pub fn batches(&self, all: usize) -> Range<usize> {
+        self.only.clone().unwrap_or(0..all)
+    }
+
     pub fn is_dense(&self, columns: usize) -> bool {
-        matches!(&self.stripes[..], [stripe] if stripe.columns == columns) && self.batch_starts.is_empty()
+        matches!(&self.stripes[..], [stripe] if stripe.columns == columns)
+            && self.batch_starts.is_empty()
+            && self.only.is_none()
     }
 
     pub fn bytes(&self) -> usize {
-        size_of_val(&self.stripes[..])
-            + size_of_val(&self.intervals[..])
-            + size_of_val(&self.batch_starts[..])
+        self.stripes.capacity() * size_of::<Stripe>()
+            + self.intervals.capacity() * size_of::<Range<usize>>()
+            + self.batch_starts.capacity() * size_of::<usize>()
     }
 
-    fn push(&mut self, rows: Range<usize>, intervals: impl Iterator<Item = Range<usize>>) {
+    pub fn push(&mut self, rows: Range<usize>, intervals: impl Iterator<Item = Range<usize>>) {
         let (first, mut columns) = (self.intervals.len(), 0);
         for interval in intervals {
             columns += interval.len();
@@ -221,7 +304,7 @@ impl Pattern {
     /// The sum of a quantity over the stripes of all batch elements.
     pub fn total(&self, batches: usize, quantity: impl Fn(&Stripe) -> usize) -> usize {
         let sum = self.stripes.iter().fold(0usize, |sum, stripe| sum.saturating_add(quantity(stripe)));
-        if self.batch_starts.is_empty() { sum.saturating_mul(batches) } else { sum }
+        if self.batch_starts.is_empty() { sum.saturating_mul(self.batches(batches).len()) } else { sum }
     }
 
     pub fn pairs(&self, batches: usize) -> u64 {

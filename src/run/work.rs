@@ -2,10 +2,11 @@
 //!
 //! Rows are cut into *bands*, and bands are gathered into *rounds* whose panels fit the workspace. A round sees its
 //! columns through one *window* after another. Where bands are few, each is *split* over its columns as well.
+//! A round is always a box: some rows of one batch element, or whole batch elements.
 
 use std::ops::Range;
 
-use super::{Geometry, Pattern};
+use super::{Geometry, Pattern, arena};
 use crate::body::Panels;
 
 /// What an engine can take.
@@ -59,6 +60,7 @@ impl Chunking {
         let affordable = limits.row_slots / lanes.saturating_mul(panels.state).saturating_mul(2).max(1);
         let splits = limits.tasks.div_ceil(bands.max(1)).min(widest).min(affordable).max(1);
 
+        let batches = if pattern.has_gaps { 1 } else { pattern.batches(batches).len() };
         let batches = batches.min(limits.row_slots / 4 / panels.params.max(1)).max(1);
         // Each split of a band also has a record in the work list, of about 32 slots.
         let records = (32 * splits).saturating_mul(bands).div_ceil(lanes.max(1)).max(1);
@@ -66,7 +68,7 @@ impl Chunking {
         let room = limits.row_slots.saturating_sub(batches * panels.params) / for_each_lane;
         let lanes = lanes.min((room / band).max(1) * band);
         let window = (limits.column_slots / panels.columns.max(1))
-            .min(columns.saturating_mul(geometry.batches()))
+            .min(columns.saturating_mul(pattern.batches(geometry.batches()).len()))
             .max(1);
         let bands = bands.min((lanes * records).div_ceil(16 * splits));
         Self { band, alignment: limits.alignment, splits, lanes, bands, batches: batches.min(bands), window }
@@ -106,35 +108,42 @@ pub struct Round<'a> {
 
 impl<'a> Rounds<'a> {
     pub fn new(pattern: &'a Pattern, chunking: Chunking, batches: usize, columns: usize) -> Self {
-        Self {
-            pattern,
-            chunking,
-            batches: if chunking.lanes == 0 { 0 } else { batches },
-            columns,
-            next: (0, 0, 0),
-        }
+        let batches = if chunking.lanes == 0 { 0..0 } else { pattern.batches(batches) };
+        Self { pattern, chunking, batches: batches.end, columns, next: (batches.start, 0, 0) }
     }
 
     /// `bands` is the room for the round's list.
     pub fn next<'r>(&'r mut self, bands: &'r mut Vec<Band>) -> Option<Round<'r>> {
         let Chunking { band, alignment, splits, .. } = self.chunking;
         let (first_batch, mut lanes, mut start, mut end) = (self.next.0, 0, usize::MAX, 0);
-        bands.clear();
-        bands.reserve_exact(self.chunking.bands);
-        while self.next.0 < self.batches.min(first_batch + self.chunking.batches) {
+        let most_batches = if self.next == (first_batch, 0, 0) { self.chunking.batches } else { 1 };
+        // The round as it was after the latest whole batch element.
+        let mut whole = None;
+        arena::reserve(bands, self.chunking.bands);
+        while self.next.0 < self.batches.min(first_batch + most_batches) {
             let (batch, number, row) = self.next;
+            if batch > first_batch && (number, row) == (0, 0) {
+                whole = Some((bands.len(), lanes, start, end));
+            }
             let stripes = self.pattern.stripes(batch);
             let stripe = &stripes[number];
             let rows = stripe.rows.start + row..stripe.rows.end.min(stripe.rows.start + row + band);
             if lanes + rows.len().next_multiple_of(alignment) > self.chunking.lanes
                 || bands.len() == self.chunking.bands
             {
+                if let Some(kept) = whole {
+                    bands.truncate(kept.0);
+                    (lanes, start, end, self.next) = (kept.1, kept.2, kept.3, (batch, 0, 0));
+                }
                 break;
             }
             let intervals = &self.pattern.intervals[stripe.intervals.clone()];
-            if let Some((first, last)) = intervals.first().zip(intervals.last()) {
-                (start, end) =
-                    (start.min(batch * self.columns + first.start), end.max(batch * self.columns + last.end));
+            let step = if self.pattern.is_placed { 1 } else { intervals.len().max(2) - 1 };
+            for outer in intervals.iter().step_by(step) {
+                (start, end) = (
+                    start.min(batch * self.columns + outer.start),
+                    end.max(batch * self.columns + outer.end),
+                );
             }
             self.next = match () {
                 _ if rows.end < stripe.rows.end => (batch, number, row + band),
@@ -181,13 +190,15 @@ impl Round<'_> {
     ) -> impl Iterator<Item = Range<usize>> {
         let (base, window) = (band.batch * self.columns, window.clone());
         let all = &self.pattern.intervals[band.intervals.clone()];
-        let visible = &all[all.partition_point(|interval| base + interval.end <= window.start)..];
-        let clipped = (visible.iter().take_while(move |interval| base + interval.start < window.end)).map(
-            move |interval| {
-                (base + interval.start).max(window.start) - window.start
-                    ..(base + interval.end).min(window.end) - window.start
-            },
-        );
+        let visible = match self.pattern.is_placed {
+            true => all,
+            false => {
+                let rest = &all[all.partition_point(|interval| base + interval.end <= window.start)..];
+                &rest[..rest.partition_point(|interval| base + interval.start < window.end)]
+            }
+        };
+        let place = move |column: usize| (base + column).clamp(window.start, window.end) - window.start;
+        let clipped = visible.iter().map(move |interval| place(interval.start)..place(interval.end));
         let each = if self.splits == 1 {
             usize::MAX
         } else {

@@ -7,5 +7,10 @@ mod derivatives;
 mod doctor;
 mod engines;
 mod files;
+mod help;
+mod learn;
+#[cfg(feature = "mpi")]
+mod ranks;
 mod run;
+mod scale;
 mod support;

@@ -151,6 +151,15 @@ impl Sandbox {
         (report["engine"].as_str().unwrap().to_owned(), report["kernels_compiled"].as_u64().unwrap())
     }
 
+    /// The names in the folder, hidden ones included, but for the cache.
+    pub fn files(&self) -> Vec<String> {
+        let names = fs::read_dir(self.folder.path()).unwrap().map(|file| file.unwrap().file_name());
+        let mut names: Vec<_> =
+            names.map(|name| name.into_string().unwrap()).filter(|name| name != "cache").collect();
+        names.sort();
+        names
+    }
+
     pub fn cache_entries(&self) -> Vec<PathBuf> {
         let files = fs::read_dir(self.path("cache")).into_iter().flatten().map(|file| file.unwrap().path());
         files.filter(|path| path.extension().is_some_and(|extension| extension == "keopsc")).collect()
@@ -161,7 +170,7 @@ impl Sandbox {
 fn stand_in() -> &'static Path {
     static BUILT: OnceLock<PathBuf> = OnceLock::new();
     BUILT.get_or_init(|| {
-        let target = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("stand-in");
+        let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("..");
         let mut cargo = Command::new(env!("CARGO"));
         cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args([
             "build",

@@ -30,6 +30,13 @@ fn the_gaussian_scales_by_a_factor_that_is_computed_once() {
 }
 
 #[test]
+fn kernels_in_one_dimension_have_the_fast_exponential_too() {
+    for formula in [GAUSSIAN, "Exp(-Abs(x-y)/l)*b"] {
+        assert!(explain(&sum(formula, 1), "x86-64-v3").contains("= exp2 "), "{formula}");
+    }
+}
+
+#[test]
 fn a_bandwidth_for_each_dimension_divides_each_point_once() {
     insta::assert_snapshot!(explain(&sum("Exp(-SqDist(x/l,y/l))*b", 3), "sm_90"));
 }
@@ -75,7 +82,14 @@ fn tensor_cores_take_every_wide_product_that_may_be_rounded() {
     assert!(!uses_them(&sum(GAUSSIAN, 40), "sm_90", Dtype::F64));
     assert!(!uses_them(&sum("SqDist(x,y)<l", 40), "sm_90", Dtype::F32));
     let neighbours = declared(Reduction::new(Reduce::ArgKMin(3), "SqDist(x,y)").unwrap(), 40, 1);
-    assert!(!uses_them(&neighbours, "sm_90", Dtype::F32));
+    assert!(uses_them(&neighbours, "sm_90", Dtype::F32), "a product rules out most neighbours");
+}
+
+#[test]
+fn a_product_that_is_summed_in_blocks_keeps_its_register_tile() {
+    for dim in [64, 784] {
+        assert!(explain(&sum(GAUSSIAN, dim), "x86-64-v3").contains("a register tile of 3 by"), "D = {dim}");
+    }
 }
 
 #[test]

@@ -17,13 +17,13 @@ fn cases_of(file: &str) -> Vec<Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-/// A tenth of the corpus, or in a full run all of it.
+/// A twentieth of the corpus, or in a full run all of it.
 fn sample(seed: u64) -> Vec<Value> {
     let mut cases = FILES.map(cases_of).concat();
     assert_eq!(cases.len(), 359);
     if !is_full() {
         cases.shuffle(&mut StdRng::seed_from_u64(seed));
-        cases.truncate(cases.len().div_ceil(10));
+        cases.truncate(cases.len().div_ceil(20));
     }
     cases
 }
@@ -87,15 +87,10 @@ fn mismatch<T: Float>(output: &Output<T>, expected: &ArrayD<f64>) -> Option<Stri
     difference(&widened(output), expected, tolerance * largest(expected).max(1.0))
 }
 
-fn failures_of<T: Float>(
-    case: &Value,
-    kind: EngineKind,
-    engine: &Engine,
-    derivatives: bool,
-) -> Result<Vec<String>> {
+fn failures_of<T: Float>(case: &Value, kind: EngineKind, engine: &Engine) -> Result<Vec<String>> {
     let ranges: Option<Vec<[usize; 4]>> = serde_json::from_value(case["ranges"].clone()).unwrap();
     let mut failures = Vec::new();
-    for call in calls_of(case)?.into_iter().filter(|call| derivatives || call.seeds.is_empty()) {
+    for call in calls_of(case)? {
         let arrays: Vec<(&String, ArrayD<T>)> = (case["inputs"].as_object().unwrap().iter())
             .chain(call.seeds.iter().map(|(name, seed)| (name, *seed)))
             .map(|(name, array)| (name, from_json(array).mapv(T::from_f64)))
@@ -112,15 +107,15 @@ fn failures_of<T: Float>(
     Ok(failures)
 }
 
-/// Runs every case on every engine, and only then fails, with all that went wrong.
-fn check<T: Float>(cases: &[Value], engines: &[(EngineKind, Engine)]) {
+/// Runs the cases, and only then fails, with all that went wrong. A compiled engine gets one in `every`.
+fn check<T: Float>(cases: &[Value], engines: &[(EngineKind, Engine)], every: usize) {
     let mut failures = Vec::new();
     for (number, case) in cases.iter().enumerate() {
-        for (kind, engine) in engines {
-            // NVRTC takes most of the suite's time, so it gets every derivative only in a full run.
-            let derivatives = *kind != EngineKind::Cuda || is_full() || number % 3 == 0;
-            let found = failures_of::<T>(case, *kind, engine, derivatives)
-                .unwrap_or_else(|error| vec![error.to_string()]);
+        // Compiling takes most of the suite's time, so the two compilers get every case only in a full run.
+        let has_turn =
+            |kind| kind == EngineKind::Interpreter || is_full() || number % every == kind as usize % every;
+        for (kind, engine) in engines.iter().filter(|(kind, _)| has_turn(*kind)) {
+            let found = failures_of::<T>(case, *kind, engine).unwrap_or_else(|error| vec![error.to_string()]);
             failures.extend(found.iter().map(|found| format!("{} on {kind}: {found}", case["id"])));
         }
     }
@@ -128,7 +123,7 @@ fn check<T: Float>(cases: &[Value], engines: &[(EngineKind, Engine)]) {
 }
 
 fn check_file(file: &str) {
-    check::<f64>(&cases_of(file), engines());
+    check::<f64>(&cases_of(file), engines(), 8);
 }
 
 #[test]
@@ -148,7 +143,7 @@ fn kernels() {
 
 /// The operators are the longest file, so two threads share them.
 fn check_half_of_the_operators(first: usize) {
-    check::<f64>(&Vec::from_iter(cases_of("operators").into_iter().skip(first).step_by(2)), engines());
+    check::<f64>(&Vec::from_iter(cases_of("operators").into_iter().skip(first).step_by(2)), engines(), 8);
 }
 
 #[test]
@@ -173,7 +168,7 @@ fn syntax() {
 
 #[test]
 fn single_precision() {
-    check::<f32>(&sample(0), engines());
+    check::<f32>(&sample(0), engines(), 2);
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -190,8 +185,8 @@ mod lower_levels {
         }
         let engines = [EngineKind::Interpreter, EngineKind::Native]
             .map(|kind| (kind, settings(kind).cpu_target(target.parse().unwrap()).build().unwrap()));
-        check::<f64>(&sample(level), &engines);
-        check::<f32>(&sample(level + 10), &engines);
+        check::<f64>(&sample(level), &engines, 4);
+        check::<f32>(&sample(level + 10), &engines, 4);
     }
 
     #[test]

@@ -4,5 +4,7 @@ mod api;
 mod corpus;
 mod generated;
 mod pitfalls;
+mod pruning;
+mod solvers;
 mod support;
 mod workloads;

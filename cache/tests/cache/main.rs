@@ -2,6 +2,8 @@
 
 mod damage;
 mod folders;
+#[cfg(target_os = "linux")]
+mod killing;
 mod processes;
 mod storing;
 mod upkeep;

@@ -15,6 +15,7 @@ pub struct Buffer {
     gpu: Arc<Gpu>,
     address: u64,
     bytes: usize,
+    is_owned: bool,
 }
 
 impl Buffer {
@@ -30,7 +31,29 @@ impl Buffer {
                 status => check("cuMemAlloc", status)?,
             }
         }
-        Ok(Self { gpu: Arc::clone(gpu), address, bytes })
+        Ok(Self { gpu: Arc::clone(gpu), address, bytes, is_owned: true })
+    }
+
+    /// Memory that another library owns. Dropping the buffer does not free it.
+    ///
+    /// # Safety
+    /// The range must be memory of this GPU, and stay allocated while the buffer lives or has work queued.
+    pub unsafe fn borrowed(gpu: &Arc<Gpu>, address: u64, bytes: usize) -> Self {
+        Self { gpu: Arc::clone(gpu), address, bytes, is_owned: false }
+    }
+
+    /// Checks that it holds an array of elements of `size` bytes, whose strides count elements.
+    pub fn check_holds(&self, size: usize, shape: &[usize], strides: &[isize]) -> Result<(), Error> {
+        let last = shape.iter().zip(strides).try_fold(0usize, |last, (&len, &stride)| {
+            last.checked_add(len.saturating_sub(1).checked_mul(usize::try_from(stride).ok()?)?)
+        });
+        let fits = shape.contains(&0) || last.is_some_and(|last| last < self.bytes / size);
+        if fits && shape.len() == strides.len() && self.address.is_multiple_of(size as u64) {
+            return Ok(());
+        }
+        Err(Error::InvalidArgument(format!(
+            "an array of shape {shape:?} and strides {strides:?} is misaligned or outside its device buffer"
+        )))
     }
 
     /// The device address, which is 0 for an empty buffer.
@@ -80,7 +103,7 @@ impl Buffer {
     }
 
     /// Checks a range and, unless it is empty, makes the context current and gives its address.
-    fn enter(&self, offset: usize, bytes: usize) -> Result<Option<u64>, Error> {
+    pub(super) fn enter(&self, offset: usize, bytes: usize) -> Result<Option<u64>, Error> {
         if offset.checked_add(bytes).is_none_or(|end| end > self.bytes) {
             let size = self.bytes;
             let message =
@@ -97,7 +120,7 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if self.bytes > 0 {
+        if self.is_owned && self.bytes > 0 {
             // SAFETY: `self` owns the memory, and `release` first waits for all work that could use it.
             self.gpu.release("cuMemFree", || unsafe { sys::cuMemFree_v2(self.address) });
         }

@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUresult};
 use crate::{Error, library};
 
 /// Every function that this module and its siblings call.
-const FUNCTIONS: [&str; 23] = [
+const FUNCTIONS: [&str; 31] = [
     "cuInit",
     "cuDriverGetVersion",
     "cuGetErrorString",
@@ -19,10 +19,18 @@ const FUNCTIONS: [&str; 23] = [
     "cuDeviceGetAttribute",
     "cuDevicePrimaryCtxRetain",
     "cuDevicePrimaryCtxRelease_v2",
+    "cuCtxGetCurrent",
     "cuCtxSetCurrent",
     "cuStreamCreate",
     "cuStreamSynchronize",
     "cuStreamDestroy_v2",
+    "cuStreamWaitEvent",
+    "cuEventCreate",
+    "cuEventRecord",
+    "cuEventSynchronize",
+    "cuEventDestroy_v2",
+    "cuMemHostAlloc",
+    "cuMemFreeHost",
     "cuMemGetInfo_v2",
     "cuMemAlloc_v2",
     "cuMemFree_v2",

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use super::driver::{self, check};
-use super::{Buffer, Module};
+use super::{Buffer, CallersContext, Module, guest};
 use crate::Error;
 
 /// One GPU. Any thread may use it: each call makes its primary context current first.
@@ -71,6 +71,7 @@ impl Gpu {
         check("cuDevicePrimaryCtxRetain", unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, device) })?;
         // From here on, a failure releases the context by dropping `gpu`.
         let mut gpu = Self { ordinal, name, arch, multiprocessors, has_watchdog, device, context, stream };
+        let _context = CallersContext::note();
         gpu.enter()?;
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the pointer is to a local.
@@ -132,6 +133,7 @@ impl Gpu {
     /// Makes the context current. Another library may have changed it since the last call.
     pub(super) fn enter(&self) -> Result<(), Error> {
         driver::check_not_forked()?;
+        guest::note_callers_context();
         // SAFETY: `self` retains the context.
         check("cuCtxSetCurrent", unsafe { sys::cuCtxSetCurrent(self.context) })
     }
@@ -142,12 +144,24 @@ impl Gpu {
         check("cuStreamSynchronize", unsafe { sys::cuStreamSynchronize(self.stream) })
     }
 
-    /// Frees something once no queued work can be using it. A forked child leaves it to the parent.
+    /// Frees something once no queued kernel can be using it. A forked child leaves it to the parent.
     pub(super) fn release(&self, call: &'static str, free: impl FnOnce() -> CUresult) {
-        if let Err(error) = self.enter().and_then(|()| self.wait().and(check(call, free()))) {
-            tracing::debug!(%error, "error while freeing a GPU resource");
+        let _context = CallersContext::note();
+        if insist(|| self.enter()) {
+            insist(|| self.wait());
+            note(check(call, free()));
         }
     }
+}
+
+/// Tries a step before a release twice: a failure that passes must not become a leak. The release itself is never
+/// repeated, since its error may be that of earlier work.
+pub(super) fn insist(step: impl Fn() -> Result<(), Error>) -> bool {
+    note(step().or_else(|_| step()))
+}
+
+fn note(outcome: Result<(), Error>) -> bool {
+    outcome.inspect_err(|error| tracing::debug!(%error, "error while freeing a GPU resource")).is_ok()
 }
 
 impl Drop for Gpu {
@@ -158,7 +172,9 @@ impl Drop for Gpu {
         }
         if driver::check_not_forked().is_ok() {
             // SAFETY: this pairs with the retain in `new`, and every buffer and module is gone.
-            unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+            note(check("cuDevicePrimaryCtxRelease", unsafe {
+                sys::cuDevicePrimaryCtxRelease_v2(self.device)
+            }));
         }
     }
 }

@@ -92,8 +92,11 @@ impl Function {
         }
         let gpu = &self.module.gpu;
         gpu.enter()?;
-        let mut pointers: Vec<*mut c_void> =
-            args.iter().map(|arg| ptr::from_ref(arg).cast_mut().cast()).collect();
+        let mut pointers = [ptr::null_mut::<c_void>(); MAX_ARGUMENTS];
+        pointers
+            .iter_mut()
+            .zip(args)
+            .for_each(|(pointer, arg)| *pointer = ptr::from_ref(arg).cast_mut().cast());
         let (grid, block, shared_bytes) = (blocks as u32, threads as u32, 0);
         let (args, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
         // SAFETY: the module is loaded. By the contract above there is a pointer for each parameter, and the

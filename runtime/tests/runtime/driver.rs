@@ -24,9 +24,11 @@ const FAKE: &str = r#"
     int cuModuleLoadData(void) { return 209; }
     #define OK(name) int name(void) { return 0; }
     OK(cuDeviceGet) OK(cuDevicePrimaryCtxRetain) OK(cuDevicePrimaryCtxRelease_v2) OK(cuCtxSetCurrent)
+    OK(cuCtxGetCurrent)
     OK(cuStreamCreate) OK(cuStreamSynchronize) OK(cuStreamDestroy_v2) OK(cuMemGetInfo_v2) OK(cuMemFree_v2)
     OK(cuMemcpyHtoDAsync_v2) OK(cuMemcpyDtoHAsync_v2) OK(cuMemsetD8Async) OK(cuModuleGetFunction)
-    OK(cuModuleUnload) OK(cuLaunchKernel)
+    OK(cuModuleUnload) OK(cuLaunchKernel) OK(cuStreamWaitEvent) OK(cuEventCreate) OK(cuEventRecord)
+    OK(cuEventSynchronize) OK(cuEventDestroy_v2) OK(cuMemHostAlloc) OK(cuMemFreeHost)
 "#;
 
 fn ask_with_driver(probe: &Probe, flags: &[&str]) -> String {

@@ -1,50 +1,81 @@
-//! An array as the user gave it, before the type of the computation is known.
+//! An array as the user gave it, before the type of the computation is known. It is never copied.
 
-use ndarray::ArrayD;
+use keopsc::{Float, Operand};
+use keopsc_runtime::files::Mmap;
+use ndarray::{ArrayD, IxDyn, ShapeBuilder};
 
-#[derive(Debug, PartialEq)]
-pub enum Values {
-    F32(ArrayD<f32>),
-    F64(ArrayD<f64>),
+use crate::encoding::Encoding;
+
+#[derive(Debug)]
+pub enum Bytes {
+    Parsed(Vec<f64>),
+    Read(Vec<u8>),
+    /// A file, and where its values start.
+    Mapped(Mmap, usize),
+}
+
+impl Bytes {
+    pub fn as_slice(&self) -> &[u8] {
+        match self {
+            Self::Parsed(values) => bytemuck::cast_slice(values),
+            Self::Read(bytes) => bytes,
+            Self::Mapped(file, start) => &file[*start..],
+        }
+    }
 }
 
 /// Where an array came from. That decides how strictly its shape and its precision are meant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
-    FloatNpy,
-    IntegerNpy,
+    Npy,
     Table,
     CommandLine,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub struct Array {
-    pub values: Values,
+    /// Exactly as many as the shape takes.
+    pub bytes: Bytes,
+    pub encoding: Encoding,
+    pub shape: Vec<usize>,
+    pub fortran: bool,
     pub origin: Origin,
 }
 
 impl Array {
-    pub fn shape(&self) -> &[usize] {
-        match &self.values {
-            Values::F32(values) => values.shape(),
-            Values::F64(values) => values.shape(),
-        }
+    /// Numbers from text, row after row.
+    pub fn parsed(shape: Vec<usize>, values: Vec<f64>, origin: Origin) -> Self {
+        Self { bytes: Bytes::Parsed(values), encoding: Encoding::F64, shape, fortran: false, origin }
+    }
+
+    /// The length of the first axis.
+    pub fn rows(&self) -> usize {
+        self.shape.first().copied().unwrap_or(1)
     }
 
     pub fn is_text(&self) -> bool {
-        matches!(self.origin, Origin::Table | Origin::CommandLine)
+        self.origin != Origin::Npy
     }
 
     /// Whether this is a text file with no numbers, and so of unknown width.
     pub fn is_blank(&self) -> bool {
-        self.origin == Origin::Table && self.shape().contains(&0)
+        self.origin == Origin::Table && self.shape.contains(&0)
     }
 
+    /// The array in `shape`, which for a `.npy` file differs from its own by axes of length 1 at most.
+    pub fn operand<T: Float>(&self, shape: &[usize]) -> Operand<'_, T> {
+        self.encoding.operand(self.bytes.as_slice(), IxDyn(shape).set_f(self.fortran))
+    }
+
+    /// The values, in the order in which they are stored.
+    pub fn values(&self) -> impl Iterator<Item = f64> {
+        self.encoding.values(self.bytes.as_slice())
+    }
+
+    /// A copy, for an array that is known to be small.
     pub fn to_f64(&self) -> ArrayD<f64> {
-        match &self.values {
-            Values::F32(values) => values.mapv(f64::from),
-            Values::F64(values) => values.clone(),
-        }
+        let shape = IxDyn(&self.shape).set_f(self.fortran);
+        ArrayD::from_shape_vec(shape, self.values().collect()).expect("the bytes fill the shape")
     }
 }
 

@@ -3,16 +3,20 @@
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
+use keopsc::solve::Falkon;
 use keopsc::{Device, Dtype, Engine, ErrorKind, Reduction, Target};
 use keopsc_runtime::cuda::{self, Gpu};
 
 use crate::failure::{Failure, Result, counted};
 use crate::formula::Formula;
+use crate::learn::kernel::PreparedFit;
 use crate::options::{CompileOptions, KernelOptions, Stage};
 use crate::write::destination::{Delivery, Destination, print};
 
 pub fn execute(options: &CompileOptions) -> Result<()> {
-    let formula = Formula::new(&options.formula)?;
+    let fit = PreparedFit::new(&options.fit, &options.p, &options.formula.var)?;
+    let formula =
+        fit.as_ref().map_or_else(|| Formula::new(&options.formula), |fit| fit.entries().map(Formula::of))?;
     let gradient = match options.formula.grad.as_slice() {
         [] => None,
         variables => Some(formula.gradient(variables)?.0),
@@ -29,9 +33,16 @@ pub fn execute(options: &CompileOptions) -> Result<()> {
     // The CPU engine compiles for any target, and takes no GPU context.
     let engine = Engine::new(Device::Cpu)?;
     for &target in &targets {
-        let reductions = [&formula.reduction].into_iter().chain(&gradient);
-        let kernels = reductions.flat_map(|reduction| dtypes.iter().map(move |&dtype| (reduction, dtype)));
-        match kernels.map(|(reduction, dtype)| engine.precompile(reduction, target, dtype)).sum() {
+        let precompile = |&dtype| match &fit {
+            Some(fit) => {
+                Falkon::new(fit.kernel.clone()).precompile(&engine, fit.dim, fit.outputs, target, dtype)
+            }
+            None => {
+                let reductions = [&formula.reduction].into_iter().chain(&gradient);
+                reductions.map(|reduction| engine.precompile(reduction, target, dtype)).sum()
+            }
+        };
+        match dtypes.iter().map(precompile).sum() {
             Ok(0) if stage.is_none() => print(&format!("{target}: every kernel is in the cache already\n"))?,
             Ok(count) if stage.is_none() => {
                 print(&format!("{target}: compiled {}\n", counted(count, "kernel")))?

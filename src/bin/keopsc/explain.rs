@@ -2,22 +2,29 @@
 
 use std::path::PathBuf;
 
-use crate::compile;
+use keopsc::Float;
+
 use crate::failure::{Failure, Result};
 use crate::formula::Formula;
 use crate::inputs::{Inputs, Variable};
-use crate::job::{self, Element, Job};
+use crate::job::Job;
+use crate::learn::kernel::PreparedFit;
 use crate::options::{ExplainOptions, Precision, RunOptions};
 use crate::write::destination::{Delivery, Destination};
 use crate::write::format::Format;
+use crate::{compile, engine};
 
-pub fn execute(ExplainOptions { run: options, kernels }: &ExplainOptions) -> Result<()> {
-    let mut formula = Formula::new(&options.formula)?;
+pub fn execute(ExplainOptions { run: options, kernels, fit }: &ExplainOptions) -> Result<()> {
+    let fit = PreparedFit::new(fit, &options.arrays.p, &options.formula.var)?;
+    let mut formula = match &fit {
+        Some(fit) => Formula::of(fit.entries()?),
+        None => Formula::new(&options.formula)?.pruned(&options.pruning)?,
+    };
     // A command line copied from `run` must not put text in place of that run's results.
     let paths: Vec<PathBuf> =
         options.output.iter().filter(|path| Format::named_by(path).is_none()).cloned().collect();
     let inputs = Inputs::load(&options.arrays)?;
-    let has_arrays = !inputs.variables.is_empty();
+    let has_arrays = fit.is_none() && !inputs.variables.is_empty();
     let default = if has_arrays { inputs.default_precision() } else { Precision::F32 };
     let precision = options.formula.dtype.unwrap_or(default);
     if has_arrays && kernels.target.is_empty() && kernels.emit.is_none() {
@@ -49,9 +56,11 @@ pub fn execute(ExplainOptions { run: options, kernels }: &ExplainOptions) -> Res
     })
 }
 
-fn plan<T: Element>(options: &RunOptions, formula: Formula, inputs: &Inputs) -> Result<String> {
+fn plan<T: Float>(options: &RunOptions, formula: Formula, inputs: &Inputs) -> Result<String> {
     let job = Job::<T>::new(formula, inputs, &options.formula.grad)?;
-    Ok(job::engine(&options.engine)?.plan(&job.reduction, &job.args())?.explain())
+    let mut plan = engine::build(&options.engine)?.plan(&job.reduction, &job.args())?;
+    plan.forecast(&job.args())?;
+    Ok(plan.explain())
 }
 
 fn deliver(paths: &[PathBuf], explanation: impl FnOnce() -> Result<String>) -> Result<()> {

@@ -1,10 +1,10 @@
 //! Builds the reduction that the options describe, and its derivatives.
 
-use keopsc::{Reduce, Reduction};
+use keopsc::{Pruning, Reduce, Reduction};
 
 use crate::failure::Result;
-use crate::options::FormulaOptions;
-use crate::read;
+use crate::options::{FormulaOptions, PruningOptions};
+use crate::source;
 
 pub struct Formula {
     pub reduction: Reduction,
@@ -17,7 +17,7 @@ pub struct Formula {
 impl Formula {
     pub fn new(options: &FormulaOptions) -> Result<Self> {
         let reduce = Reduce::from_name(&options.reduce, options.k)?;
-        let formula = text_of(&options.formula)?;
+        let formula = text_of(options.formula.as_deref().unwrap_or_default())?;
         let weight = options.weight.as_deref().map(text_of).transpose()?;
         let mut reduction = match &weight {
             Some(weight) => Reduction::weighted(reduce, &formula, weight)?,
@@ -36,6 +36,21 @@ impl Formula {
         });
         let names = [formula, weight.unwrap_or_default(), options.var.concat()].concat();
         Ok(Self { reduction, names, aliases: aliases.collect() })
+    }
+
+    /// A reduction whose variables are all declared, and of which no derivative is taken.
+    pub fn of(reduction: Reduction) -> Self {
+        Self { reduction, names: String::new(), aliases: Vec::new() }
+    }
+
+    pub fn pruned(mut self, options: &PruningOptions) -> Result<Self> {
+        if let Some(tolerance) = options.tol {
+            self.reduction = self.reduction.tolerance(tolerance)?;
+        }
+        if options.no_prune {
+            self.reduction = self.reduction.pruning(Pruning::Never);
+        }
+        Ok(self)
     }
 
     /// The declared name of a variable that is given by its position, and any other name as it is.
@@ -73,6 +88,9 @@ impl Formula {
     }
 }
 
-fn text_of(argument: &str) -> Result<String> {
-    argument.strip_prefix('@').map_or_else(|| Ok(argument.to_owned()), |path| read::text_file(path.as_ref()))
+/// The argument itself, or the content of the file that `@FILE` names.
+pub fn text_of(argument: &str) -> Result<String> {
+    argument
+        .strip_prefix('@')
+        .map_or_else(|| Ok(argument.to_owned()), |path| source::text_file(path.as_ref()))
 }

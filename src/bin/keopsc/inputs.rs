@@ -4,10 +4,12 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::rc::Rc;
 
-use crate::array::{Array, Origin, Values, shape_text};
+use keopsc::{Dtype, Float};
+
+use crate::array::{Array, shape_text};
 use crate::failure::{Failure, Result};
 use crate::options::{ArrayOptions, Binding, Precision};
-use crate::read;
+use crate::{source, team};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -26,7 +28,7 @@ pub struct Variable {
 impl Variable {
     /// The shape in which the library sees the array.
     pub fn bound_shape(&self) -> Vec<usize> {
-        match (self.role, self.array.shape()) {
+        match (self.role, self.array.shape.as_slice()) {
             (Role::Parameter, &[1, length] | &[length, 1]) if self.array.is_text() => vec![length],
             (Role::Pair, []) => vec![1, 1],
             (Role::Pair, &[length]) if self.array.is_text() => vec![1, length],
@@ -99,25 +101,44 @@ impl Inputs {
         })
     }
 
-    /// The widest float type among the `.npy` variables, at least f32, and f64 if there is none.
     pub fn default_precision(&self) -> Precision {
-        let arrays = self.variables.iter().map(|variable| &variable.array);
-        let mut floats = arrays.filter(|array| array.origin == Origin::FloatNpy).peekable();
-        let narrow = floats.peek().is_some() && floats.all(|array| matches!(array.values, Values::F32(_)));
-        if narrow { Precision::F32 } else { Precision::F64 }
+        default_precision(self.variables.iter().map(|variable| &*variable.array))
+    }
+}
+
+/// The widest float type among the `.npy` arrays, at least f32, and f64 if there is none.
+pub fn default_precision<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Precision {
+    let floats = arrays.into_iter().filter(|array| !array.is_text() && array.encoding.is_float());
+    match floats.map(|array| array.encoding.size()).max() {
+        Some(..=4) => Precision::F32,
+        _ => Precision::F64,
+    }
+}
+
+/// Warns of a value that `T` cannot hold. Only the start of a large array is looked at, since it may not fit in memory.
+pub fn warn_of_overflow<T: Float>(array: &Array, name: &str) {
+    const LOOKED_AT: usize = 1 << 24;
+    let narrows =
+        T::DTYPE == Dtype::F32 && array.encoding.is_float() && array.encoding.size() > size_of::<T>();
+    if narrows
+        && team::is_leader()
+        && let Some(value) =
+            array.values().take(LOOKED_AT).find(|&x| x.is_finite() && (x as f32).is_infinite())
+    {
+        tracing::warn!("{value:e} in `{name}` is infinite in f32; --dtype f64 would keep it");
     }
 }
 
 /// Each source is read once, so that even a pipe can serve as both `x` and `y`.
 #[derive(Default)]
-struct Files<'a>(HashMap<&'a Path, Rc<Array>>);
+pub struct Files<'a>(HashMap<&'a Path, Rc<Array>>);
 
 impl<'a> Files<'a> {
-    fn load(&mut self, source: &'a Path) -> Result<Rc<Array>> {
+    pub fn load(&mut self, source: &'a Path) -> Result<Rc<Array>> {
         if let Some(array) = self.0.get(source) {
             return Ok(array.clone());
         }
-        let array = Rc::new(read::array(source)?);
+        let array = Rc::new(source::array(source)?);
         if array.is_blank() {
             return Err(Failure::input(format!("{}: the file holds no numbers", source.display()))
                 .fix("an array with no rows needs a .npy file, which records its width"));
@@ -127,7 +148,7 @@ impl<'a> Files<'a> {
     }
 }
 
-fn check_distinct<'a>(bindings: impl IntoIterator<Item = &'a Binding>, what: &str) -> Result<()> {
+pub fn check_distinct<'a>(bindings: impl IntoIterator<Item = &'a Binding>, what: &str) -> Result<()> {
     let mut sources = HashMap::new();
     for Binding { name, source } in bindings {
         if let Some(first) = sources.insert(name, source) {
@@ -141,25 +162,43 @@ fn check_distinct<'a>(bindings: impl IntoIterator<Item = &'a Binding>, what: &st
 
 /// Reads rows of `N` whole numbers, whose meaning is `columns`.
 fn index_rows<const N: usize>(source: &Path, columns: &str) -> Result<Vec<[usize; N]>> {
-    let array = read::array(source)?;
+    let array = source::array(source)?;
     let file = source.display();
     if array.is_blank() {
         tracing::warn!("{file} holds no numbers, so no pair is kept");
         return Ok(Vec::new());
     }
-    if !matches!(*array.shape(), [width] | [_, width] if width == N) && array.shape() != [0] {
-        let shape = shape_text(array.shape());
+    if !matches!(array.shape[..], [width] | [_, width] if width == N) && array.shape != [0] {
+        let shape = shape_text(&array.shape);
         return Err(Failure::input(format!("{file} has shape {shape}, but must have {N} columns"))
             .fix(format!("give one row {columns} for each block")));
     }
+    let indices = indices(&array, N, source)
+        .map_err(|failure| failure.fix(format!("{columns} are whole numbers, from 0")))?;
+    Ok(indices.as_chunks().0.to_vec())
+}
+
+/// Reads one row or one column of whole numbers.
+pub fn index_list(source: &Path) -> Result<Vec<usize>> {
+    let array = source::array(source)?;
+    if array.shape.iter().filter(|&&len| len > 1).count() > 1 {
+        let shape = shape_text(&array.shape);
+        return Err(Failure::input(format!(
+            "{} has shape {shape}, but must be a list of rows",
+            source.display()
+        )));
+    }
+    indices(&array, 1, source).map_err(|failure| failure.fix("rows are whole numbers, from 0"))
+}
+
+/// The values of an array whose rows have `width` of them, row after row.
+fn indices(array: &Array, width: usize, source: &Path) -> Result<Vec<usize>> {
     let index = |(place, &value): (usize, &f64)| {
         let exact = value.fract() == 0.0 && (0.0..=2_f64.powi(53)).contains(&value);
         exact.then_some(value as usize).ok_or_else(|| {
-            let (row, column) = (place / N + 1, place % N + 1);
+            let (file, row, column) = (source.display(), place / width + 1, place % width + 1);
             Failure::input(format!("{file}: row {row}, column {column}: {value:?} is not an index"))
-                .fix(format!("{columns} are whole numbers, from 0"))
         })
     };
-    let indices: Vec<usize> = array.to_f64().iter().enumerate().map(index).collect::<Result<_>>()?;
-    Ok(indices.as_chunks().0.to_vec())
+    array.to_f64().iter().enumerate().map(index).collect()
 }

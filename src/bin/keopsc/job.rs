@@ -1,52 +1,13 @@
 //! Joins a formula to its arrays in one float type, and works out the shapes of what comes back.
 
-use std::fmt::Debug;
+use keopsc::{Args, Float, Operand, Reduction};
 
-use keopsc::{Args, Engine, Float, Reduction};
-use ndarray::{ArrayD, CowArray, IxDyn};
-use npyz::AutoSerialize;
-
-use crate::array::{Array, Values, shape_text};
+use crate::array::{Array, shape_text};
 use crate::failure::{Failure, Result};
 use crate::formula::Formula;
-use crate::inputs::{Inputs, Role, Variable};
-use crate::options::EngineOptions;
+use crate::inputs::{Inputs, Role, Variable, warn_of_overflow};
 use crate::write::format::table_shape;
-
-/// A type that a job can run in.
-pub trait Element: Float + AutoSerialize + Debug {
-    /// The values in this type, copied only if they have another. `name` is for a warning.
-    fn convert<'a>(values: &'a Values, name: &str) -> CowArray<'a, Self, IxDyn>;
-}
-
-impl Element for f32 {
-    fn convert<'a>(values: &'a Values, name: &str) -> CowArray<'a, Self, IxDyn> {
-        match values {
-            Values::F32(values) => values.view().into(),
-            Values::F64(values) => {
-                if let Some(value) = values.iter().find(|&&x| x.is_finite() && (x as f32).is_infinite()) {
-                    tracing::warn!("{value:e} in `{name}` is infinite in f32; --dtype f64 would keep it");
-                }
-                values.mapv(|value| value as f32).into()
-            }
-        }
-    }
-}
-
-impl Element for f64 {
-    fn convert<'a>(values: &'a Values, _: &str) -> CowArray<'a, Self, IxDyn> {
-        match values {
-            Values::F32(values) => values.mapv(f64::from).into(),
-            Values::F64(values) => values.view().into(),
-        }
-    }
-}
-
-/// The shape of an output, and how many of its axes run down the rows of a table.
-pub struct Layout {
-    pub shape: Vec<usize>,
-    pub row_axes: usize,
-}
+use crate::write::store::Layout;
 
 impl Layout {
     /// A row for each i, j or parameter vector, as in a table that could have bound the variable.
@@ -57,7 +18,7 @@ impl Layout {
 
     /// Whether `array` holds one value for each place, in an order that leaves no doubt.
     fn admits(&self, array: &Array) -> bool {
-        let (given, expected) = (array.shape(), self.shape.as_slice());
+        let (given, expected) = (array.shape.as_slice(), self.shape.as_slice());
         let long_axes = |shape: &[usize]| shape.iter().copied().filter(|&n| n != 1).collect::<Vec<_>>();
         let is_loose = array.is_text() || given.len() <= 1;
         given == expected
@@ -68,37 +29,32 @@ impl Layout {
     }
 }
 
-struct Operand<'a, T> {
+struct Argument<'a, T> {
     name: String,
     /// None for a cotangent or a tangent, whose role the derivative sets.
     role: Option<Role>,
-    /// Of shape `shape`, or else a single number to broadcast.
-    values: CowArray<'a, T, IxDyn>,
-    shape: Vec<usize>,
+    operand: Operand<'a, T>,
 }
 
-impl<'a, T: Element> Operand<'a, T> {
-    fn reshaped(name: &str, role: Option<Role>, array: &'a Array, shape: Vec<usize>) -> Result<Self> {
-        let mut values = T::convert(&array.values, name);
-        if values.shape() != shape {
-            values = values.into_shape_clone(shape.as_slice()).map_err(Failure::job)?;
-        }
-        Ok(Self { name: name.to_owned(), role, values, shape })
+impl<'a, T: Float> Argument<'a, T> {
+    fn reshaped(name: &str, role: Option<Role>, array: &'a Array, shape: &[usize]) -> Self {
+        warn_of_overflow::<T>(array, name);
+        Self { name: name.to_owned(), role, operand: array.operand(shape) }
     }
 
-    fn broadcast(name: &str, value: T, shape: Vec<usize>) -> Self {
-        Self { name: name.to_owned(), role: None, values: ArrayD::from_elem(vec![], value).into(), shape }
+    fn broadcast(name: &str, value: f64) -> Self {
+        Self { name: name.to_owned(), role: None, operand: T::from_f64(value).into() }
     }
 
     /// A cotangent or a tangent, which `what` describes, fitted to `layout`.
     fn fitted(name: &str, array: &'a Array, layout: Layout, what: &str) -> Result<Self> {
         if layout.admits(array) {
-            return Self::reshaped(name, None, array, layout.shape);
+            return Ok(Self::reshaped(name, None, array, &layout.shape));
         }
-        if matches!(array.shape(), [] | [1]) || array.is_text() && array.shape() == [1, 1] {
-            return Ok(Self::broadcast(name, T::from_f64(array.to_f64().sum()), layout.shape));
+        if matches!(array.shape[..], [] | [1]) || array.is_text() && array.shape == [1, 1] {
+            return Ok(Self::broadcast(name, array.values().sum()));
         }
-        let (given, expected) = (shape_text(array.shape()), shape_text(&layout.shape));
+        let (given, expected) = (shape_text(&array.shape), shape_text(&layout.shape));
         Err(Failure::input(format!("{what} has shape {given}, but must have shape {expected}"))
             .fix("give an array of that shape, or a single number to use throughout"))
     }
@@ -109,18 +65,18 @@ pub struct Job<'a, T> {
     /// One for each output.
     pub layouts: Vec<Layout>,
     inputs: &'a Inputs,
-    operands: Vec<Operand<'a, T>>,
+    arguments: Vec<Argument<'a, T>>,
 }
 
-impl<'a, T: Element> Job<'a, T> {
+impl<'a, T: Float> Job<'a, T> {
     /// The values of `formula`, or else its gradients by `grad`, or its derivative along the inputs' tangents.
     pub fn new(mut formula: Formula, inputs: &'a Inputs, grad: &[String]) -> Result<Self> {
-        let mut operands = Vec::new();
+        let mut arguments = Vec::new();
         for variable @ Variable { name, role, array } in &inputs.variables {
             formula.reserve(name);
-            operands.push(Operand::reshaped(name, Some(*role), array, variable.bound_shape())?);
+            arguments.push(Argument::reshaped(name, Some(*role), array, &variable.bound_shape()));
         }
-        let mut job = Self { reduction: formula.reduction.clone(), layouts: Vec::new(), inputs, operands };
+        let mut job = Self { reduction: formula.reduction.clone(), layouts: Vec::new(), inputs, arguments };
         job.layouts = job.reduced_layouts()?;
         if !grad.is_empty() {
             job.take_gradient(&formula, grad)?;
@@ -132,14 +88,14 @@ impl<'a, T: Element> Job<'a, T> {
 
     pub fn args(&self) -> Args<'_, T> {
         let mut args = Args::new();
-        for Operand { name, role, values, shape } in &self.operands {
-            let view = values.broadcast(shape.as_slice()).unwrap_or_else(|| values.view());
+        for Argument { name, role, operand } in &self.arguments {
+            let operand = operand.clone();
             args = match role {
-                Some(Role::I) => args.i(name, view),
-                Some(Role::J) => args.j(name, view),
-                Some(Role::Parameter) => args.param(name, view),
-                Some(Role::Pair) => args.ij(name, view),
-                None => args.with(name, view),
+                Some(Role::I) => args.i(name, operand),
+                Some(Role::J) => args.j(name, operand),
+                Some(Role::Parameter) => args.param(name, operand),
+                Some(Role::Pair) => args.ij(name, operand),
+                None => args.with(name, operand),
             };
         }
         if let Some(ranges) = &self.inputs.ranges {
@@ -163,11 +119,11 @@ impl<'a, T: Element> Job<'a, T> {
         self.reduction = reduction;
         // The values are the first output.
         let values = self.layouts.swap_remove(0);
-        self.operands.push(match &self.inputs.cotangent {
-            Some(array) => Operand::fitted(&name, array, values, "the cotangent")?,
-            None => Operand::broadcast(&name, T::from_f64(1.0), values.shape),
+        self.arguments.push(match &self.inputs.cotangent {
+            Some(array) => Argument::fitted(&name, array, values, "the cotangent")?,
+            None => Argument::broadcast(&name, 1.0),
         });
-        let layout = |name| self.variable(formula, name).map(|v| Layout::of_variable(v, v.array.shape()));
+        let layout = |name| self.variable(formula, name).map(|v| Layout::of_variable(v, &v.array.shape));
         self.layouts = names.iter().map(|name| layout(name)).collect::<Result<_>>()?;
         Ok(())
     }
@@ -180,10 +136,10 @@ impl<'a, T: Element> Job<'a, T> {
         for (name, (varied, array)) in names.iter().zip(tangents) {
             let variable = self.variable(formula, varied)?;
             let layout = Layout::of_variable(variable, &variable.bound_shape());
-            self.operands.push(if array.shape() == variable.array.shape() {
-                Operand::reshaped(name, None, array, layout.shape)?
+            self.arguments.push(if array.shape == variable.array.shape {
+                Argument::reshaped(name, None, array, &layout.shape)
             } else {
-                Operand::fitted(name, array, layout, &format!("the tangent of `{varied}`"))?
+                Argument::fitted(name, array, layout, &format!("the tangent of `{varied}`"))?
             });
         }
         self.layouts = self.reduced_layouts()?;
@@ -199,15 +155,4 @@ impl<'a, T: Element> Job<'a, T> {
                 .fix(format!("the bound variables are {}", names.join(", ")))
         })
     }
-}
-
-pub fn engine(options: &EngineOptions) -> Result<Engine> {
-    let mut builder = Engine::builder().device(options.device);
-    if let Some(threads) = options.threads {
-        builder = builder.threads(threads);
-    }
-    if let Some(bytes) = options.memory {
-        builder = builder.memory(bytes);
-    }
-    Ok(builder.build()?)
 }

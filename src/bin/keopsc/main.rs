@@ -6,17 +6,26 @@ mod argv;
 mod array;
 mod cache;
 mod compile;
+mod completions;
 mod doctor;
+mod encoding;
+mod engine;
 mod explain;
 mod failure;
 mod formula;
 mod inputs;
+mod interrupt;
 mod job;
+mod learn;
 mod log;
 mod options;
 mod progress;
 mod read;
+mod records;
 mod run;
+mod source;
+mod team;
+mod trace;
 mod write;
 
 use std::io::{self, IsTerminal, Write};
@@ -24,28 +33,43 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-use crate::failure::Failure;
+use crate::failure::{Failure, Result};
 use crate::options::{Command, CommandLine};
+use crate::team::Team;
 
 fn main() -> ExitCode {
     let words = argv::disambiguate(CommandLine::command(), std::env::args_os().collect());
     let command_line = CommandLine::parse_from(words);
-    log::start(command_line.verbose);
-    let outcome = match &command_line.command {
+    let command = &command_line.command;
+    log::start(command_line.verbose, command.records().is_some_and(|records| records.trace.is_some()));
+    interrupt::watch();
+    let (team, outcome) = match if command.is_shared() { Team::join() } else { Ok(Team::default()) } {
+        Ok(team) => (team, execute(command)),
+        Err(failure) => (Team::default(), Err(failure)),
+    };
+    let Err(failure) = outcome else {
+        team.finish();
+        return ExitCode::SUCCESS;
+    };
+    let code = failure.exit_code();
+    team.fail(failure, |failure| {
+        let mut stderr = io::stderr();
+        // With stderr closed, the exit code is all that is left to say.
+        let _ = stderr.write_all(failure.render(stderr.is_terminal()).as_bytes());
+    });
+    ExitCode::from(code)
+}
+
+fn execute(command: &Command) -> Result<()> {
+    match command {
         Command::Run(options) => run::execute(options),
+        Command::Fit(options) => learn::fit::execute(options),
+        Command::Predict(options) => learn::predict::execute(options),
         Command::Compile(options) => compile::execute(options),
         Command::Explain(options) => explain::execute(options),
         Command::Cache(action) => cache::execute(action),
         Command::Doctor { verify } => doctor::execute(*verify),
-    };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => {
-            let mut stderr = io::stderr();
-            // With stderr closed, the exit code is all that is left to say.
-            let _ = stderr.write_all(failure.render(stderr.is_terminal()).as_bytes());
-            ExitCode::from(failure.exit_code())
-        }
+        Command::Completions { shell } => completions::execute(*shell),
     }
 }
 

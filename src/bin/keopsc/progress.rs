@@ -1,75 +1,79 @@
-//! A progress bar, shown only on a terminal and only once the work has proved long.
+//! Shows how far a job has come, once it has proved long: as a bar on a terminal, and otherwise in the log of `-v`.
 
 use std::io::{self, IsTerminal};
-use std::ops::ControlFlow;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use keopsc::{Float, Plan};
+
+use crate::team;
 
 const QUIET_FOR: Duration = Duration::from_secs(1);
+const BETWEEN_LINES: Duration = Duration::from_secs(5);
 const STEPS: u64 = 10_000;
 
-/// Dropping it clears the bar.
-pub struct Bar(Arc<State>);
+/// Clones draw the same bar.
+#[derive(Clone)]
+pub struct Bar(Arc<Mutex<State>>);
 
 struct State {
     start: Instant,
-    repeats: u64,
-    repeats_done: AtomicU64,
-    shown: OnceLock<ProgressBar>,
+    /// The stage of the work, and when it began.
+    stage: (String, Instant),
+    next_line: Duration,
+    shown: Option<ProgressBar>,
 }
 
 impl Bar {
-    pub fn watch<T: Float>(plan: &mut Plan<T>, repeats: usize) -> Self {
-        let state = Arc::new(State {
-            start: Instant::now(),
-            repeats: repeats as u64,
-            repeats_done: AtomicU64::new(0),
-            shown: OnceLock::new(),
-        });
-        if io::stderr().is_terminal() {
-            let state = state.clone();
-            plan.on_progress(move |progress| {
-                state.show(progress.done() as f64 / progress.total().max(1) as f64);
-                ControlFlow::Continue(())
-            });
+    /// `None` if nobody would see it.
+    pub fn start() -> Option<Self> {
+        let is_seen = team::is_leader() && (io::stderr().is_terminal() || crate::log::is_verbose());
+        let start = Instant::now();
+        let state = State { start, stage: (String::new(), start), next_line: QUIET_FOR, shown: None };
+        is_seen.then(|| Self(Arc::new(Mutex::new(state))))
+    }
+
+    /// Shows the share of a stage that is done, and a note such as the residual.
+    pub fn show(&self, stage: &str, share: f64, note: &str) {
+        let state = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if state.stage.0 != stage {
+            state.stage = (stage.to_owned(), Instant::now());
         }
-        Self(state)
-    }
-
-    pub fn next_repeat(&self) {
-        self.0.repeats_done.fetch_add(1, Ordering::Relaxed);
-    }
-}
-
-impl State {
-    fn show(&self, share_of_repeat: f64) {
-        let elapsed = self.start.elapsed();
-        if elapsed < QUIET_FOR {
+        let elapsed = state.start.elapsed();
+        if elapsed < state.next_line {
             return;
         }
-        let bar = self.shown.get_or_init(|| {
+        // The bar's own estimate would miss the work done before it appeared.
+        let left = Duration::try_from_secs_f64(state.stage.1.elapsed().as_secs_f64() * (1.0 - share) / share);
+        let left = left.map_or(String::new(), |left| format!("{:#} left", HumanDuration(left)));
+        let notes = [&left, stage, note].into_iter().filter(|part| !part.is_empty());
+        let message: String = notes.flat_map(|part| [", ", part]).collect();
+        if !io::stderr().is_terminal() {
+            state.next_line = elapsed + BETWEEN_LINES;
+            return tracing::info!("{:.0}% done{message}", 100.0 * share);
+        }
+        let bar = state.shown.get_or_insert_with(|| {
             let style = ProgressStyle::with_template("{wide_bar} {percent:>3}%  {elapsed} spent{msg}");
             let style = style.unwrap_or_else(|_| ProgressStyle::default_bar());
             ProgressBar::new(STEPS).with_style(style).with_elapsed(elapsed)
         });
-        let share =
-            (self.repeats_done.load(Ordering::Relaxed) as f64 + share_of_repeat) / self.repeats as f64;
-        // The bar's own estimate would miss the work done before it appeared.
-        if let Ok(left) = Duration::try_from_secs_f64(elapsed.as_secs_f64() * (1.0 - share) / share) {
-            bar.set_message(format!(", {:#} left", HumanDuration(left)));
-        }
+        bar.set_message(message);
         bar.set_position((share * STEPS as f64) as u64);
+    }
+
+    pub fn clear(&self) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clear();
     }
 }
 
-impl Drop for Bar {
+impl State {
+    fn clear(&mut self) {
+        self.shown.take().iter().for_each(ProgressBar::finish_and_clear);
+    }
+}
+
+impl Drop for State {
     fn drop(&mut self) {
-        if let Some(bar) = self.0.shown.get() {
-            bar.finish_and_clear();
-        }
+        self.clear();
     }
 }

@@ -1,73 +1,119 @@
 //! `keopsc run`.
 
-use std::fmt::Debug;
-use std::io::{self, Write};
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use keopsc::{Output, Plan};
-use ndarray::ArrayD;
-use npyz::AutoSerialize;
+use keopsc::{Args, Float, Plan};
+use serde_json::{Value, json};
 
 use crate::failure::{Failure, Result, counted};
 use crate::formula::Formula;
 use crate::inputs::Inputs;
-use crate::job::{self, Element, Job, Layout};
+use crate::job::Job;
 use crate::options::{Precision, RunOptions};
 use crate::progress::Bar;
+use crate::records::Records;
 use crate::write::destination::{Delivery, Destination};
-use crate::write::format::Format;
+use crate::write::format::Item;
+use crate::write::store::{Layout, Store};
+use crate::{engine, trace};
 
 pub fn execute(options: &RunOptions) -> Result<()> {
-    let formula = Formula::new(&options.formula)?;
-    let mut destinations = Destination::check_all(options.output.iter().chain(&options.report))?;
-    let report = destinations.pop_if(|_| options.report.is_some());
+    let formula = Formula::new(&options.formula)?.pruned(&options.pruning)?;
+    let (destinations, records) = Records::start(&options.output, &options.records)?;
     let inputs = Inputs::load(&options.arrays)?;
     let grad = &options.formula.grad;
     match options.formula.dtype.unwrap_or_else(|| inputs.default_precision()) {
-        Precision::F32 => run(options, &Job::<f32>::new(formula, &inputs, grad)?, destinations, report),
-        Precision::F64 => run(options, &Job::<f64>::new(formula, &inputs, grad)?, destinations, report),
+        Precision::F32 => run(options, &Job::<f32>::new(formula, &inputs, grad)?, destinations, records),
+        Precision::F64 => run(options, &Job::<f64>::new(formula, &inputs, grad)?, destinations, records),
     }
 }
 
-fn run<T: Element>(
+fn run<T: Float + Item>(
     options: &RunOptions,
     job: &Job<T>,
     destinations: Vec<Destination>,
-    report: Option<Destination>,
+    records: Records,
 ) -> Result<()> {
     let destinations = one_for_each(job.layouts.len(), destinations)?;
     let args = job.args();
-    let engine = job::engine(&options.engine)?;
+    let engine = engine::build(&options.engine)?;
+    let kinds = job.reduction.outputs_are_indices(&args)?;
+    let outputs = destinations.iter().zip(&job.layouts).zip(kinds);
+    let outputs =
+        outputs.map(|((destination, layout), is_indices)| Output::reserve(destination, layout, is_indices));
+    let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
+
     let start = Instant::now();
     let mut plan = engine.plan(&job.reduction, &args)?;
     // Planning, less compiling, is part of what one run costs.
     let planning = start.elapsed().saturating_sub(Duration::from_secs_f64(plan.report().compile_seconds()));
-    let bar = Bar::watch(&mut plan, options.repeat);
-    let (mut outputs, mut best) = (Vec::new(), Duration::MAX);
-    for _ in 0..options.repeat {
-        // Freed first, so that repeats take no more memory than one run.
-        outputs.clear();
-        let start = Instant::now();
-        outputs = plan.run(&args)?;
-        best = best.min(planning + start.elapsed());
-        bar.next_repeat();
-    }
-    drop(bar);
+    let best = planning + best_run(&mut plan, &args, &mut outputs, options.records.repeat)?;
     tracing::info!("{} pairs in {best:.3?} on the {} engine", plan.report().pairs_evaluated(), plan.engine());
 
     let mut delivery = Delivery::default();
-    for ((output, layout), destination) in outputs.iter().zip(&job.layouts).zip(&destinations) {
-        let format = Format::named_by(destination.name()).unwrap_or(Format::Csv);
-        delivery.write(destination, |out| match output {
-            Output::Values(values) => write_array(values, layout, format, out),
-            Output::Indices(indices) => write_array(indices, layout, format, out),
-            _ => Err(io::Error::other("this kind of output has no file format")),
-        })?;
+    tracing::trace_span!(target: trace::TIMELINE, "write")
+        .in_scope(|| outputs.into_iter().try_for_each(|output| output.deliver(&mut delivery)))?;
+    records.commit(delivery, &figures(&plan, best))
+}
+
+fn best_run<T: Float + Item>(
+    plan: &mut Plan<T>,
+    args: &Args<T>,
+    outputs: &mut [Output<T>],
+    repeats: usize,
+) -> Result<Duration> {
+    let (bar, repeats_done) = (Bar::start(), Arc::new(AtomicUsize::new(0)));
+    if let Some(bar) = bar.clone() {
+        let repeats_done = Arc::clone(&repeats_done);
+        plan.on_progress(move |progress| {
+            let share = progress.done() as f64 / progress.total().max(1) as f64;
+            bar.show("", (repeats_done.load(Relaxed) as f64 + share) / repeats as f64, "");
+            ControlFlow::Continue(())
+        });
     }
-    if let Some(destination) = &report {
-        delivery.write(destination, |out| writeln!(out, "{:#}", figures(&plan, best)))?;
+    let shapes = plan.output_shapes();
+    let mut memory: Vec<_> =
+        outputs.iter_mut().zip(&shapes).map(|(output, shape)| output.memory(shape)).collect();
+    let mut best = Duration::MAX;
+    for _ in 0..repeats {
+        let start = Instant::now();
+        plan.run_into_all(args, &mut memory)?;
+        best = best.min(start.elapsed());
+        repeats_done.fetch_add(1, Relaxed);
     }
-    delivery.commit()
+    bar.iter().for_each(Bar::clear);
+    Ok(best)
+}
+
+enum Output<'a, T> {
+    Values(Store<'a, T>),
+    Indices(Store<'a, i64>),
+}
+
+impl<'a, T: Float + Item> Output<'a, T> {
+    fn reserve(destination: &'a Destination, layout: &'a Layout, is_indices: bool) -> Result<Self> {
+        match is_indices {
+            true => Store::reserve(destination, layout).map(Self::Indices),
+            false => Store::reserve(destination, layout).map(Self::Values),
+        }
+    }
+
+    fn memory(&mut self, shape: &[usize]) -> keopsc::Destination<'_, T> {
+        match self {
+            Self::Values(store) => store.view_mut(shape).into(),
+            Self::Indices(store) => keopsc::Destination::indices(store.view_mut(shape)),
+        }
+    }
+
+    fn deliver(self, delivery: &mut Delivery) -> Result<()> {
+        match self {
+            Self::Values(store) => store.deliver(delivery),
+            Self::Indices(store) => store.deliver(delivery),
+        }
+    }
 }
 
 fn one_for_each(outputs: usize, destinations: Vec<Destination>) -> Result<Vec<Destination>> {
@@ -79,32 +125,26 @@ fn one_for_each(outputs: usize, destinations: Vec<Destination>) -> Result<Vec<De
         return Err(Failure::input(format!("the run has {outputs}, but -o names {files}"))
             .fix("give one -o for each output: values before indices, gradients in the order of --grad"));
     }
-    for path in destinations.iter().map(Destination::name).filter(|path| Format::named_by(path).is_none()) {
-        if path.extension().is_some_and(|extension| extension != "txt") {
-            tracing::warn!("{} will hold CSV: the only other format is .npy", path.display());
-        }
-    }
+    destinations.iter().for_each(Destination::warn_of_unknown_format);
     Ok(destinations)
 }
 
-fn write_array<A>(array: &ArrayD<A>, layout: &Layout, format: Format, out: &mut dyn Write) -> io::Result<()>
-where
-    A: AutoSerialize + Clone + Debug,
-{
-    let array = array.to_shape(layout.shape.as_slice()).map_err(io::Error::other)?;
-    format.write(array.view(), layout.row_axes, out)
-}
-
-fn figures<T: Element>(plan: &Plan<T>, best: Duration) -> serde_json::Value {
+fn figures<T: Float>(plan: &Plan<T>, best: Duration) -> Value {
     let report = plan.report();
-    serde_json::json!({
+    let memory = plan.usage().into_iter().map(|usage| {
+        let place = usage.gpu().map_or("host".into(), |ordinal| format!("cuda:{ordinal}"));
+        (place, json!({"planned_bytes": usage.planned_bytes(), "peak_bytes": usage.peak_bytes()}))
+    });
+    json!({
         "engine": plan.engine().to_string(),
         "kernels_compiled": report.kernels_compiled(),
         "compile_seconds": report.compile_seconds(),
         "run_seconds": best.as_secs_f64(),
         "planned_bytes": report.planned_bytes(),
         "peak_bytes": report.peak_bytes(),
+        "memory": memory.collect::<Value>(),
         "pairs_evaluated": report.pairs_evaluated(),
+        "share_visited": report.share_visited(),
         "launches": report.launches(),
     })
 }

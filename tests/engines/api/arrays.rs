@@ -1,7 +1,7 @@
 //! Arguments and destinations of any layout.
 
 use keopsc::ndarray::{Array2, Array3, ArrayView2, Axis, ShapeBuilder, array, aview1, s};
-use keopsc::{Args, Destination, Reduce};
+use keopsc::{Args, Destination, Float, Operand, Reduce};
 
 use crate::support::arrays::{flat, gaussian, random};
 use crate::support::reductions::{gradient, reduce, sum};
@@ -36,6 +36,44 @@ fn variables_and_cotangents_can_have_any_strides() {
         let (db, dw) = ((&kernel * &w).t().dot(&e), &kernel * &e.dot(&b.t()));
         assert_gives(&backward, &args.with("e", e), &[&flat(&db), &flat(&dw)], 1e-13);
     }
+}
+
+/// The same values with the axes stored in this order, the slowest first.
+fn stored<T: Float>(values: &Array3<f64>, order: [usize; 3]) -> Array3<T> {
+    let turned = values.mapv(T::from_f64).permuted_axes(order).as_standard_layout().into_owned();
+    turned.permuted_axes(std::array::from_fn::<_, 3, _>(|axis| {
+        order.iter().position(|&at| at == axis).unwrap()
+    }))
+}
+
+#[test]
+fn arrays_of_pairs_and_of_wide_points_are_read_and_written_in_every_order_of_their_axes() {
+    fn check<T: Float>(dim: usize, tolerance: f64) {
+        let (w, y) = (random((19, 67, dim), 1), random((1, 67, dim), 2));
+        let (products, reduction) = (&w * &y, sum("w*y").and(reduce(Reduce::None, "w*y")).unwrap());
+        for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+            let (same, doubles, y) =
+                (stored::<T>(&w, order), stored::<f64>(&w, order), stored::<T>(&y, order));
+            for (kind, converts) in KINDS.into_iter().zip([order[0] == 0, order[0] == 1, false]) {
+                let args = Args::new().j("y", y.index_axis(Axis(0), 0));
+                let args = if converts {
+                    args.ij("w", Operand::converted(doubles.view()))
+                } else {
+                    args.ij("w", &same)
+                };
+                let mut sums = stored::<T>(&Array3::zeros((19, 1, dim)), order);
+                let mut pairs = stored::<T>(&Array3::zeros(w.dim()), order);
+                let outputs = &mut [sums.index_axis_mut(Axis(1), 0).into(), (&mut pairs).into()];
+                plan(kind, &reduction, &args).run_into_all(&args, outputs).unwrap();
+                let context = format!("{dim} components in the order {order:?} on {kind}");
+                let expected = products.sum_axis(Axis(1)).insert_axis(Axis(1));
+                assert_close(&sums.mapv(T::to_f64), &expected, tolerance, &context);
+                assert_close(&pairs.mapv(T::to_f64), &products, tolerance, &context);
+            }
+        }
+    }
+    [1, 3, 5, 66].into_iter().for_each(|dim| check::<f32>(dim, 1e-6));
+    check::<f64>(66, 1e-14);
 }
 
 #[test]

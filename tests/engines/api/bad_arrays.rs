@@ -107,7 +107,7 @@ fn a_wrong_destination_is_refused_and_left_as_it_was() {
 #[test]
 fn an_output_that_no_memory_can_hold_is_an_error() {
     let one = aview1(&[1.0]);
-    for (len, words) in [(1 << 24, "cannot allocate"), (1 << 40, "too large")] {
+    for (len, words) in [(1 << 24, "2251799813685248 bytes"), (1 << 40, "too large")] {
         let points = one.broadcast(len).unwrap();
         for kind in KINDS {
             let args = Args::new().i("x", points).j("y", points);

@@ -2,12 +2,12 @@
 
 use std::f64::consts::PI;
 
-use keopsc::ndarray::{Axis, array};
+use keopsc::ndarray::{Array1, Axis, array};
 use keopsc::{Args, Reduce};
 
 use crate::support::arrays::{flat, gaussian, random};
-use crate::support::assert_gives;
 use crate::support::reductions::{gradient, reduce, sum};
+use crate::support::{KINDS, assert_gives, run};
 
 #[test]
 fn a_coincident_pair_adds_nothing_to_a_first_derivative() {
@@ -59,6 +59,26 @@ fn matern_laplacians_are_right_where_points_coincide_in_single_precision() {
     let x = array![[1.0f32, -2.0, 0.5]];
     let laplacians = sum("s = SqDist(x,y); Concat(Laplacian(Matern32(s),x),Laplacian(Matern52(s),x))");
     assert_gives(&laplacians, &Args::new().i("x", &x).j("y", &x), &[&[-9.0, -5.0]], 1e-6);
+}
+
+#[test]
+fn matern_kernels_of_an_input_are_within_four_ulp_until_they_underflow() {
+    let squares = Array1::from_shape_fn(4000, |k| (k as f32 * 0.01431).powi(2));
+    let both = sum("Concat(Matern32(s),Matern52(s))");
+    for kind in KINDS {
+        let found = run(kind, &both, &Args::new().ij("s", squares.view().insert_axis(Axis(1))));
+        for (found, &s) in found.outer_iter().zip(&squares) {
+            for (&found, (factor, curvature)) in found.iter().zip([(3.0, 0.0), (5.0, 1.0 / 3.0)]) {
+                let r = (factor * f64::from(s)).sqrt();
+                let exact = (1.0 + r + curvature * r * r) * (-r).exp();
+                let ulp = f64::from((exact as f32).next_up() - exact as f32);
+                let bound = if (exact as f32).is_normal() { 4.0 * ulp } else { f32::MIN_POSITIVE.into() };
+                assert!((f64::from(found) - exact).abs() <= bound, "at {s} on {kind}: {found}, not {exact}");
+            }
+        }
+    }
+    let ends = Args::new().i("s", &[f32::INFINITY, f32::MAX, f32::NAN]);
+    assert_gives(&both, &ends, &[&[0.0, 0.0, 0.0, 0.0, f64::NAN, f64::NAN]], 0.0);
 }
 
 #[test]

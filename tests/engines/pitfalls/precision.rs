@@ -2,10 +2,10 @@
 
 use std::f64::consts::{PI, SQRT_2};
 
-use keopsc::ndarray::{Array1, Array2, array, aview1};
+use keopsc::ndarray::{Array1, Array2, Axis, array, aview1};
 use keopsc::{Args, EngineKind, Reduce, Reduction, SumScheme};
 
-use crate::support::arrays::random;
+use crate::support::arrays::{flat, random};
 use crate::support::reductions::{reduce, sum};
 use crate::support::{KINDS, assert_close, assert_gives, is_full, run};
 
@@ -47,6 +47,32 @@ fn a_long_sum_does_not_drift() {
             kind,
         );
     }
+}
+
+#[test]
+fn a_long_wide_sum_does_not_drift_and_keeps_its_infinities() {
+    let terms = 1 << 21;
+    let mut x = Array2::<f32>::ones((9, 1));
+    (x[[1, 0]], x[[2, 0]]) = (f32::INFINITY, -f32::MAX);
+    let y = Array1::from_shape_fn(17, |k| 0.1 + k as f32 / 70.0);
+    let args = Args::new().i("x", &x).j("y", y.broadcast((terms, 17)).unwrap());
+    let expected = (&x.mapv(f64::from) * &y.mapv(f64::from) * terms as f64).mapv(|sum| f64::from(sum as f32));
+    // Compiled CPU code has its own way with wide sums.
+    let kind = EngineKind::Native;
+    assert_close(&run(kind, &sum("x*y"), &args), &expected, 3e-6, kind);
+}
+
+#[test]
+fn a_wide_softmax_follows_scores_that_rise_through_many_tiles() {
+    let x = Array2::from_shape_fn((27, 1), |(i, _)| (i as f64 - 6.0) / 4.0);
+    let (y, b) = (Array2::from_shape_fn((300, 1), |(j, _)| j as f64), random((300, 18), 1));
+    let scores = x.dot(&y.t());
+    let powers =
+        (&scores - scores.fold_axis(Axis(1), 0.0, |top, &score| score.max(*top)).insert_axis(Axis(1))).exp();
+    let expected = powers.dot(&b) / powers.sum_axis(Axis(1)).insert_axis(Axis(1));
+    let [x, y, b] = [x, y, b].map(|array| array.mapv(|value| value as f32));
+    let softmax = Reduction::weighted(Reduce::SumSoftMaxWeight, "x*y", "b").unwrap();
+    assert_gives(&softmax, &Args::new().i("x", &x).j("y", &y).j("b", &b), &[&flat(&expected)], 2e-6);
 }
 
 #[test]

@@ -72,6 +72,22 @@ fn reductions_and_their_gradients_are_right_around_each_width_switch() {
 }
 
 #[test]
+fn wide_points_keep_their_indices_through_packing_and_finishing() {
+    let (x, y, k) = (random((21, 1), 1).mapv(|x| x as f32), random((90, 1), 2).mapv(|y| y as f32), 60);
+    let mut order: Vec<usize> = (0..90).collect();
+    order.sort_by(|&a, &b| y[[a, 0]].total_cmp(&y[[b, 0]]));
+    let (ranked, args) = (reduce(Reduce::KMinArgKMin(k), "y+0*x"), Args::new().i("x", &x).j("y", &y));
+    let (values, indices): (Vec<f64>, Vec<f64>) =
+        order[..k].iter().map(|&j| (f64::from(y[[j, 0]]), j as f64)).unzip();
+    assert_gives(&ranked, &args, &[&values.repeat(21), &indices.repeat(21)], 0.0);
+
+    let e = Array2::from_shape_fn((21, k), |(_, rank)| rank as f32);
+    let mut dy = [0.0; 90];
+    order[..k].iter().enumerate().for_each(|(rank, &j)| dy[j] = 21.0 * rank as f64);
+    assert_gives(&gradient(&reduce(Reduce::KMin(k), "y+0*x"), &["y"]), &args.with("e", &e), &[&dy], 0.0);
+}
+
+#[test]
 fn a_large_tensor_product_is_right() {
     let (x, y) = (random((1, 20 * 8 * 27), 1), random((2, 27 * 3 * 64), 2));
     let expected = x.to_shape((160, 27)).unwrap().dot(&y.sum_axis(Axis(0)).to_shape((27, 192)).unwrap());

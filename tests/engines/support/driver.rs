@@ -1,5 +1,8 @@
 //! The stand-in CUDA driver.
 
+// Several test programs include this file, and each uses a part.
+#![allow(dead_code)]
+
 use std::ffi::{CString, c_char};
 use std::path::PathBuf;
 use std::process::Command;
@@ -10,7 +13,7 @@ use std::sync::OnceLock;
 pub fn stand_in() -> Option<&'static libloading::Library> {
     static LIBRARY: OnceLock<Option<libloading::Library>> = OnceLock::new();
     let open = || {
-        let target = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("../stand-in");
+        let target = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("..");
         let mut build = Command::new(env!("CARGO"));
         build.args(["build", "--quiet", "-p", "keopsc-stand-in", "--target-dir"]).arg(&target);
         assert!(build.current_dir(env!("CARGO_MANIFEST_DIR")).status().unwrap().success());
@@ -29,4 +32,36 @@ pub fn counter(name: &str) -> Option<u64> {
     };
     assert_ne!(count, u64::MAX, "there is no counter `{name}`");
     Some(count)
+}
+
+/// Sets the total memory of a device, which is added if need be. Like the rest below, it acts on the whole process.
+pub fn set_memory(device: u32, bytes: u64) {
+    // SAFETY: this is the function's signature.
+    assert_eq!(unsafe { control::<extern "C" fn(u32, u64) -> u32>("stand_in_set_memory") }(device, bytes), 0);
+}
+
+/// Sets how many of a device's bytes another process holds.
+pub fn take_memory(device: u32, bytes: u64) {
+    // SAFETY: this is the function's signature.
+    let take = unsafe { control::<extern "C" fn(u32, u64) -> u32>("stand_in_take_memory") };
+    assert_eq!(take(device, bytes), 0);
+}
+
+/// Lowers every peak to what is alive now.
+pub fn reset_peaks() {
+    // SAFETY: this is the function's signature.
+    (unsafe { control::<extern "C" fn()>("stand_in_reset_peaks") })();
+}
+
+/// Makes the `n`-th driver call from now fail with `code`. Zero disarms.
+pub fn fail_at(n: u64, code: u32) {
+    // SAFETY: this is the function's signature.
+    (unsafe { control::<extern "C" fn(u64, u32)>("stand_in_fail_at") })(n, code);
+}
+
+/// # Safety
+/// `F` must be the type of the function called `name`.
+unsafe fn control<F: Copy>(name: &str) -> F {
+    // SAFETY: the caller vouches for the type, and the library is never unloaded.
+    unsafe { *stand_in().expect("a real driver cannot be controlled").get::<F>(name).unwrap() }
 }

@@ -7,23 +7,10 @@ use keopsc::ndarray::{self, Array2, ArrayViewMut3, ShapeBuilder, concatenate, s}
 use keopsc::{Args, Axis, Reduce, Reduction};
 
 use super::load;
+use crate::solvers::solve;
 use crate::support::arrays::from_json;
 use crate::support::reductions::{reduce, sum};
 use crate::support::{KINDS, assert_close, plan, run};
-
-/// Gauss-Jordan elimination. A positive definite matrix needs no pivoting.
-fn solve(matrix: &Array2<f64>, right: &Array2<f64>) -> Array2<f64> {
-    let (size, mut both) = (matrix.nrows(), concatenate![ndarray::Axis(1), *matrix, *right]);
-    for k in 0..size {
-        let pivot = &both.row(k) / both[[k, k]];
-        for mut row in both.outer_iter_mut() {
-            let factor = row[k];
-            row.scaled_add(-factor, &pivot);
-        }
-        both.row_mut(k).assign(&pivot);
-    }
-    both.slice_move(s![.., size..])
-}
 
 #[test]
 fn the_jacobian_is_written_straight_into_its_matrix() {

@@ -1,4 +1,4 @@
-//! Running totals of work, for the driver and for the calling thread.
+//! Running totals of work, for the driver, for each device and for the calling thread.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -9,11 +9,13 @@ pub enum Counter {
     Instructions,
     BytesToDevice,
     BytesToHost,
+    OverlappedCopies,
     Reports,
 }
 
 /// In the order of [`Counter`].
-const NAMES: [&str; 5] = ["launches", "instructions", "bytes_to_device", "bytes_to_host", "reports"];
+const NAMES: [&str; 6] =
+    ["launches", "instructions", "bytes_to_device", "bytes_to_host", "overlapped_copies", "reports"];
 
 thread_local! {
     static THREAD_TOTALS: [Cell<u64>; NAMES.len()] = const { [const { Cell::new(0) }; NAMES.len()] };
@@ -25,6 +27,9 @@ pub struct Counters([AtomicU64; NAMES.len()]);
 impl Counters {
     pub fn add(&self, counter: Counter, amount: u64) {
         self.0[counter as usize].fetch_add(amount, Relaxed);
+    }
+
+    pub fn add_to_thread(counter: Counter, amount: u64) {
         THREAD_TOTALS.with(|totals| totals[counter as usize].update(|total| total + amount));
     }
 

@@ -19,8 +19,8 @@ pub enum FaultKind {
 }
 
 impl FaultKind {
-    /// The sticky error that this leaves when it stops a kernel.
-    pub(crate) fn kernel_status(self) -> Status {
+    /// The sticky error that this leaves when it stops queued work.
+    pub(crate) fn sticky_status(self) -> Status {
         match self {
             Self::OutOfBounds | Self::UseAfterFree => Status::IllegalAddress,
             Self::Misaligned => Status::MisalignedAddress,

@@ -52,7 +52,7 @@ impl Contents {
     pub fn access(&mut self, offset: usize, len: usize, kind: AccessKind) -> Result<&mut [u8], Fault> {
         let end = offset.saturating_add(len);
         if end > self.bytes.len() {
-            return Err(self.fault(FaultKind::OutOfBounds, offset, len, kind));
+            return Err(fault(FaultKind::OutOfBounds, self.bytes.len(), offset, len, kind));
         }
         let mut at = offset;
         while at < end {
@@ -63,20 +63,19 @@ impl Contents {
                 *word |= bits;
             } else if *word & bits != bits {
                 let first = at / 64 * 64 + (bits & !*word).trailing_zeros() as usize;
-                let fault = self.fault(FaultKind::Unwritten, offset, len, kind);
+                let fault = fault(FaultKind::Unwritten, self.bytes.len(), offset, len, kind);
                 return Err(fault.at(format_args!("byte {first} was never written")));
             }
             at += count;
         }
         Ok(&mut self.bytes[offset..end])
     }
+}
 
-    #[cold]
-    fn fault(&self, fault: FaultKind, offset: usize, len: usize, kind: AccessKind) -> Fault {
-        let (access, size) = (kind.describe(len), self.bytes.len());
-        fault
-            .because(format!("{access} at offset {} of a global allocation of {size} bytes", offset as isize))
-    }
+#[cold]
+fn fault(fault: FaultKind, size: usize, offset: usize, len: usize, kind: AccessKind) -> Fault {
+    let access = kind.describe(len);
+    fault.because(format!("{access} at offset {} of a global allocation of {size} bytes", offset as isize))
 }
 
 /// The unified address space of all devices.
@@ -123,6 +122,16 @@ impl AddressSpace {
             }
             _ => Err(FaultKind::OutOfBounds.because(format!("no global allocation is near {address:#x}"))),
         }
+    }
+
+    /// Checks that a range lies in a live allocation.
+    pub fn check(&self, address: u64, len: usize, kind: AccessKind) -> Result<(), Fault> {
+        let allocation = self.find(address)?;
+        let offset = address.wrapping_sub(allocation.base) as usize;
+        if offset.saturating_add(len) > allocation.size {
+            return Err(fault(FaultKind::OutOfBounds, allocation.size, offset, len, kind));
+        }
+        Ok(())
     }
 
     /// Passes the checked bytes of a copy or a fill to `visit`.

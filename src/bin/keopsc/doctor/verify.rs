@@ -28,7 +28,8 @@ fn sizes(subjects: &[Subject]) -> [[usize; 2]; 4] {
 }
 
 pub fn execute(subjects: &[Subject]) -> Result<()> {
-    let engines: Vec<Engine> = subjects.iter().map(|s| Ok(Engine::new(s.device)?)).collect::<Result<_>>()?;
+    let engines: Vec<Engine> =
+        subjects.iter().map(|s| Ok(Engine::new(s.device.clone())?)).collect::<Result<_>>()?;
     let sizes = sizes(subjects);
     let listed = sizes.map(|[n, m]| format!("{n} x {m}")).join(", ");
     print(&format!("\nThe largest relative error against dense f64, over the sizes {listed}:\n\n"))?;

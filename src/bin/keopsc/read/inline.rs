@@ -1,8 +1,6 @@
 //! Numbers given in place of a file: `0.5`, `1,2,3`, or the rows `1,2;3,4`.
 
-use ndarray::ArrayD;
-
-use crate::array::{Array, Origin, Values};
+use crate::array::{Array, Origin};
 
 /// One row gives a vector, and several give a matrix.
 pub fn parse(text: &str) -> Option<Array> {
@@ -15,8 +13,7 @@ pub fn parse(text: &str) -> Option<Array> {
         return None;
     }
     let shape = if rows.len() == 1 { vec![width] } else { vec![rows.len(), width] };
-    let values = ArrayD::from_shape_vec(shape, rows.concat()).ok()?;
-    Some(Array { values: Values::F64(values), origin: Origin::CommandLine })
+    Some(Array::parsed(shape, rows.concat(), Origin::CommandLine))
 }
 
 /// Whether `text` is more likely to be mistyped numbers than the name of a file.
@@ -41,7 +38,7 @@ mod tests {
     #[test]
     fn anything_else_is_a_path() {
         for text in ["", "-", "x.npy", "1.csv", "./1", "1,,2", "1,2;3;4,5,6"] {
-            assert_eq!(parse(text), None, "{text}");
+            assert!(parse(text).is_none(), "{text}");
         }
     }
 }

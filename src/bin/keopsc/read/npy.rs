@@ -1,58 +1,122 @@
 //! Reads NumPy's `.npy` format. No size in a header is trusted before the bytes are there.
 
-use std::io::{ErrorKind, Read};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Seek};
 
-use half::f16;
-use ndarray::{ArrayD, IxDyn, ShapeBuilder};
-use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
+use keopsc_runtime::files;
+use npyz::{DType, Endianness, NpyHeader, Order, TypeChar, TypeStr};
 
+use super::labels::{self, Labels};
 use super::unreadable;
-use crate::array::{Array, Origin, Values, shape_text};
+use crate::array::{Array, Bytes, Origin, shape_text};
+use crate::encoding::Encoding;
 use crate::failure::{Failure, Result};
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 /// The most that version 1 allows, and far more than an array of plain numbers needs.
 const LONGEST_HEADER: usize = u16::MAX as usize;
-const CHUNK_BYTES: usize = 1 << 18;
+/// The values of a pipe go to a temporary file if they take more.
+const MOST_ON_HEAP: usize = 8 << 20;
 
-/// Reads a whole file, magic included. `size` is its length, where that is known.
-pub fn read(mut file: impl Read, size: Option<u64>) -> Result<Array> {
-    let header = read_header(&mut file)?;
-    let DType::Plain(kind) = header.dtype() else { return Err(has_fields()) };
-    let body = Body {
-        file,
-        size,
-        shape: header.shape().iter().map(|&length| length as usize).collect(),
-        fortran: header.order() == Order::Fortran,
-        big_endian: kind.endianness() == Endianness::Big,
-    };
-    let values = match (kind.type_char(), kind.size_field()) {
-        (TypeChar::Float, 2) => Values::F32(body.read(|bytes| f16::from_le_bytes(bytes).to_f32())?),
-        (TypeChar::Float, 4) => Values::F32(body.read(f32::from_le_bytes)?),
-        (TypeChar::Float, 8) => Values::F64(body.read(f64::from_le_bytes)?),
-        // The file does not say which long double it holds. Like NumPy, take this machine's.
-        (TypeChar::Float, 16) if cfg!(target_arch = "x86_64") => Values::F64(body.read(from_x87)?),
-        (TypeChar::Float, 16) => Values::F64(body.read(from_quad)?),
-        (TypeChar::Bool, 1) => Values::F32(body.read(|[byte]| f32::from(byte != 0))?),
-        (TypeChar::Int, 1) => Values::F32(body.read(|bytes| i8::from_le_bytes(bytes).into())?),
-        (TypeChar::Int, 2) => Values::F32(body.read(|bytes| i16::from_le_bytes(bytes).into())?),
-        (TypeChar::Int, 4) => Values::F64(body.read(|bytes| i32::from_le_bytes(bytes).into())?),
-        (TypeChar::Int, 8) => Values::F64(body.read(|bytes| i64::from_le_bytes(bytes) as f64)?),
-        (TypeChar::Uint, 1) => Values::F32(body.read(|bytes| u8::from_le_bytes(bytes).into())?),
-        (TypeChar::Uint, 2) => Values::F32(body.read(|bytes| u16::from_le_bytes(bytes).into())?),
-        (TypeChar::Uint, 4) => Values::F64(body.read(|bytes| u32::from_le_bytes(bytes).into())?),
-        (TypeChar::Uint, 8) => Values::F64(body.read(|bytes| u64::from_le_bytes(bytes) as f64)?),
-        (TypeChar::Complex, _) => {
+/// A file of any type of item.
+pub struct Npy {
+    kind: TypeStr,
+    shape: Vec<usize>,
+    fortran: bool,
+    bytes: Bytes,
+}
+
+impl Npy {
+    pub fn into_array(self) -> Result<Array> {
+        let Self { kind, shape, fortran, bytes } = self;
+        if kind.type_char() == TypeChar::Complex {
             return Err(Failure::input("the array holds complex numbers")
                 .fix("formulas take real and imaginary parts side by side: save a.view(a.real.dtype)"));
         }
-        _ => {
-            return Err(Failure::input(format!("the array's type '{kind}' is not a number type"))
-                .fix("save a.astype(float)"));
-        }
+        let letter = kind.type_char().to_str().chars().next().unwrap_or_default();
+        let encoding =
+            Encoding::new(letter, kind.size_field() as usize, kind.endianness() == Endianness::Big);
+        Ok(Array {
+            bytes,
+            encoding: encoding.ok_or_else(|| not_numbers(&kind))?,
+            shape,
+            fortran,
+            origin: Origin::Npy,
+        })
+    }
+
+    /// Labels may also be strings, which zeros pad to one width.
+    pub fn into_labels(self, points: usize) -> Result<Labels> {
+        let unit =
+            if self.kind.endianness() == Endianness::Big { u32::from_be_bytes } else { u32::from_le_bytes };
+        let is_unicode = match self.kind.type_char() {
+            TypeChar::UnicodeStr => true,
+            TypeChar::ByteStr => false,
+            _ => return Labels::of_numbers(&self.into_array()?, points),
+        };
+        labels::check_shape(&self.shape, points)?;
+        let (bytes, width) = (self.bytes.as_slice(), self.kind.num_bytes().unwrap_or(0));
+        let names = (0..points).map(|row| &bytes[row * width..][..width]).map(|item| {
+            let letter = |&letter| char::from_u32(unit(letter)).unwrap_or(char::REPLACEMENT_CHARACTER);
+            let padded: String = match str::from_utf8(item) {
+                _ if is_unicode => item.as_chunks().0.iter().map(letter).collect(),
+                Ok(text) => text.into(),
+                Err(_) => item.iter().copied().map(char::from).collect(),
+            };
+            padded.trim_end_matches('\0').to_owned()
+        });
+        Labels::of_names(names, |row| format!("row {row} (counting from 0)"))
+    }
+}
+
+fn not_numbers(kind: &TypeStr) -> Failure {
+    Failure::input(format!("the array's type '{kind}' is not a number type"))
+        .fix("save a.astype(float), or for class labels a.astype(str)")
+}
+
+/// Reads the header from `stream`, magic included. The values are mapped if `file`, its source, allows that.
+pub fn read(mut stream: impl Read, file: Option<&File>) -> Result<Npy> {
+    let header = read_header(&mut stream)?;
+    let DType::Plain(kind) = header.dtype() else { return Err(has_fields()) };
+    let item_bytes = kind.num_bytes().ok_or_else(|| not_numbers(&kind))?;
+    let shape: Vec<usize> = header.shape().iter().map(|&length| length as usize).collect();
+    let needed = shape.iter().product::<usize>().saturating_mul(item_bytes);
+    let bytes = match file.and_then(map_rest) {
+        Some(mapped) => mapped,
+        // One byte more shows whether the stream goes on.
+        None => read_rest(stream.take((needed as u64).saturating_add(1)))?,
     };
-    let origin = if kind.type_char() == TypeChar::Float { Origin::FloatNpy } else { Origin::IntegerNpy };
-    Ok(Array { values, origin })
+    let (found, shown) = (bytes.as_slice().len(), shape_text(&shape));
+    if found < needed {
+        return Err(damaged(format!(
+            "the file is cut short: shape {shown} needs {needed} bytes of data, and there are {found}"
+        )));
+    } else if found > needed {
+        return Err(Failure::input(format!("the file goes on after its array of shape {shown}"))
+            .fix("save each array to a file of its own"));
+    }
+    Ok(Npy { kind, shape, fortran: header.order() == Order::Fortran, bytes })
+}
+
+/// Maps what is left of a file. Pipes and some file systems do not allow it.
+fn map_rest(mut file: &File) -> Option<Bytes> {
+    let start = file.stream_position().ok()? as usize;
+    files::map(file).ok().filter(|mapped| start <= mapped.len()).map(|mapped| Bytes::Mapped(mapped, start))
+}
+
+fn read_rest(mut stream: impl Read) -> Result<Bytes> {
+    let mut start = Vec::new();
+    if stream.by_ref().take(MOST_ON_HEAP as u64).read_to_end(&mut start).map_err(unreadable)? < MOST_ON_HEAP {
+        return Ok(Bytes::Read(start));
+    }
+    let mapped = tempfile::tempfile().and_then(|mut copy| {
+        io::copy(&mut start.as_slice().chain(stream), &mut copy)?;
+        files::map(&copy)
+    });
+    mapped.map(|mapped| Bytes::Mapped(mapped, 0)).map_err(|error| {
+        Failure::job(format!("cannot copy the array to a temporary file, and map it: {error}"))
+            .fix("give it as a file, or set TMPDIR to a folder with more room")
+    })
 }
 
 pub fn cut_in_header() -> Failure {
@@ -122,80 +186,9 @@ fn check_byte_count(header: &[u8]) -> Result<()> {
     bytes.map(drop).ok_or_else(|| damaged("the .npy header claims an impossible size"))
 }
 
-struct Body<R> {
-    file: R,
-    size: Option<u64>,
-    shape: Vec<usize>,
-    fortran: bool,
-    big_endian: bool,
-}
-
-impl<R: Read> Body<R> {
-    /// Reads items of `N` bytes, each of which `decode` sees in little-endian order.
-    fn read<T, const N: usize>(mut self, decode: impl Fn([u8; N]) -> T) -> Result<ArrayD<T>> {
-        let shape = shape_text(&self.shape);
-        let needed = self.shape.iter().product::<usize>() * N;
-        let too_large = |_| Failure::job(format!("there is not enough memory for an array of shape {shape}"));
-        let mut items = Vec::new();
-        if self.size.is_some_and(|size| size >= needed as u64) {
-            items.try_reserve_exact(needed / N).map_err(too_large)?;
-        }
-        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-        while items.len() * N < needed {
-            let done = items.len() * N;
-            let wanted = CHUNK_BYTES.min(needed - done);
-            chunk.clear();
-            self.file.by_ref().take(wanted as u64).read_to_end(&mut chunk).map_err(unreadable)?;
-            if chunk.len() < wanted {
-                let found = done + chunk.len();
-                return Err(damaged(format!(
-                    "the file is cut short: shape {shape} needs {needed} bytes of data, and there are {found}"
-                )));
-            }
-            let (raw, _) = chunk.as_chunks_mut::<N>();
-            if self.big_endian {
-                raw.iter_mut().for_each(|item| item.reverse());
-            }
-            items.try_reserve(raw.len()).map_err(too_large)?;
-            items.extend(raw.iter().map(|&item| decode(item)));
-        }
-        if self.file.take(1).read_to_end(&mut chunk).map_err(unreadable)? > 0 {
-            return Err(Failure::input(format!("the file goes on after its array of shape {shape}"))
-                .fix("save each array to a file of its own"));
-        }
-        ArrayD::from_shape_vec(IxDyn(&self.shape).set_f(self.fortran), items).map_err(damaged)
-    }
-}
-
-/// The 80-bit format, padded: sign and exponent, then 64 bits that include the leading one.
-fn from_x87(bytes: [u8; 16]) -> f64 {
-    let bits = u128::from_le_bytes(bytes);
-    from_long_double((bits >> 64) as u16, bits << 65)
-}
-
-/// IEEE binary128: sign and exponent, then 112 bits of fraction.
-fn from_quad(bytes: [u8; 16]) -> f64 {
-    let bits = u128::from_le_bytes(bytes);
-    from_long_double((bits >> 112) as u16, bits << 16)
-}
-
-/// `fraction` holds the bits after the leading one, from its top bit down.
-fn from_long_double(sign_and_exponent: u16, fraction: u128) -> f64 {
-    let magnitude = match i32::from(sign_and_exponent & 0x7fff) {
-        0x7fff if fraction != 0 => f64::NAN,
-        biased => {
-            let significand = (1 << 127 | fraction >> 1) as f64 / 2_f64.powi(127);
-            // In two steps, so that neither power of two overflows while the product is in range.
-            let exponent = (biased - 16383).clamp(-1100, 1100);
-            significand * 2_f64.powi(exponent / 2) * 2_f64.powi(exponent - exponent / 2)
-        }
-    };
-    if sign_and_exponent >> 15 == 1 { -magnitude } else { magnitude }
-}
-
 #[cfg(test)]
 mod tests {
-    use ndarray::array;
+    use ndarray::{ArrayD, array};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
@@ -211,14 +204,28 @@ mod tests {
         format!("{{'descr': '{descr}', 'fortran_order': {order}, 'shape': {shape}, }}")
     }
 
+    fn read(stream: impl Read, file: Option<&File>) -> Result<Array> {
+        super::read(stream, file)?.into_array()
+    }
+
+    /// The outcome through a pipe, and from a file.
+    fn both_ways(bytes: &[u8]) -> [Result<Array>; 2] {
+        let mut file = tempfile::tempfile().unwrap();
+        io::Write::write_all(&mut file, bytes).and_then(|()| file.rewind()).unwrap();
+        [read(bytes, None), read(&file, Some(&file))]
+    }
+
     fn values(bytes: &[u8]) -> ArrayD<f64> {
-        let piped = read(bytes, None).unwrap();
-        assert_eq!(piped, read(bytes, Some(bytes.len() as u64)).unwrap());
+        let [piped, mapped] = both_ways(bytes).map(Result::unwrap);
+        assert!(matches!(mapped.bytes, Bytes::Mapped(..)));
+        assert_eq!(piped.to_f64(), mapped.to_f64());
         piped.to_f64()
     }
 
     fn refusal(bytes: &[u8]) -> String {
-        read(bytes, Some(bytes.len() as u64)).unwrap_err().to_string()
+        let [piped, mapped] = both_ways(bytes).map(|outcome| outcome.unwrap_err().to_string());
+        assert_eq!(piped, mapped);
+        piped
     }
 
     #[test]
@@ -242,23 +249,9 @@ mod tests {
             for (version, order, data) in [(1, '<', little), (2, '>', &big), (3, '<', little)] {
                 let bytes = file(version, &header(&format!("{order}{kind}"), "False", "(1,)"), data);
                 assert_eq!(values(&bytes), array![expected].into_dyn(), "{order}{kind}");
-                let origin = read(bytes.as_slice(), None).unwrap().origin;
-                assert_eq!(origin == Origin::FloatNpy, kind.starts_with('f'));
+                assert_eq!(read(bytes.as_slice(), None).unwrap().encoding.is_float(), kind.starts_with('f'));
             }
         }
-    }
-
-    #[test]
-    fn long_doubles_round_to_f64() {
-        let x87 =
-            |top: u128, significand: u128| from_x87((0xdead << 80 | top << 64 | significand).to_le_bytes());
-        assert_eq!(x87(0xbfff, 0xc << 60), -1.5);
-        assert_eq!(x87(0x3ffb, 0xcccc_cccc_cccc_cccd), 0.1);
-        assert_eq!(x87(0, 0), 0.0);
-        assert_eq!(x87(0x7fff, 1 << 63), f64::INFINITY);
-        assert!(x87(0x7fff, 3 << 62).is_nan());
-        assert_eq!(from_quad(0x3ffb_9999_9999_9999_9999_9999_9999_999a_u128.to_le_bytes()), 0.1);
-        assert_eq!(from_quad((0xc000_4000_u128 << 96).to_le_bytes()), -2.5);
     }
 
     #[test]
@@ -273,10 +266,10 @@ mod tests {
     }
 
     #[test]
-    fn an_array_longer_than_a_chunk_is_whole() {
-        let data: Vec<u8> = (0..100_000_u32).flat_map(u32::to_be_bytes).collect();
-        let read = values(&file(1, &header(">u4", "False", "(100000,)"), &data));
-        assert!(read.iter().copied().eq((0..100_000).map(f64::from)));
+    fn a_long_stream_is_whole_and_not_on_the_heap() {
+        let data: Vec<u8> = (0..1_100_000_u64).flat_map(u64::to_be_bytes).collect();
+        let array = read(&file(1, &header(">u8", "False", "(1100000,)"), &data)[..], None).unwrap();
+        assert!(matches!(array.bytes, Bytes::Mapped(..)) && array.values().eq((0..1_100_000).map(f64::from)));
     }
 
     #[test]

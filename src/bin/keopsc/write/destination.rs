@@ -1,18 +1,22 @@
 //! Places to write to. They are checked before the work starts, and files change all together or not at all.
 
-use std::fs::{self, File, Metadata, Permissions};
+use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, fchown};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use tempfile::{Builder, NamedTempFile, TempPath};
+use tempfile::{Builder, NamedTempFile};
 
+use super::format::Format;
+use super::temporary::{PREFIX, Temporary, folder_of};
 use crate::failure::{Failure, Result};
+use crate::{interrupt, team};
 
 /// As many symbolic links as Linux follows.
 const MOST_LINKS: usize = 40;
-const TEMPORARY_PREFIX: &str = ".keopsc-";
+/// No signal can end the process during a sync, so each is kept short.
+pub const SYNCED_AT_ONCE: usize = 32 << 20;
 
 pub struct Destination {
     /// As the user wrote it.
@@ -27,11 +31,20 @@ enum Kind {
     Stream,
     /// A regular file that may not exist yet, with every link to it resolved.
     File(PathBuf),
+    /// What nobody wants, as is all that an MPI rank but the first has to write.
+    Nowhere,
 }
 
 impl Destination {
     pub fn stdout() -> Self {
-        Self { name: "standard output".into(), kind: Kind::Stdout }
+        Self {
+            name: "standard output".into(),
+            kind: if team::is_leader() { Kind::Stdout } else { Kind::Nowhere },
+        }
+    }
+
+    pub fn nowhere() -> Self {
+        Self { name: "a temporary file".into(), kind: Kind::Nowhere }
     }
 
     /// Checks that each path can be written and that no two are the same file. Nothing is changed.
@@ -55,10 +68,35 @@ impl Destination {
     pub fn is_stdout(&self) -> bool {
         self.kind == Kind::Stdout
     }
+
+    pub fn is_nowhere(&self) -> bool {
+        self.kind == Kind::Nowhere
+    }
+
+    /// The regular file that it is, if it is one.
+    pub fn file(&self) -> Option<&Path> {
+        if let Kind::File(path) = &self.kind { Some(path) } else { None }
+    }
+
+    /// The format in which it takes an array.
+    pub fn format(&self) -> Format {
+        Format::named_by(&self.name).unwrap_or(Format::Csv)
+    }
+
+    pub fn warn_of_unknown_format(&self) {
+        if Format::named_by(&self.name).is_none()
+            && self.name.extension().is_some_and(|ending| ending != "txt")
+        {
+            tracing::warn!("{} will hold CSV: the only other format is .npy", self.name.display());
+        }
+    }
 }
 
 impl Kind {
     fn check(path: &Path) -> io::Result<Self> {
+        if !team::is_leader() {
+            return Ok(Self::Nowhere);
+        }
         if path == Path::new("-") {
             return Ok(Self::Stdout);
         }
@@ -79,7 +117,7 @@ impl Kind {
         if file.starts_with("/proc") && file.exists() {
             return Ok(Self::Stream);
         }
-        temporary_beside(&file)?;
+        Temporary::beside(&file)?;
         Ok(Self::File(file))
     }
 }
@@ -107,34 +145,14 @@ fn resolve(path: &Path) -> io::Result<PathBuf> {
     Err(io::Error::other("too many levels of symbolic links"))
 }
 
-fn folder_of(file: &Path) -> &Path {
-    file.parent().unwrap_or(file)
-}
-
-/// An empty file that can take the place of `file`, with its owner and permissions.
-fn temporary_beside(file: &Path) -> io::Result<NamedTempFile> {
-    let temporary = Builder::new()
-        .prefix(TEMPORARY_PREFIX)
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(folder_of(file))
-        .map_err(|error| io::Error::other(format!("its folder takes no new file ({})", error.kind())))?;
-    if let Ok(old) = fs::metadata(file) {
-        // Only root may give a file away, and some file systems have neither owners nor modes.
-        let _ = fchown(&temporary, None, Some(old.gid()));
-        let _ = temporary.as_file().set_permissions(old.permissions());
-        let _ = fchown(&temporary, Some(old.uid()), None);
-    }
-    Ok(temporary)
-}
-
-fn cannot_write(name: &Path, error: &io::Error) -> String {
+pub fn cannot_write(name: &Path, error: &io::Error) -> String {
     format!("cannot write {}: {error}", name.display())
 }
 
 /// Outputs on their way. If this is dropped before `commit`, every file stays as it was.
 #[derive(Default)]
 pub struct Delivery {
-    staged: Vec<(TempPath, PathBuf)>,
+    staged: Vec<Temporary>,
     printed: bool,
 }
 
@@ -159,12 +177,11 @@ impl Delivery {
             Kind::Stream => {
                 File::options().append(true).open(&destination.name).and_then(|mut file| fill(&mut file, b""))
             }
-            Kind::File(path) => temporary_beside(path).and_then(|mut temporary| {
-                fill(temporary.as_file_mut(), b"")?;
-                temporary.as_file().sync_all()?;
-                self.staged.push((temporary.into_temp_path(), path.clone()));
-                Ok(())
+            Kind::File(path) => Temporary::beside(path).and_then(|temporary| {
+                fill(&mut Syncing { file: &temporary.file, unsynced: 0 }, b"")?;
+                self.stage(temporary)
             }),
+            Kind::Nowhere => Ok(()),
         };
         match written {
             // A reader such as `head` has seen all that it wants.
@@ -173,19 +190,53 @@ impl Delivery {
         }
     }
 
+    pub fn has_printed(&self) -> bool {
+        self.printed
+    }
+
+    /// Adds a file that has been written.
+    pub fn stage(&mut self, temporary: Temporary) -> io::Result<()> {
+        temporary.file.sync_all()?;
+        self.staged.push(temporary);
+        Ok(())
+    }
+
     /// Renames each file into place. If one rename fails, those before it are undone.
     pub fn commit(self) -> Result<()> {
+        let _all_or_none = interrupt::postpone();
         let mut replaced = Vec::new();
-        for (temporary, path) in self.staged {
-            let old = Builder::new()
-                .prefix(TEMPORARY_PREFIX)
-                .make_in(folder_of(&path), |link| fs::hard_link(&path, link));
-            if let Err(failed) = temporary.persist(&path) {
+        for temporary in self.staged {
+            let path = temporary.target.clone();
+            let old =
+                Builder::new().prefix(PREFIX).make_in(folder_of(&path), |link| fs::hard_link(&path, link));
+            if let Err(error) = temporary.persist() {
                 replaced.into_iter().for_each(|(path, old): (PathBuf, _)| restore(&path, old));
-                return Err(Failure::job(cannot_write(&path, &failed.error)));
+                return Err(Failure::job(cannot_write(&path, &error)));
             }
             replaced.push((path, old));
         }
+        Ok(())
+    }
+}
+
+/// Syncs a file as it grows.
+struct Syncing<'a> {
+    file: &'a File,
+    unsynced: usize,
+}
+
+impl Write for Syncing<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.unsynced >= SYNCED_AT_ONCE {
+            self.file.sync_data()?;
+            self.unsynced = 0;
+        }
+        let written = self.file.write(&bytes[..bytes.len().min(SYNCED_AT_ONCE)])?;
+        self.unsynced += written;
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
 }
@@ -209,7 +260,8 @@ pub fn print(text: &str) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::symlink;
+    use std::fs::Permissions;
+    use std::os::unix::fs::{PermissionsExt, symlink};
 
     use super::*;
 

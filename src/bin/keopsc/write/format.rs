@@ -4,8 +4,16 @@ use std::fmt::Debug;
 use std::io::{self, Write};
 use std::path::Path;
 
+use bytemuck::Pod;
 use ndarray::ArrayViewD;
-use npyz::{AutoSerialize, WriteOptions, WriterBuilder};
+use npyz::AutoSerialize;
+
+use crate::array::shape_text;
+
+/// A type of which an output holds values.
+pub trait Item: AutoSerialize + Debug + Pod {}
+
+impl<A: AutoSerialize + Debug + Pod> Item for A {}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -24,17 +32,16 @@ impl Format {
     }
 
     /// In CSV the first `row_axes` axes run down the rows, and the others along each row.
-    pub fn write<T>(self, array: ArrayViewD<T>, row_axes: usize, out: &mut dyn Write) -> io::Result<()>
-    where
-        T: AutoSerialize + Debug,
-    {
+    pub fn write<A: Item>(
+        self,
+        array: ArrayViewD<A>,
+        row_axes: usize,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
         match self {
             Self::Npy => {
-                let shape: Vec<u64> = array.shape().iter().map(|&length| length as u64).collect();
-                let mut npy =
-                    WriteOptions::<T>::new().default_dtype().shape(&shape).writer(out).begin_nd()?;
-                array.iter().try_for_each(|value| npy.push(value))?;
-                npy.finish()
+                out.write_all(&npy_header::<A>(array.shape()))?;
+                array.iter().try_for_each(|value| out.write_all(bytemuck::bytes_of(value)))
             }
             Self::Csv => {
                 let [_, columns] = table_shape(array.shape(), row_axes);
@@ -45,6 +52,21 @@ impl Format {
             }
         }
     }
+}
+
+/// What comes before the values in a `.npy` file. Its length keeps them aligned.
+pub fn npy_header<A: Item>(shape: &[usize]) -> Vec<u8> {
+    npy_header_of(&A::default_dtype().descr(), shape)
+}
+
+/// The same, for the type that NumPy describes so, in quotes.
+pub fn npy_header_of(descr: &str, shape: &[usize]) -> Vec<u8> {
+    const START: &[u8] = b"\x93NUMPY\x01\x00";
+    let shape = shape_text(shape);
+    let text = format!("{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}, }}");
+    let before = START.len() + size_of::<u16>();
+    let width = (before + text.len() + 1).next_multiple_of(64) - before - 1;
+    [START, &(width as u16 + 1).to_le_bytes(), format!("{text:width$}\n").as_bytes()].concat()
 }
 
 /// The rows and columns of an array written as CSV.
@@ -59,7 +81,7 @@ mod tests {
 
     use super::*;
 
-    fn csv<T: AutoSerialize + Debug>(array: ArrayViewD<T>, row_axes: usize) -> String {
+    fn csv<T: Item>(array: ArrayViewD<T>, row_axes: usize) -> String {
         let mut text = Vec::new();
         Format::Csv.write(array, row_axes, &mut text).unwrap();
         String::from_utf8(text).unwrap()

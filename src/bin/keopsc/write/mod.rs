@@ -2,3 +2,6 @@
 
 pub mod destination;
 pub mod format;
+pub mod labels;
+pub mod store;
+pub mod temporary;

@@ -1,17 +1,22 @@
 //! Devices, their primary contexts, and the resources that those own.
 
+mod books;
 mod limits;
 mod memory;
 mod modules;
+mod pinned;
+mod queues;
 mod streams;
 
 use std::collections::BTreeMap;
 use std::fs::OpenOptions;
 use std::io::Write;
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Instant;
+use std::sync::{Mutex, MutexGuard};
 
+use self::books::Peaks;
 use self::modules::{Function, Module};
+use self::queues::Queues;
+use self::streams::{Recording, Stream};
 use crate::counters::{Counter, Counters};
 use crate::memory::AddressSpace;
 use crate::{Config, Fault, FaultKind, Status, lock};
@@ -27,6 +32,7 @@ pub struct Driver {
     config: Config,
     memory: AddressSpace,
     state: Mutex<State>,
+    queues: Queues,
     counters: Counters,
     reports: Mutex<Vec<Fault>>,
 }
@@ -35,7 +41,7 @@ pub struct Driver {
 struct State {
     devices: Vec<Device>,
     handles_issued: usize,
-    peak_bytes: usize,
+    peaks: Peaks,
 }
 
 impl State {
@@ -43,23 +49,20 @@ impl State {
         self.handles_issued += 1;
         FIRST_RESOURCE + self.handles_issued
     }
-
-    fn total(&self, count: impl Fn(&Resources) -> usize) -> usize {
-        self.devices.iter().map(|device| count(&device.resources)).sum()
-    }
 }
 
 #[derive(Default)]
 struct Device {
+    total_bytes: usize,
+    /// What another process holds.
+    taken_bytes: usize,
     retained: usize,
-    /// The error of the first kernel that failed. It lasts as long as the process.
+    /// The error that poisoned the context. It lasts until the last release.
     sticky: Option<Status>,
-    default_stream: Stream,
     resources: Resources,
+    peaks: Peaks,
+    counters: Counters,
 }
-
-/// Held while a piece of the stream's work runs.
-type Stream = Arc<Mutex<()>>;
 
 #[derive(Default)]
 struct Resources {
@@ -67,15 +70,22 @@ struct Resources {
     allocations: BTreeMap<u64, usize>,
     allocated_bytes: usize,
     /// Buffers of pinned host memory, by address.
-    pinned: BTreeMap<usize, memory::Pinned>,
+    pinned: BTreeMap<usize, pinned::Pinned>,
     modules: BTreeMap<Handle, Module>,
     functions: BTreeMap<Handle, Function>,
     streams: BTreeMap<Handle, Stream>,
-    /// When each event was last recorded.
-    events: BTreeMap<Handle, Option<Instant>>,
+    events: BTreeMap<Handle, Option<Recording>>,
 }
 
 impl Device {
+    fn with_memory(total_bytes: usize) -> Self {
+        Self { total_bytes, ..Self::default() }
+    }
+
+    fn free_bytes(&self) -> usize {
+        self.total_bytes.saturating_sub(self.taken_bytes).saturating_sub(self.resources.allocated_bytes)
+    }
+
     fn leaks(&self, ordinal: usize) -> Vec<Fault> {
         // Nothing can be freed after a sticky error.
         if self.sticky.is_some() {
@@ -97,11 +107,12 @@ impl Device {
 
 impl Driver {
     pub fn new(config: Config) -> Self {
-        let devices = config.devices.iter().map(|_| Device::default()).collect();
+        let devices = config.devices.iter().copied().map(Device::with_memory).collect();
         Self {
             config,
             memory: AddressSpace::default(),
             state: Mutex::new(State { devices, ..State::default() }),
+            queues: Queues::default(),
             counters: Counters::default(),
             reports: Mutex::default(),
         }
@@ -111,17 +122,18 @@ impl Driver {
         &self.config
     }
 
+    pub fn device_count(&self) -> usize {
+        lock(&self.state).devices.len()
+    }
+
     /// Checks a device's ordinal.
     pub fn device(&self, ordinal: i32) -> Result<usize, Status> {
-        usize::try_from(ordinal).ok().filter(|&n| n < self.config.devices.len()).ok_or(Status::InvalidDevice)
+        usize::try_from(ordinal).ok().filter(|&n| n < self.device_count()).ok_or(Status::InvalidDevice)
     }
 
     /// The device of a context, whether or not the context is still retained.
     pub fn device_of(&self, context: Handle) -> Result<usize, Status> {
-        context
-            .checked_sub(FIRST_CONTEXT)
-            .filter(|&n| n < self.config.devices.len())
-            .ok_or(Status::InvalidContext)
+        context.checked_sub(FIRST_CONTEXT).filter(|&n| n < self.device_count()).ok_or(Status::InvalidContext)
     }
 
     pub fn retain(&self, ordinal: i32) -> Result<Handle, Status> {
@@ -130,13 +142,17 @@ impl Driver {
         Ok(FIRST_CONTEXT + device)
     }
 
-    /// The last release reports and destroys whatever the context still owns.
+    /// The last release finishes the context's work, then reports and destroys whatever it still owns.
     pub fn release(&self, ordinal: i32) -> Result<(), Status> {
         let ordinal = self.device(ordinal)?;
+        if lock(&self.state).devices[ordinal].retained == 1 {
+            self.reach(self.queues.ends(ordinal));
+        }
         let device = &mut lock(&self.state).devices[ordinal];
         device.retained = device.retained.checked_sub(1).ok_or(Status::InvalidContext)?;
         if device.retained == 0 {
             device.leaks(ordinal).into_iter().for_each(|leak| self.report(leak));
+            device.sticky = None;
             let owned = std::mem::take(&mut device.resources);
             let globals = owned.modules.values().flat_map(|module| &module.globals);
             owned.allocations.keys().chain(globals).for_each(|&address| self.memory.free(address));
@@ -178,23 +194,6 @@ impl Driver {
         lock(&self.reports).clone()
     }
 
-    /// The value of one of the counters that the README lists.
-    pub fn counter(&self, name: &str) -> Option<u64> {
-        let state = lock(&self.state);
-        let count = match name {
-            "live_bytes" => state.total(|owned| owned.allocated_bytes),
-            "peak_bytes" => state.peak_bytes,
-            "live_allocations" => state.total(|owned| owned.allocations.len()),
-            "live_pinned" => state.total(|owned| owned.pinned.len()),
-            "live_modules" => state.total(|owned| owned.modules.len()),
-            "live_streams" => state.total(|owned| owned.streams.len()),
-            "live_events" => state.total(|owned| owned.events.len()),
-            "contexts" => state.devices.iter().filter(|device| device.retained > 0).count(),
-            _ => return self.counters.get(name),
-        };
-        Some(count as u64)
-    }
-
     fn report(&self, fault: Fault) {
         let line = format!("stand-in: {fault}\n");
         eprint!("{line}");
@@ -206,6 +205,7 @@ impl Driver {
         }
         lock(&self.reports).push(fault);
         self.counters.add(Counter::Reports, 1);
+        Counters::add_to_thread(Counter::Reports, 1);
     }
 }
 
@@ -227,6 +227,21 @@ impl Context<'_> {
 
     fn with_resources<T>(&self, f: impl FnOnce(&mut Resources) -> T) -> T {
         f(&mut self.state().devices[self.device].resources)
+    }
+
+    fn count(&self, counter: Counter, amount: u64) {
+        self.driver.counters.add(counter, amount);
+        self.state().devices[self.device].counters.add(counter, amount);
+        Counters::add_to_thread(counter, amount);
+    }
+
+    /// Makes every later call in the context fail.
+    pub fn poison(&self, status: Status) {
+        self.state().devices[self.device].sticky.get_or_insert(status);
+    }
+
+    fn health(&self) -> Result<(), Status> {
+        self.state().devices[self.device].sticky.map_or(Ok(()), Err)
     }
 
     /// Reports a fault for which the call fails with `status`.

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::limits::DEFAULT_SHARED;
+use super::queues::Kind;
 use super::{Context, Handle};
 use crate::counters::Counter;
 use crate::decode::decode;
@@ -118,7 +119,7 @@ impl Context<'_> {
         self.with_resources(|owned| owned.functions.get(&function).cloned()).ok_or(Status::InvalidHandle)
     }
 
-    /// Launches a kernel. `argument` writes the bytes of the parameter with the given index.
+    /// Queues a launch. `argument` writes the bytes of the parameter with the given index.
     ///
     /// As with the real driver, a fault inside the kernel is returned by the calls that follow.
     pub fn launch(
@@ -135,16 +136,12 @@ impl Context<'_> {
             argument(index, &mut parameters[range.clone()])?;
         }
         let launch = Launch { kernel: function.kernel, geometry, parameters, device: self.device };
-        self.submit(stream, || {
-            self.driver.counters.add(Counter::Launches, 1);
-            match launch.run(&self.driver.memory) {
-                Ok(instructions) => self.driver.counters.add(Counter::Instructions, instructions),
-                Err(fault) => {
-                    let status = self.refuse(fault.kind.kernel_status(), fault);
-                    self.state().devices[self.device].sticky.get_or_insert(status);
-                }
-            }
+        self.submit(stream, Kind::Launch, move |context| {
+            let instructions = launch.run(&context.driver.memory)?;
+            context.count(Counter::Instructions, instructions);
             Ok(())
-        })
+        })?;
+        self.count(Counter::Launches, 1);
+        Ok(())
     }
 }

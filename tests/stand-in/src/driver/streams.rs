@@ -1,9 +1,24 @@
-//! Streams and events. Work runs when it is submitted, so waiting has little to do.
+//! Streams and events: how work is queued, and what waits for it.
 
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::{Context, Driver, Handle, Stream};
-use crate::{Status, lock};
+use super::queues::{Kind, Mark};
+use super::{Context, Driver, FIRST_CONTEXT, Handle};
+use crate::counters::Counter;
+use crate::{Fault, Status};
+
+pub struct Stream {
+    /// Whether it takes turns with the default stream.
+    blocking: bool,
+}
+
+/// The last recording of an event.
+#[derive(Clone)]
+pub struct Recording {
+    mark: Mark,
+    time: Arc<OnceLock<Instant>>,
+}
 
 /// The null stream, `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD`.
 fn is_default(stream: Handle) -> bool {
@@ -15,45 +30,78 @@ impl Driver {
     pub fn enter_stream(&self, stream: Handle, current: Handle) -> Result<Context<'_>, Status> {
         if is_default(stream) { self.enter(current) } else { self.enter_owner(stream) }
     }
+
+    /// Runs the work that the marks wait for. A fault poisons its context, whose other work is then dropped.
+    pub(super) fn reach(&self, marks: Vec<Mark>) {
+        self.queues.reach(marks, |device, work| {
+            let context = Context { driver: self, device };
+            if context.health().is_ok()
+                && let Err(fault) = work(context)
+            {
+                context.poison(context.refuse(fault.kind.sticky_status(), fault));
+            }
+        });
+    }
 }
 
 impl Context<'_> {
-    /// Runs a piece of work in a stream's order. All copies, fills, frees, launches and records come here.
+    /// The queue behind a stream's handle, and what a job that joins it now must wait for.
+    fn queue(&self, stream: Handle) -> Result<(Handle, Vec<Mark>), Status> {
+        let default = FIRST_CONTEXT + self.device;
+        let (own, others) = self.with_resources(|owned| {
+            if is_default(stream) {
+                let blocking = owned.streams.iter().filter(|(_, stream)| stream.blocking);
+                return Ok((default, blocking.map(|(&handle, _)| handle).collect()));
+            }
+            let blocking = owned.streams.get(&stream).ok_or(Status::InvalidHandle)?.blocking;
+            Ok((stream, if blocking { vec![default] } else { Vec::new() }))
+        })?;
+        Ok((own, others.into_iter().chain([own]).map(|queue| self.driver.queues.end(queue)).collect()))
+    }
+
+    pub fn check_stream(&self, stream: Handle) -> Result<(), Status> {
+        self.queue(stream).map(drop)
+    }
+
+    /// Queues a piece of work. All copies, fills, launches and records come here.
     pub(super) fn submit(
         &self,
         stream: Handle,
-        work: impl FnOnce() -> Result<(), Status>,
-    ) -> Result<(), Status> {
-        let stream = {
-            let device = &self.state().devices[self.device];
-            let found = if is_default(stream) {
-                Some(&device.default_stream)
-            } else {
-                device.resources.streams.get(&stream)
-            };
-            found.ok_or(Status::InvalidHandle)?.clone()
-        };
-        let _turn = lock(&stream);
-        work()
+        kind: Kind,
+        work: impl FnOnce(Context<'_>) -> Result<(), Fault> + Send + 'static,
+    ) -> Result<Mark, Status> {
+        let (queue, after) = self.queue(stream)?;
+        let queues = &self.driver.queues;
+        if kind == Kind::Transfer && queues.has_launch_beside(self.device, after.clone()) {
+            self.count(Counter::OverlappedCopies, 1);
+        }
+        let mark = queues.push(queue, self.device, kind, after, Box::new(work));
+        if self.driver.config.eager {
+            self.driver.reach(vec![mark]);
+        }
+        Ok(mark)
     }
 
-    pub fn create_stream(&self) -> Handle {
+    pub fn create_stream(&self, blocking: bool) -> Handle {
         let handle = self.state().new_handle();
-        self.with_resources(|owned| owned.streams.insert(handle, Stream::default()));
+        self.with_resources(|owned| owned.streams.insert(handle, Stream { blocking }));
         handle
     }
 
+    /// Its work stays queued.
     pub fn destroy_stream(&self, stream: Handle) -> Result<(), Status> {
         self.with_resources(|owned| owned.streams.remove(&stream)).map(drop).ok_or(Status::InvalidHandle)
     }
 
     pub fn synchronize_stream(&self, stream: Handle) -> Result<(), Status> {
-        self.submit(stream, || self.synchronize())
+        self.driver.reach(self.queue(stream)?.1);
+        self.health()
     }
 
-    /// Returns the error of any kernel that has failed.
+    /// Waits for all of the device's work, and returns the error of any that has failed.
     pub fn synchronize(&self) -> Result<(), Status> {
-        self.state().devices[self.device].sticky.map_or(Ok(()), Err)
+        self.driver.reach(self.driver.queues.ends(self.device));
+        self.health()
     }
 
     pub fn create_event(&self) -> Handle {
@@ -66,25 +114,39 @@ impl Context<'_> {
         self.with_resources(|owned| owned.events.remove(&event)).map(drop).ok_or(Status::InvalidHandle)
     }
 
+    fn recording(&self, event: Handle) -> Result<Option<Recording>, Status> {
+        self.with_resources(|owned| owned.events.get(&event).cloned()).ok_or(Status::InvalidHandle)
+    }
+
     pub fn record_event(&self, event: Handle, stream: Handle) -> Result<(), Status> {
-        self.submit(stream, || {
-            let record = |time: &mut Option<Instant>| *time = Some(Instant::now());
-            self.with_resources(|owned| owned.events.get_mut(&event).map(record)).ok_or(Status::InvalidHandle)
-        })
+        self.recording(event)?;
+        let time = Arc::new(OnceLock::new());
+        let stamp = Arc::clone(&time);
+        let mark = self.submit(stream, Kind::Other, move |_| {
+            stamp.get_or_init(Instant::now);
+            Ok(())
+        })?;
+        self.with_resources(|owned| owned.events.insert(event, Some(Recording { mark, time })));
+        Ok(())
     }
 
-    /// Waits for an event, and returns when it was recorded, if ever.
-    pub fn synchronize_event(&self, event: Handle) -> Result<Option<Instant>, Status> {
-        self.with_resources(|owned| owned.events.get(&event).copied()).ok_or(Status::InvalidHandle)
+    pub fn synchronize_event(&self, event: Handle) -> Result<(), Status> {
+        self.driver.reach(self.recording(event)?.iter().map(|recording| recording.mark).collect());
+        self.health()
     }
 
-    /// Makes a stream wait for an event, which may be another device's.
+    /// Makes a stream's later work wait for the present recording of an event, which may be another device's.
     pub fn wait_for_event(&self, stream: Handle, event: Handle) -> Result<(), Status> {
-        self.submit(stream, || self.driver.enter_owner(event)?.synchronize_event(event).map(drop))
+        let (queue, mut after) = self.queue(stream)?;
+        after.extend(self.driver.enter_owner(event)?.recording(event)?.map(|recording| recording.mark));
+        self.driver.queues.push(queue, self.device, Kind::Other, after, Box::new(|_| Ok(())));
+        Ok(())
     }
 
     pub fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration, Status> {
-        let time = |event| self.synchronize_event(event)?.ok_or(Status::InvalidHandle);
+        let time = |event| {
+            self.recording(event)?.ok_or(Status::InvalidHandle)?.time.get().copied().ok_or(Status::NotReady)
+        };
         Ok(time(end)?.saturating_duration_since(time(start)?))
     }
 }

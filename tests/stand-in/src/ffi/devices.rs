@@ -34,7 +34,7 @@ entry_points! {
     }
 
     fn cuDeviceGetCount(count: Out<i32>) {
-        count.set(driver()?.config().devices.len() as i32)
+        count.set(driver()?.device_count() as i32)
     }
 
     fn cuDeviceGet(device: Out<i32>, ordinal: i32) {
@@ -54,7 +54,7 @@ entry_points! {
     }
 
     fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: i32) {
-        bytes.set(driver()?.config().devices[driver()?.device(device)?])
+        bytes.set(driver()?.total_memory(driver()?.device(device)?))
     }
 
     fn cuDevicePrimaryCtxRetain(context: Out<Handle>, device: i32) {

@@ -7,7 +7,7 @@ use crate::{Handle, Status};
 const FIRST_POOL: Handle = 0x1000;
 
 fn check_pool(pool: Handle) -> Result<(), Status> {
-    let devices = driver()?.config().devices.len();
+    let devices = driver()?.device_count();
     if (FIRST_POOL..FIRST_POOL + devices).contains(&pool) { Ok(()) } else { Err(Status::InvalidValue) }
 }
 
@@ -18,17 +18,21 @@ unsafe fn upload(target: u64, source: *const u8, len: usize, stream: Handle) -> 
     if len == 0 {
         return context.upload(target, &[], stream);
     }
-    context.check_host_range(source.addr(), len)?;
-    // SAFETY: the pointer is not null, and the caller vouches for the length.
-    context.upload(target, unsafe { std::slice::from_raw_parts(source, len) }, stream)
+    match context.pinned_range(source.addr(), len)? {
+        Some(pinned) => context.upload_pinned(target, pinned, stream),
+        // SAFETY: the pointer is not null, and the caller vouches for the length.
+        None => context.upload(target, unsafe { std::slice::from_raw_parts(source, len) }, stream),
+    }
 }
 
 /// # Safety
 /// `target` must be valid for writing `len` bytes.
 unsafe fn download(target: *mut u8, source: u64, len: usize, stream: Handle) -> Result<(), Status> {
     let context = current()?;
-    if len != 0 {
-        context.check_host_range(target.addr(), len)?;
+    if len != 0
+        && let Some(pinned) = context.pinned_range(target.addr(), len)?
+    {
+        return context.download_pinned(pinned, source, stream);
     }
     // SAFETY: `bytes` has `len` bytes, and lies in the stand-in's own memory.
     context.download(source, len, stream, |bytes| unsafe {
@@ -49,16 +53,16 @@ entry_points! {
 
     fn cuMemAllocAsync(address: Out<u64>, size: usize, stream: Handle) {
         let context = current()?;
-        context.synchronize_stream(stream)?;
+        context.check_stream(stream)?;
         address.set_with(|| if size == 0 { Ok(0) } else { context.allocate(size) })
     }
 
     fn cuMemFree_v2(address: u64) {
-        current()?.free(address, 0)
+        current()?.free(address)
     }
 
     fn cuMemFreeAsync(address: u64, stream: Handle) {
-        current()?.free(address, stream)
+        current()?.free_after(address, stream)
     }
 
     fn cuDeviceGetDefaultMemPool(pool: Out<Handle>, device: i32) {
@@ -107,7 +111,8 @@ entry_points! {
 
     fn cuMemcpyHtoD_v2(target: u64, source: *const u8, len: usize) {
         // SAFETY: the caller's buffer has `len` bytes.
-        unsafe { upload(target, source, len, 0) }
+        unsafe { upload(target, source, len, 0) }?;
+        current()?.synchronize_stream(0)
     }
 
     fn cuMemcpyHtoDAsync_v2(target: u64, source: *const u8, len: usize, stream: Handle) {
@@ -117,7 +122,8 @@ entry_points! {
 
     fn cuMemcpyDtoH_v2(target: *mut u8, source: u64, len: usize) {
         // SAFETY: the caller's buffer has `len` bytes.
-        unsafe { download(target, source, len, 0) }
+        unsafe { download(target, source, len, 0) }?;
+        current()?.synchronize_stream(0)
     }
 
     fn cuMemcpyDtoHAsync_v2(target: *mut u8, source: u64, len: usize, stream: Handle) {

@@ -7,12 +7,13 @@ macro_rules! entry_points {
         /// Pointers must be as the CUDA driver API documents them for the function of this name.
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
-            super::result_code(|| $body)
+            super::injection::intercept(stringify!($name), || $body).map_or_else(|status| status as u32, |()| 0)
         }
     )*};
 }
 
 mod devices;
+mod injection;
 mod inspection;
 mod memory;
 mod modules;
@@ -39,10 +40,6 @@ struct ContextStack {
 thread_local! {
     static CONTEXTS: Cell<ContextStack> =
         const { Cell::new(ContextStack { entries: [0; MAX_PUSHED_CONTEXTS + 1], top: 0 }) };
-}
-
-fn result_code(call: impl FnOnce() -> Result<(), Status>) -> u32 {
-    call().map_or_else(|status| status as u32, |()| 0)
 }
 
 fn current_handle() -> Handle {

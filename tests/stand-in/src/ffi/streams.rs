@@ -3,6 +3,8 @@
 use super::{Out, current, current_handle, driver, owner};
 use crate::{Context, Handle, Status};
 
+const NON_BLOCKING: u32 = 1;
+
 fn stream_owner(stream: Handle) -> Result<Context<'static>, Status> {
     driver()?.enter_stream(stream, current_handle())
 }
@@ -12,8 +14,8 @@ fn milliseconds(start: Handle, end: Handle) -> Result<f32, Status> {
 }
 
 entry_points! {
-    fn cuStreamCreate(stream: Out<Handle>, _flags: u32) {
-        stream.set_with(|| Ok(current()?.create_stream()))
+    fn cuStreamCreate(stream: Out<Handle>, flags: u32) {
+        stream.set_with(|| Ok(current()?.create_stream(flags & NON_BLOCKING == 0)))
     }
 
     fn cuStreamDestroy_v2(stream: Handle) {
@@ -45,11 +47,11 @@ entry_points! {
     }
 
     fn cuEventSynchronize(event: Handle) {
-        owner(event)?.synchronize_event(event).map(drop)
+        owner(event)?.synchronize_event(event)
     }
 
     fn cuEventQuery(event: Handle) {
-        owner(event)?.synchronize_event(event).map(drop)
+        owner(event)?.synchronize_event(event)
     }
 
     fn cuEventElapsedTime(time: Out<f32>, start: Handle, end: Handle) {

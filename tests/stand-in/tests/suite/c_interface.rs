@@ -127,3 +127,62 @@ fn an_empty_list_of_devices_means_no_device() {
         assert_eq!(result::init().unwrap_err().0, CUresult::CUDA_ERROR_NO_DEVICE);
     });
 }
+
+fn fail_at(library: &Library, n: u64, code: CUresult) {
+    // SAFETY: that is the function's type.
+    unsafe { library.get::<extern "C" fn(u64, u32)>("stand_in_fail_at").unwrap()(n, code as u32) }
+}
+
+/// Retains device 0's context and makes it current.
+fn open_context() {
+    // SAFETY: device 0 exists, and the context is its own.
+    unsafe { result::ctx::set_current(result::primary_ctx::retain(0).unwrap()).unwrap() }
+}
+
+fn allocate(bytes: usize) -> Result<u64, CUresult> {
+    // SAFETY: the memory is never read.
+    unsafe { result::malloc_sync(bytes) }.map_err(|error| error.0)
+}
+
+fn free(address: u64) -> Result<(), CUresult> {
+    // SAFETY: the stand-in checks the address.
+    unsafe { result::free_sync(address) }.map_err(|error| error.0)
+}
+
+#[test]
+fn a_plain_failure_strikes_once_and_a_failed_release_still_frees() {
+    let report = in_child(&[("STAND_IN_FAIL_AT", "5,2")], |library| {
+        result::init().unwrap();
+        open_context();
+        let first = allocate(8).unwrap();
+        assert_eq!(allocate(16), Err(CUresult::CUDA_ERROR_OUT_OF_MEMORY));
+        let second = allocate(32).unwrap();
+        assert_eq!([c"calls", c"injected", c"live_bytes"].map(|name| counter(library, name)), [6, 1, 40]);
+        fail_at(library, 1, CUresult::CUDA_ERROR_UNKNOWN);
+        fail_at(library, 0, CUresult::CUDA_ERROR_UNKNOWN);
+        assert_eq!(free(first), Ok(()));
+        fail_at(library, 1, CUresult::CUDA_ERROR_UNKNOWN);
+        assert_eq!(free(second), Err(CUresult::CUDA_ERROR_UNKNOWN));
+        assert_eq!(counter(library, c"live_bytes"), 0);
+    });
+    assert_eq!(report.unwrap_or_default(), "");
+}
+
+#[test]
+fn a_sticky_failure_lasts_until_the_last_release() {
+    let report = in_child(&[], |library| {
+        result::init().unwrap();
+        open_context();
+        let sticky = CUresult::CUDA_ERROR_LAUNCH_TIMEOUT;
+        fail_at(library, 2, sticky);
+        let held = allocate(8).unwrap();
+        assert_eq!((allocate(8), free(held)), (Err(sticky), Err(sticky)));
+        assert_eq!([c"poisoned", c"live_bytes"].map(|name| counter(library, name)), [1, 8]);
+        // SAFETY: nothing of the context is used again.
+        unsafe { result::primary_ctx::release(0) }.unwrap();
+        assert_eq!([c"poisoned", c"live_bytes"].map(|name| counter(library, name)), [0, 0]);
+        open_context();
+        assert_eq!(allocate(8).and_then(free), Ok(()));
+    });
+    assert_eq!(report.unwrap_or_default(), "");
+}

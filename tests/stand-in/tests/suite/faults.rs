@@ -105,9 +105,9 @@ fn traps() {
 fn use_after_free() {
     let gpu = Gpu::new("KERNEL k(int* data) { data[0]++; }", 90);
     let data = gpu.upload(&[0]);
-    gpu.context().free(data, 0).unwrap();
+    gpu.context().free(data).unwrap();
     gpu.upload(&[0]);
-    assert_eq!(gpu.context().free(data, 0), Err(Status::InvalidValue));
+    assert_eq!(gpu.context().free(data), Err(Status::InvalidValue));
     assert_report(&gpu.driver, UseAfterFree, &["in a free"]);
     assert_eq!(gpu.context().upload(data, &[0], 0), Err(Status::InvalidValue));
     assert_report(&gpu.driver, UseAfterFree, &["in a copy"]);
@@ -129,8 +129,9 @@ fn bad_copies_fail_without_spoiling_the_context() {
     refused(context.download(buffer, 131, 0, |_| ()), Unwritten, "byte 130");
     refused(context.copy(buffer + 150, buffer, 100, 0), OutOfBounds, "offset 150");
     refused(context.fill(buffer + 2, [0; 4], 1, 0), Misaligned, "fill");
-    refused(context.free(buffer + 8, 0), OutOfBounds, "starts no allocation");
-    refused(context.check_host_range(context.allocate_pinned(10).unwrap().addr(), 11), OutOfBounds, "pinned");
+    refused(context.free(buffer + 8), OutOfBounds, "starts no allocation");
+    let pinned = context.allocate_pinned(10).unwrap().addr();
+    refused(context.pinned_range(pinned, 11).map(drop), OutOfBounds, "pinned");
     context.copy(buffer + 130, buffer, 70, 0).unwrap();
     assert_eq!(gpu.download::<u8>(buffer, 200), [7; 200]);
 }

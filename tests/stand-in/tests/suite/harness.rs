@@ -86,6 +86,7 @@ impl Gpu {
     pub fn upload<T: Pod>(&self, values: &[T]) -> u64 {
         let address = self.context().allocate(size_of_val(values)).unwrap();
         self.context().upload(address, bytemuck::cast_slice(values), 0).unwrap();
+        self.context().synchronize().unwrap();
         address
     }
 

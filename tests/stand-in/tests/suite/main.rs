@@ -6,4 +6,5 @@ mod faults;
 mod harness;
 mod math;
 mod resources;
+mod streams;
 mod warps;

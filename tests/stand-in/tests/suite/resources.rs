@@ -30,7 +30,7 @@ fn the_last_release_reports_each_kind_of_leak() {
     let (context, handle) = (gpu.context(), gpu.driver.retain(0).unwrap());
     context.allocate(100).unwrap();
     context.allocate_pinned(10).unwrap();
-    context.create_stream();
+    context.create_stream(false);
     context.create_event();
     gpu.driver.release(0).unwrap();
     assert!(gpu.driver.reports().is_empty());
@@ -58,10 +58,14 @@ fn each_device_has_its_own_memory_and_handles() {
     assert_eq!(small.allocate(51), Err(Status::OutOfMemory));
     let (first, foreign) = (large.allocate(600).unwrap(), small.allocate(50).unwrap());
     assert_eq!(large.allocate(401), Err(Status::OutOfMemory));
-    large.free(first, 0).unwrap();
+    large.free(first).unwrap();
     assert_eq!((large.memory_info(), small.memory_info()), ((1000, 1000), (0, 50)));
     let counters = ["live_bytes", "peak_bytes", "live_allocations", "contexts"];
     assert_eq!(counters.map(|name| driver.counter(name).unwrap()), [50, 650, 1, 2]);
+    let counters = ["live_bytes:0", "peak_bytes:0", "live_bytes:1", "peak_bytes:1", "live_bytes:2"];
+    assert_eq!(counters.map(|name| driver.counter(name)), [Some(0), Some(600), Some(50), Some(50), None]);
+    driver.reset_peaks();
+    assert_eq!(["peak_bytes", "peak_bytes:0"].map(|name| driver.counter(name).unwrap()), [50, 0]);
 
     let module = large.load_module(&compile("KERNEL k(int* out) { *out = 1; }", 90)).unwrap();
     let function = large.function(module, "k").unwrap();
@@ -73,6 +77,7 @@ fn each_device_has_its_own_memory_and_handles() {
     large.launch(function, line(1, 1), 0, argument).unwrap();
     assert_eq!((large.synchronize(), small.synchronize()), (Err(Status::IllegalAddress), Ok(())));
     assert_report(&driver, FaultKind::OutOfBounds, &["belongs to device 1"]);
+    assert_eq!(["launches:0", "launches:1"].map(|name| driver.counter(name).unwrap()), [1, 0]);
 }
 
 #[test]
@@ -91,4 +96,17 @@ fn threads_share_a_driver_and_count_their_own_work() {
     assert_eq!(gpu.download::<i32>(total, 1), [5000]);
     let counters = ["launches", "bytes_to_device", "bytes_to_host"];
     assert_eq!(counters.map(|name| gpu.driver.counter(name).unwrap()), [10, 4, 4]);
+}
+
+#[test]
+fn memory_can_be_resized_and_taken_away() {
+    let driver = Driver::new(Config { devices: vec![1000], ..Config::default() });
+    driver.set_memory(2, 300);
+    let context = driver.enter(driver.retain(2).unwrap()).unwrap();
+    context.allocate(100).unwrap();
+    driver.take_memory(2, 150);
+    assert_eq!((driver.device_count(), context.memory_info()), (3, (50, 300)));
+    assert_eq!(context.allocate(51), Err(Status::OutOfMemory));
+    driver.set_memory(2, 10);
+    assert_eq!(context.memory_info(), (0, 10));
 }

@@ -23,7 +23,7 @@ pub fn empty_rows(text: &str) -> impl Iterator<Item = Line<'_>> {
     every_line(text).filter(|line| is_empty(line.text))
 }
 
-fn every_line(text: &str) -> impl Iterator<Item = Line<'_>> {
+pub fn every_line(text: &str) -> impl Iterator<Item = Line<'_>> {
     let mut rest = text;
     let raw = std::iter::from_fn(move || {
         if rest.is_empty() {
@@ -56,7 +56,7 @@ fn uncommented(line: &str) -> &str {
     &line[..memchr::memchr_iter(b'#', line.as_bytes()).find(opens_comment).unwrap_or(line.len())]
 }
 
-fn is_empty(line: &str) -> bool {
+pub fn is_empty(line: &str) -> bool {
     // A lone `""` is how pandas writes a missing value in a table of one column.
     line.chars().all(|c| c.is_whitespace() || matches!(c, ',' | ';' | '"' | '\x1a')) && line != "\"\""
 }

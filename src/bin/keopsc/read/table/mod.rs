@@ -9,29 +9,33 @@ mod tests;
 
 use std::fmt::Display;
 
-use ndarray::{ArrayD, IxDyn};
-
 use self::doubts::Evidence;
 use self::layout::Layout;
-use self::lines::{Cell, Line, Separator, empty_rows, lines};
-use crate::array::{Array, Origin, Values};
+pub use self::lines::{Cell, Line, Separator, every_line, is_empty};
+use self::lines::{empty_rows, lines};
+pub use self::number::{is_spreadsheet_error, resembles_value};
+use crate::array::{Array, Origin};
 use crate::failure::{Failure, Result, counted};
+
+pub fn is_number(text: &str) -> bool {
+    number::parse(text).is_some()
+}
 
 /// Gives a matrix, of shape (0, 0) if the text holds no values. `file` names it in the log.
 pub fn parse(text: &str, file: &dyn Display) -> Result<Array> {
-    let values = match Layout::find(lines(text))? {
-        Some(layout) => read_rows(text, &layout, file)?,
-        None => ArrayD::zeros(IxDyn(&[0, 0])),
-    };
-    Ok(Array { values: Values::F64(values), origin: Origin::Table })
+    match Layout::find(lines(text))? {
+        Some(layout) => read_rows(text, &layout, file),
+        None => Ok(Array::parsed(vec![0, 0], Vec::new(), Origin::Table)),
+    }
 }
 
-fn read_rows(text: &str, layout: &Layout, file: &dyn Display) -> Result<ArrayD<f64>> {
+fn read_rows(text: &str, layout: &Layout, file: &dyn Display) -> Result<Array> {
     let labels = usize::from(layout.labelled);
     let (mut values, mut cells, mut evidence) = (Vec::new(), Vec::new(), Evidence::default());
     let mut last_row = layout.first_row.number;
     for line in lines(text).skip(layout.preamble.len()) {
         layout.separator.split_into(line.text, &mut cells);
+        values.try_reserve(cells.len()).map_err(|_| super::too_large())?;
         for (column, cell) in cells.iter().enumerate().skip(labels) {
             values.push(number::parse(cell.text).ok_or_else(|| bad_cell(&line, column, cell.text))?);
         }
@@ -52,7 +56,7 @@ fn read_rows(text: &str, layout: &Layout, file: &dyn Display) -> Result<ArrayD<f
         layout.first_row.number,
         if layout.labelled { ", beside an index column" } else { "" },
     );
-    ArrayD::from_shape_vec(vec![rows, columns], values).map_err(Failure::input)
+    Ok(Array::parsed(vec![rows, columns], values, Origin::Table))
 }
 
 /// A blank line in a single column, or a row of bare separators, is also how missing values are saved.

@@ -1,17 +1,24 @@
 //! The commands and their options. The doc comments here are the help text.
 
+mod learn;
+
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
+use clap::{Arg, ArgAction, Args, Parser, Subcommand, ValueEnum};
 use keopsc::{Axis, Device, Dtype, Emit, SumScheme, Target};
 use miette::Diagnostic;
 
+pub use self::learn::{FitOptions, Loss, PredictOptions, PreparedFitOptions};
+
 const EXAMPLE: &str = "Example:
   keopsc run 'Exp(-SqDist(x,y)/l)*b' --i x=x.npy --j y=y.csv --j b=b.npy --p l=0.5 -o a.npy";
+const FIT_EXAMPLE: &str = "Example:
+  keopsc fit --x X.npy --y Y.npy --kernel gaussian --sigma 6 --centers 2000 --penalty 1e-7 -o model
+  keopsc predict model --x T.npy -o P.npy";
 const SOURCES: &str =
     "SRC is a .npy file, a text table, - for standard input, or numbers such as 0.5 or 1,2,3.";
 
@@ -32,9 +39,17 @@ pub enum Command {
     /// Run a reduction on arrays
     #[command(after_help = format!("{SOURCES}\n\n{EXAMPLE}"))]
     Run(RunOptions),
+    /// Fit a kernel regression or classifier on Nystrom centres, by Falkon
+    #[command(after_help = format!("{SOURCES}\n\n{FIT_EXAMPLE}"))]
+    Fit(FitOptions),
+    /// Apply a fitted model to new points, and score it
+    #[command(after_help = format!("{SOURCES}\n\n{FIT_EXAMPLE}"))]
+    Predict(PredictOptions),
     /// Fill the cache, so that runs of any size need no compiler
+    #[command(mut_arg("formula", unless_kernel))]
     Compile(CompileOptions),
     /// Show how a reduction is compiled and scheduled; takes the options of run or of compile
+    #[command(mut_arg("formula", unless_kernel))]
     Explain(ExplainOptions),
     /// Inspect or shrink the cache of compiled kernels
     #[command(subcommand)]
@@ -45,6 +60,27 @@ pub enum Command {
         #[arg(long)]
         verify: bool,
     },
+    /// Print a script that completes the commands and options in a shell
+    Completions {
+        /// The shell that will read it
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Command {
+    /// Whether MPI ranks do it together. They do any other command each for itself.
+    pub fn is_shared(&self) -> bool {
+        self.records().is_some() || matches!(self, Self::Explain(_))
+    }
+
+    pub fn records(&self) -> Option<&RecordOptions> {
+        match self {
+            Self::Run(RunOptions { records, .. })
+            | Self::Fit(FitOptions { records, .. })
+            | Self::Predict(PredictOptions { records, .. }) => Some(records),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Subcommand)]
@@ -67,7 +103,8 @@ pub enum CacheAction {
 #[derive(Args)]
 pub struct FormulaOptions {
     /// The formula, or @FILE to read it from a file
-    pub formula: String,
+    #[arg(required = true)]
+    pub formula: Option<String>,
 
     /// The reduction, by its KeOps name in any letter case: Min, ArgKMin, LogSumExp, None...
     #[arg(long, value_name = "NAME", default_value = "Sum")]
@@ -143,15 +180,15 @@ pub struct ArrayOptions {
 #[derive(Args)]
 #[command(next_help_heading = "Engine")]
 pub struct EngineOptions {
-    /// auto, cpu, interpreter, cuda or cuda:N
-    #[arg(long, default_value = "auto", value_parser = by_library::<Device>)]
-    pub device: Device,
+    /// auto, cpu, interpreter, cuda, cuda:N, or several GPUs as cuda:0,1
+    #[arg(long, default_value = "auto", value_parser = device)]
+    pub device: DeviceChoice,
 
     /// How many CPU threads to use [default: one for each core]
     #[arg(long, value_name = "N", value_parser = at_least_one)]
     pub threads: Option<usize>,
 
-    /// The budget for working memory, such as 512M or 2G
+    /// The budget for working memory on each device, such as 512M or 2G [default: a share of what is free]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub memory: Option<usize>,
 }
@@ -163,19 +200,45 @@ pub struct RunOptions {
     #[command(flatten)]
     pub arrays: ArrayOptions,
     #[command(flatten)]
+    pub pruning: PruningOptions,
+    #[command(flatten)]
     pub engine: EngineOptions,
 
     /// One file for each output, values before indices: .npy, or else CSV [default: CSV on stdout]
     #[arg(short, long, value_name = "FILE", help_heading = "Output")]
     pub output: Vec<PathBuf>,
+    #[command(flatten)]
+    pub records: RecordOptions,
+}
 
+/// Which pairs may be skipped.
+#[derive(Args)]
+#[command(next_help_heading = "Pruning")]
+pub struct PruningOptions {
+    /// Allow an error of T times the sum of |F| in each sum, or of T in a log-sum
+    #[arg(long, value_name = "T")]
+    pub tol: Option<f64>,
+
+    /// Visit every pair
+    #[arg(long)]
+    pub no_prune: bool,
+}
+
+/// What is measured.
+#[derive(Args)]
+#[command(next_help_heading = "Output")]
+pub struct RecordOptions {
     /// Run N times, and report the best time
-    #[arg(long, value_name = "N", default_value = "1", value_parser = at_least_one, help_heading = "Output")]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = at_least_one)]
     pub repeat: usize,
 
     /// Write the engine, the times and the memory as JSON
-    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
+
+    /// Write a timeline of compiling, packing, copies, launches and live bytes, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -200,6 +263,13 @@ pub struct CompileOptions {
     /// Where --emit writes, one file for each target [default: stdout]
     #[arg(short, long, value_name = "FILE", requires = "emit", help_heading = "Kernels")]
     pub output: Vec<PathBuf>,
+
+    #[command(flatten)]
+    pub fit: PreparedFitOptions,
+
+    /// A parameter of --kernel; only its length matters
+    #[arg(long, value_name = "NAME=SRC", value_parser = binding(), conflicts_with = "formula", help_heading = "For fit and predict")]
+    pub p: Vec<Binding>,
 }
 
 #[derive(Args)]
@@ -208,6 +278,12 @@ pub struct ExplainOptions {
     pub run: RunOptions,
     #[command(flatten)]
     pub kernels: KernelOptions,
+    #[command(flatten)]
+    pub fit: PreparedFitOptions,
+}
+
+fn unless_kernel(formula: Arg) -> Arg {
+    formula.required(false).required_unless_present("kernel")
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -279,6 +355,19 @@ fn binding() -> impl TypedValueParser<Value = Binding> {
             _ => Err("expected NAME=SRC, such as x=points.npy or l=0.5"),
         }
     })
+}
+
+#[derive(Clone)]
+pub struct DeviceChoice {
+    pub device: Device,
+    /// Whether a GPU will do, and none is named.
+    pub is_any_gpu: bool,
+}
+
+fn device(text: &str) -> Result<DeviceChoice, String> {
+    let device = by_library(text)?;
+    let is_any_gpu = matches!(device, Device::Auto | Device::Cuda(_)) && !text.contains(':');
+    Ok(DeviceChoice { device, is_any_gpu })
 }
 
 /// Parses with the library, and keeps its advice.

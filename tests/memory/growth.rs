@@ -1,73 +1,22 @@
-//! What a process holds: heap memory, device resources, and threads across a fork.
-//!
-//! These are counted for the whole process, so the tests have a binary of their own, and take turns.
+//! Nothing grows from call to call, and nothing is left behind.
 
-#[path = "engines/support/driver.rs"]
-mod driver;
-
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::Ordering::Relaxed;
 
-use driver::{counter, stand_in};
 use keopsc::ndarray::Array2;
 use keopsc::{Args, Device, Engine, ErrorKind, Reduction};
 
+use crate::books::{LIVE, SLACK, device_resources, heap_peak, holds_nothing, is_full, take_turn};
+
 const DEVICES: [Device; 3] = [Device::Interpreter, Device::Cpu, Device::Cuda(0)];
-/// For the test harness, which allocates on its own threads.
-const SLACK: usize = 8 << 10;
-
-static LIVE: AtomicUsize = AtomicUsize::new(0);
-static PEAK: AtomicUsize = AtomicUsize::new(0);
-
-struct Counting;
-
-// SAFETY: every call goes unchanged to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        PEAK.fetch_max(LIVE.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
-        // SAFETY: the caller keeps the same contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        LIVE.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller keeps the same contract.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-fn take_turn() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    stand_in();
-    turn
-}
-
-fn device_resources() -> [Option<u64>; 7] {
-    [
-        "live_bytes",
-        "live_allocations",
-        "live_pinned",
-        "live_modules",
-        "live_streams",
-        "live_events",
-        "contexts",
-    ]
-    .map(counter)
-}
 
 #[test]
-fn ten_thousand_calls_of_changing_size_leave_memory_flat() {
+fn many_calls_of_changing_size_leave_memory_flat() {
     let _turn = take_turn();
     let forward = Reduction::sum("Exp(-p*Square(x-y))").unwrap();
     let points = [1f32; 20];
     for device in DEVICES {
-        let engine = Engine::new(device).unwrap();
+        let engine = Engine::new(device.clone()).unwrap();
         let call = |number: usize| {
             let (n, m) = (2 + number % 7, 2 + number % 11);
             let (ranges, blocks) = ([[0, n, 1, m]], [[1, 1], [n - 1, m - 1]]);
@@ -77,13 +26,16 @@ fn ten_thousand_calls_of_changing_size_leave_memory_flat() {
                 1 => (args.ranges(&ranges), m - 1),
                 _ => (args.blocks(&blocks), m - 1),
             };
-            assert_eq!(engine.run(&forward, &args).unwrap()[[1, 0]], terms as f32);
+            let mut plan = engine.plan(&forward, &args).unwrap();
+            assert!(number == 0 || plan.report().kernels_compiled() == 0);
+            assert_eq!(plan.run(&args).unwrap().remove(0).into_values().unwrap()[[1, 0]], terms as f32);
+            drop(plan);
             let backward = forward.gradient(["x", "y", "p"], "e").unwrap();
             assert_eq!(engine.run_all(&backward, &args.with("e", 1.0)).unwrap().len(), 3);
         };
         (0..7 * 11 * 3).for_each(call);
         let (heap, resources) = (LIVE.load(Relaxed), device_resources());
-        (0..5000).for_each(call);
+        (0..if is_full() { 100_000 } else { 2500 }).for_each(call);
         let after = LIVE.load(Relaxed);
         assert!(after <= heap + SLACK, "{device:?}: {heap} bytes became {after}");
         assert_eq!(device_resources(), resources, "{device:?}");
@@ -94,7 +46,7 @@ fn ten_thousand_calls_of_changing_size_leave_memory_flat() {
 fn a_reduction_that_is_parsed_again_for_each_call_leaves_memory_flat() {
     let _turn = take_turn();
     for device in DEVICES {
-        let engine = Engine::new(device).unwrap();
+        let engine = Engine::new(device.clone()).unwrap();
         let call = |_| {
             let args = Args::new().i("x", &[2.0]).j("y", &[3.0]);
             assert_eq!(engine.run(&Reduction::sum("x*y").unwrap(), &args).unwrap()[[0, 0]], 6.0);
@@ -116,12 +68,15 @@ fn a_jacobian_takes_no_more_memory_than_its_plan_states() {
     let slopes = Reduction::new(keopsc::Reduce::None, "Grad(SqDist(x,u),u,1)").unwrap();
     for device in [Device::Interpreter, Device::Cpu] {
         let mut jacobian = vec![0.0; 4000 * 100 * 10];
-        let mut plan =
-            Engine::builder().device(device).threads(2).build().unwrap().plan(&slopes, &args).unwrap();
-        let before = LIVE.load(Relaxed);
-        PEAK.store(before, Relaxed);
-        plan.run_into(&args, &mut jacobian[..]).unwrap();
-        let (used, planned) = (PEAK.load(Relaxed) - before, plan.memory());
+        let mut plan = Engine::builder()
+            .device(device.clone())
+            .threads(2)
+            .build()
+            .unwrap()
+            .plan(&slopes, &args)
+            .unwrap();
+        let (used, ()) = heap_peak(|| plan.run_into(&args, &mut jacobian[..]).unwrap());
+        let planned = plan.memory();
         // The first run also starts the second thread.
         assert!(used <= planned + 4 * SLACK, "{device:?} planned {planned} bytes, and used {used}");
         assert!(planned < size_of_val(&jacobian[..]) / 16, "{device:?} planned {planned} bytes");
@@ -130,11 +85,24 @@ fn a_jacobian_takes_no_more_memory_than_its_plan_states() {
 }
 
 #[test]
+fn a_warm_plan_allocates_nothing() {
+    let _turn = take_turn();
+    let (points, mut sums) = (Array2::<f64>::zeros((50, 3)), [0.0; 50]);
+    let args = Args::new().i("x", &points).j("y", &points);
+    for device in [Device::Interpreter, Device::Cpu] {
+        let engine = Engine::builder().device(device).threads(1).build().unwrap();
+        let mut plan = engine.plan(&Reduction::sum("Exp(-SqDist(x,y))").unwrap(), &args).unwrap();
+        plan.run_into(&args, &mut sums[..]).unwrap();
+        assert_eq!(heap_peak(|| plan.run_into(&args, &mut sums[..]).unwrap()).0, 0);
+        assert_eq!(sums, [50.0; 50]);
+    }
+}
+
+#[test]
 fn a_dropped_engine_holds_nothing_on_the_device_and_a_cpu_engine_takes_nothing() {
     let _turn = take_turn();
-    let holds_nothing = || device_resources().into_iter().flatten().all(|count| count == 0);
     for device in [Device::Cuda(0), Device::Cpu, Device::Interpreter] {
-        let engine = Engine::new(device).unwrap();
+        let engine = Engine::new(device.clone()).unwrap();
         let root = engine.run(&Reduction::sum("Rsqrt(x)").unwrap(), &Args::new().i("x", &[4.0])).unwrap();
         assert_eq!(root[[0, 0]], 0.5);
         assert!(device == Device::Cuda(0) || holds_nothing(), "{device:?}: {:?}", device_resources());
@@ -165,12 +133,12 @@ fn a_forked_child_gets_the_answer_or_a_clear_error() {
     let (product, ones) = (Reduction::sum("Exp(x-y)").unwrap(), vec![1f32; 1500]);
     let args = Args::new().i("x", &ones).j("y", &ones);
     for device in DEVICES {
-        let engine = Engine::builder().device(device).threads(4).build().unwrap();
+        let engine = Engine::builder().device(device.clone()).threads(4).build().unwrap();
         let is_right =
             |engine: &Engine| engine.run(&product, &args).map(|sums| sums.iter().all(|&sum| sum == 1500.0));
         assert!(is_right(&engine).unwrap());
         let inherited = engine.clone();
-        let in_child = move || match (is_right(&inherited), device) {
+        let in_child = || match (is_right(&inherited), &device) {
             (Err(error), Device::Cuda(_)) => {
                 error.kind() != ErrorKind::Input && error.to_string().contains("fork")
             }

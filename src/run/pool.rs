@@ -66,11 +66,21 @@ impl Pool {
                 taken.into_iter().for_each(|task| work(worker, task));
             }
         };
-        helpers.in_place_scope(|scope| {
-            others.iter_mut().for_each(|worker| scope.spawn(|_| drain(worker)));
-            drain(first);
-        });
+        let (count, others) = (others.len(), Mutex::new(others.iter_mut()));
+        let help = || {
+            let worker = others.lock().unwrap_or_else(PoisonError::into_inner).next();
+            worker.into_iter().for_each(drain)
+        };
+        side_by_side(&helpers, count, &help, &mut || drain(first));
     }
+}
+
+/// It is not generic, so that rayon's machinery is compiled once.
+fn side_by_side(helpers: &ThreadPool, count: usize, help: &(dyn Fn() + Sync), own: &mut dyn FnMut()) {
+    helpers.in_place_scope(|scope| {
+        (0..count).for_each(|_| scope.spawn(|_| help()));
+        own();
+    });
 }
 
 impl Drop for Pool {

@@ -1,0 +1,201 @@
+//! Device memory whose copies overlap kernels.
+
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use cudarc::driver::sys;
+
+use super::driver::check;
+use super::gpu::insist;
+use super::{Buffer, CallersContext, Event, Gpu};
+use crate::Error;
+
+/// A device buffer with a stream of its own for copies, which go through a ring of pinned pieces on the host.
+///
+/// Copies are ordered among themselves. They are ordered with kernels only by [`Self::follow`] and [`Self::precede`].
+#[derive(Debug)]
+pub struct Conduit {
+    buffer: Buffer,
+    stream: sys::CUstream,
+    ring: *mut u8,
+    piece_bytes: usize,
+    /// For each piece, the end of its latest copy; and one more for `precede`.
+    events: Vec<Event>,
+    pieces: [Piece; Self::PIECES],
+    next: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Piece {
+    Free,
+    /// In use until its event.
+    Marked,
+    /// A call failed, so it may be in use until the stream is idle.
+    Unknown,
+}
+
+// SAFETY: the driver's handles are not tied to a thread, and the ring is reached only through `&mut self`.
+unsafe impl Send for Conduit {}
+// SAFETY: as above.
+unsafe impl Sync for Conduit {}
+
+impl Conduit {
+    /// The pieces in the ring.
+    pub const PIECES: usize = 4;
+    /// A piece's size is a multiple of this, so no element lies in two.
+    pub const ALIGNMENT: usize = 16;
+
+    pub fn new(gpu: &Arc<Gpu>, device_bytes: usize, piece_bytes: usize) -> Result<Self, Error> {
+        let piece_bytes = piece_bytes.max(1).next_multiple_of(Self::ALIGNMENT);
+        // From here on, a failure releases what was made by dropping `conduit`.
+        let mut conduit = Self {
+            buffer: gpu.alloc(device_bytes)?,
+            stream: ptr::null_mut(),
+            ring: ptr::null_mut(),
+            piece_bytes,
+            events: (0..=Self::PIECES).map(|_| Event::new(gpu)).collect::<Result<_, _>>()?,
+            pieces: [Piece::Free; Self::PIECES],
+            next: 0,
+        };
+        let (mut stream, mut ring) = (ptr::null_mut(), ptr::null_mut());
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the pointers are to locals, and the ring has the size that is zeroed.
+        unsafe {
+            check("cuStreamCreate", sys::cuStreamCreate(&mut stream, flags))?;
+            conduit.stream = stream;
+            check("cuMemHostAlloc", sys::cuMemHostAlloc(&mut ring, Self::PIECES * piece_bytes, 0))?;
+            conduit.ring = ring.cast();
+            conduit.ring.write_bytes(0, Self::PIECES * piece_bytes);
+        }
+        Ok(conduit)
+    }
+
+    pub fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    pub fn piece_bytes(&self) -> usize {
+        self.piece_bytes
+    }
+
+    /// Makes later copies wait for an event.
+    pub fn follow(&mut self, event: &Event) -> Result<(), Error> {
+        self.buffer.gpu().enter()?;
+        // SAFETY: both handles are live.
+        check("cuStreamWaitEvent", unsafe { sys::cuStreamWaitEvent(self.stream, event.handle, 0) })
+    }
+
+    /// Makes later kernels wait for the copies so far.
+    pub fn precede(&mut self) -> Result<(), Error> {
+        let (gpu, event) = (self.buffer.gpu(), &self.events[Self::PIECES]);
+        gpu.enter()?;
+        event.record_on(self.stream)?;
+        // SAFETY: both handles are live.
+        check("cuStreamWaitEvent", unsafe { sys::cuStreamWaitEvent(gpu.stream, event.handle, 0) })
+    }
+
+    /// Queues the zeroing of a range of the buffer.
+    pub fn zero(&mut self, offset: usize, bytes: usize) -> Result<(), Error> {
+        let Some(target) = self.buffer.enter(offset, bytes)? else { return Ok(()) };
+        // SAFETY: the range is in bounds, and the buffer is not freed before the stream is idle.
+        check("cuMemsetD8Async", unsafe { sys::cuMemsetD8Async(target, 0, bytes, self.stream) })
+    }
+
+    /// Queues a copy to a range of the buffer. `fill` makes each piece, given its position in the range.
+    pub fn send(
+        &mut self,
+        offset: usize,
+        bytes: usize,
+        mut fill: impl FnMut(usize, &mut [u8]),
+    ) -> Result<(), Error> {
+        for position in (0..bytes).step_by(self.piece_bytes) {
+            let (number, len) = (self.next, self.piece_bytes.min(bytes - position));
+            fill(position, &mut self.settle(number)?[..len]);
+            self.queue(number, offset + position, len, |device, host, stream| {
+                // SAFETY: `queue` gives ranges of `len` bytes, and keeps both alive and untouched during the copy.
+                check("cuMemcpyHtoDAsync", unsafe {
+                    sys::cuMemcpyHtoDAsync_v2(device, host.cast(), len, stream)
+                })
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Copies a range of the buffer to the host. `take` gets each piece, with its position in the range, while the
+    /// next ones are on their way.
+    pub fn fetch(
+        &mut self,
+        offset: usize,
+        bytes: usize,
+        mut take: impl FnMut(usize, &[u8]),
+    ) -> Result<(), Error> {
+        let (first, size) = (self.next, self.piece_bytes);
+        let (count, len) = (bytes.div_ceil(size), |piece: usize| size.min(bytes - piece * size));
+        let mut queued = 0;
+        for piece in 0..count {
+            while queued < count.min(piece + Self::PIECES) {
+                let len = len(queued);
+                // The stream orders this after any earlier copy from the same piece.
+                self.queue(self.next, offset + queued * size, len, |device, host, stream| {
+                    // SAFETY: as in `send`.
+                    check("cuMemcpyDtoHAsync", unsafe {
+                        sys::cuMemcpyDtoHAsync_v2(host.cast(), device, len, stream)
+                    })
+                })?;
+                queued += 1;
+            }
+            take(piece * size, &self.settle((first + piece) % Self::PIECES)?[..len(piece)]);
+        }
+        Ok(())
+    }
+
+    /// Starts a copy between a piece and a range of the buffer, and moves on in the ring.
+    fn queue(
+        &mut self,
+        number: usize,
+        offset: usize,
+        len: usize,
+        copy: impl FnOnce(u64, *mut u8, sys::CUstream) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let Some(device) = self.buffer.enter(offset, len)? else { return Ok(()) };
+        self.pieces[number] = Piece::Unknown;
+        copy(device, self.ring.wrapping_add(number * self.piece_bytes), self.stream)?;
+        self.events[number].record_on(self.stream)?;
+        (self.pieces[number], self.next) = (Piece::Marked, (number + 1) % Self::PIECES);
+        Ok(())
+    }
+
+    /// Waits until no copy uses a piece.
+    fn settle(&mut self, number: usize) -> Result<&mut [u8], Error> {
+        match self.pieces[number] {
+            Piece::Free => {}
+            Piece::Marked => self.events[number].wait()?,
+            Piece::Unknown => self.wait()?,
+        }
+        self.pieces[number] = Piece::Free;
+        // SAFETY: the piece lies in the ring, which is initialised. No copy uses it, and none can start while it is
+        // borrowed.
+        Ok(unsafe { slice::from_raw_parts_mut(self.ring.add(number * self.piece_bytes), self.piece_bytes) })
+    }
+
+    fn wait(&self) -> Result<(), Error> {
+        self.buffer.gpu().enter()?;
+        // SAFETY: `self` owns the stream.
+        check("cuStreamSynchronize", unsafe { sys::cuStreamSynchronize(self.stream) })
+    }
+}
+
+impl Drop for Conduit {
+    fn drop(&mut self) {
+        let (gpu, _context) = (self.buffer.gpu(), CallersContext::note());
+        if !self.stream.is_null() {
+            insist(|| self.wait());
+            // SAFETY: `self` owns the stream, and does not use it again.
+            gpu.release("cuStreamDestroy", || unsafe { sys::cuStreamDestroy_v2(self.stream) });
+        }
+        if !self.ring.is_null() {
+            // SAFETY: `self` owns the ring, and its copies have ended.
+            gpu.release("cuMemFreeHost", || unsafe { sys::cuMemFreeHost(self.ring.cast()) });
+        }
+    }
+}

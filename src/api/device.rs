@@ -1,0 +1,98 @@
+//! The devices that can be asked for, and the engines that answer.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use keopsc_runtime::cuda::{Gpu, device_count};
+
+use crate::error::{Error, Result};
+
+/// Which engine to use.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Device {
+    /// The first GPU if it can be used, and otherwise [`Self::Cpu`].
+    #[default]
+    Auto,
+    /// Compiled CPU code if it is cached or there is a C compiler, and otherwise the interpreter.
+    Cpu,
+    /// The SIMD interpreter, which needs no compiler.
+    Interpreter,
+    /// This GPU. It never falls back.
+    Cuda(usize),
+    /// These GPUs, which share each job. They may differ in size and model. It never falls back.
+    Gpus(Vec<usize>),
+}
+
+impl Device {
+    /// The GPUs that it stands for. A CPU engine never touches one.
+    pub(super) fn open(&self) -> Result<Vec<Arc<Gpu>>> {
+        let ordinals = match self {
+            Self::Cpu | Self::Interpreter => return Ok(Vec::new()),
+            Self::Auto => return Ok(first_usable_gpu().into_iter().collect()),
+            Self::Cuda(ordinal) => std::slice::from_ref(ordinal),
+            Self::Gpus(ordinals) => ordinals,
+        };
+        if ordinals.is_empty() {
+            return Err(Error::input("the list of GPUs is empty"));
+        }
+        if let Some(place) = (1..ordinals.len()).find(|&place| ordinals[..place].contains(&ordinals[place])) {
+            return Err(Error::input(format!("GPU {} is listed twice", ordinals[place])));
+        }
+        ordinals.iter().map(|&ordinal| Ok(Gpu::open(ordinal)?)).collect()
+    }
+}
+
+fn first_usable_gpu() -> Option<Arc<Gpu>> {
+    let opened = device_count().and_then(|_| Gpu::open(0));
+    match &opened {
+        Err(error) if error.is_missing() => tracing::debug!("using the CPU: {error}"),
+        Err(error) => tracing::warn!("using the CPU, since the GPU cannot be opened: {error}"),
+        Ok(_) => {}
+    }
+    opened.ok()
+}
+
+/// Reads `auto`, `cpu`, `interpreter`, `cuda`, `cuda:N` or `cuda:N,N,…`.
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "interpreter" => Ok(Self::Interpreter),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => {
+                let ordinals = name.strip_prefix("cuda:").and_then(|list| {
+                    list.split(',').map(|ordinal| ordinal.trim().parse().ok()).collect::<Option<Vec<_>>>()
+                });
+                match ordinals {
+                    Some(ordinals) if ordinals.len() == 1 => Ok(Self::Cuda(ordinals[0])),
+                    Some(ordinals) => Ok(Self::Gpus(ordinals)),
+                    None => Err(Error::input(format!("unknown device `{name}`"))
+                        .advise("use `auto`, `cpu`, `interpreter`, `cuda`, or GPUs by number as `cuda:0,1`")),
+                }
+            }
+        }
+    }
+}
+
+/// The engine that a plan runs on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum EngineKind {
+    /// Tiled CUDA, compiled by NVRTC.
+    Cuda,
+    /// C with vector types, compiled by the system's compiler.
+    Native,
+    /// The SIMD interpreter.
+    Interpreter,
+}
+
+impl fmt::Display for EngineKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["cuda", "native", "interpreter"][*self as usize])
+    }
+}

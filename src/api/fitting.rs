@@ -1,0 +1,145 @@
+//! Fits a job into its budget and into the memory that is free, and again into less if a GPU runs out.
+
+use keopsc_runtime::cuda::Gpu;
+
+use super::Engine;
+use crate::error::{Error, Result};
+use crate::float::Float;
+use crate::memory::{self, UNASKED_BYTES};
+use crate::run::Problem;
+use crate::team::{Layout, MEETING_BYTES, Residence, Rooms, Team, Workspace};
+
+/// How much a plan may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Allowance {
+    /// A share of what is free.
+    Free,
+    /// A job that needs more is refused.
+    Budget(usize),
+    /// Part of a budget that the caller manages. A job that needs more takes the least that it can.
+    Part(usize),
+}
+
+impl Allowance {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Free => usize::MAX,
+            Self::Budget(bytes) | Self::Part(bytes) => bytes,
+        }
+    }
+}
+
+/// A job, and what limits it.
+pub struct Fitting<'a> {
+    pub engine: &'a Engine,
+    pub team: Team<'a>,
+    pub problem: &'a Problem,
+    pub allowance: Allowance,
+    /// What the host needs beside the layout.
+    pub extra_bytes: usize,
+}
+
+pub struct Fit {
+    pub residence: Residence,
+    pub layout: Layout,
+    rooms: Rooms,
+}
+
+impl Fitting<'_> {
+    pub fn host_bytes(&self, layout: &Layout) -> usize {
+        layout.host_bytes.saturating_add(self.extra_bytes)
+    }
+
+    pub fn bytes(&self, layout: &Layout) -> usize {
+        layout.bytes().max(self.host_bytes(layout))
+    }
+
+    /// `held` gives the bytes on a device that the job could take over.
+    pub fn fit<T: Float>(
+        &self,
+        residence: Residence,
+        most: usize,
+        held: &dyn Fn(usize) -> usize,
+    ) -> Result<Fit> {
+        let (stated, gpus) = (self.allowance.bytes(), self.engine.gpus());
+        let most = most.min(stated);
+        let mut rooms = Rooms {
+            host: if most == usize::MAX { most } else { most.saturating_sub(self.extra_bytes) },
+            devices: gpus.iter().map(|_| most).collect(),
+            meeting: MEETING_BYTES.min(stated / 4),
+        };
+        let lay_out = |rooms: &Rooms| Layout::new::<T>(&self.team, self.problem, &residence, rooms);
+        let mut layout = lay_out(&rooms);
+        if self.bytes(&layout) > stated {
+            rooms.meeting = 0;
+            layout = lay_out(&rooms);
+        }
+        self.check_budget(&layout)?;
+
+        // A stated budget gives way only to memory that is not there, so that it gives the same bits every time.
+        let limit = |free: usize, share: fn(usize) -> usize| {
+            if self.allowance == Allowance::Free { share(free) } else { free }
+        };
+        let mut is_tighter = false;
+        for (device, bytes) in layout.device_bytes().filter(|&(device, bytes)| bytes > held(device)) {
+            let free = gpus[device].memory()?.0 + held(device);
+            if bytes > limit(free, memory::device_share) {
+                (rooms.devices[device], is_tighter) = (memory::device_share(free), true);
+            }
+        }
+        let free = (self.host_bytes(&layout) > UNASKED_BYTES).then(memory::host_free);
+        if let Some(free) = free.filter(|&free| self.host_bytes(&layout) > limit(free, memory::host_share)) {
+            (rooms.host, is_tighter) = (memory::host_share(free).saturating_sub(self.extra_bytes), true);
+        }
+        if is_tighter {
+            layout = lay_out(&rooms);
+            self.check_budget(&layout)?;
+            memory::check_host_has(self.host_bytes(&layout), "the smallest workspace for this job")?;
+        }
+        Ok(Fit { residence, layout, rooms })
+    }
+
+    fn check_budget(&self, layout: &Layout) -> Result<()> {
+        match self.allowance {
+            Allowance::Budget(budget) if budget < self.bytes(layout) => {
+                Err(Error::input(format!("a memory budget of {budget} bytes is too small for this job"))
+                    .advise(format!("the smallest that works is {} bytes", self.bytes(layout))))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Opens the workspace. Where a GPU is out of memory, idle workspaces go first, then the pieces shrink, and last
+    /// the other loaded kernels go.
+    pub fn open<T: Float>(&self, fit: &mut Fit, workspace: &mut Workspace) -> Result<()> {
+        loop {
+            let Err((device, error)) = workspace.open(&self.team, &fit.layout, self.allowance.bytes()) else {
+                return Ok(());
+            };
+            if !error.is_out_of_memory() {
+                return Err(error);
+            }
+            if self.engine.release_workspaces() {
+                continue;
+            }
+            let on_device = |layout: &Layout| {
+                layout.device_bytes().find(|&(of, _)| of == device).map_or(0, |(_, bytes)| bytes)
+            };
+            fit.rooms.devices[device] = on_device(&fit.layout) / 2;
+            let smaller = Layout::new::<T>(&self.team, self.problem, &fit.residence, &fit.rooms);
+            if on_device(&smaller) >= on_device(&fit.layout) || self.check_budget(&smaller).is_err() {
+                if self.engine.unload_kernels() {
+                    continue;
+                }
+                return Err(error);
+            }
+            let gpu: &Gpu = &self.engine.gpus()[device];
+            tracing::info!(
+                "GPU {} is out of memory: trying with {} bytes",
+                gpu.ordinal(),
+                on_device(&smaller)
+            );
+            fit.layout = smaller;
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The ways into the engines, instantiated here for each precision.
+//!
+//! Generic code is compiled by the crate that calls it. Through this trait the engines are compiled once, with this
+//! crate's optimisation level, and a program that uses them builds in seconds.
+
+use super::binding::Binding;
+use super::fitting::Allowance;
+use super::{Args, Destination, Engine, Plan, Reduction};
+use crate::error::Result;
+
+pub trait Instantiated: Sized {
+    fn bind<'a>(reduction: &Reduction, args: &'a Args<'_, Self>) -> Result<Binding<'a, Self>>;
+    fn plan(
+        engine: &Engine,
+        reduction: &Reduction,
+        binding: &Binding<'_, Self>,
+        allowance: Allowance,
+    ) -> Result<Plan<Self>>;
+    fn skipped(plan: &Plan<Self>, binding: &Binding<'_, Self>) -> Result<u64>;
+    fn execute(
+        plan: &mut Plan<Self>,
+        binding: &Binding<'_, Self>,
+        destinations: &[Destination<'_, Self>],
+    ) -> Result<()>;
+}
+
+macro_rules! instantiate {
+    ($($t:ident),*) => {$(
+        impl Instantiated for $t {
+            #[inline(never)]
+            fn bind<'a>(reduction: &Reduction, args: &'a Args<'_, $t>) -> Result<Binding<'a, $t>> {
+                Binding::new(reduction, args)
+            }
+
+            #[inline(never)]
+            fn plan(
+                engine: &Engine,
+                reduction: &Reduction,
+                binding: &Binding<'_, $t>,
+                allowance: Allowance,
+            ) -> Result<Plan<$t>> {
+                Plan::new(engine, reduction, binding, allowance)
+            }
+
+            #[inline(never)]
+            fn skipped(plan: &Plan<$t>, binding: &Binding<'_, $t>) -> Result<u64> {
+                plan.skipped(binding)
+            }
+
+            #[inline(never)]
+            fn execute(plan: &mut Plan<$t>, binding: &Binding<'_, $t>, to: &[Destination<'_, $t>]) -> Result<()> {
+                plan.execute(binding, to)
+            }
+        }
+    )*};
+}
+
+instantiate!(f32, f64);

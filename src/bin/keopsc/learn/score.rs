@@ -1,0 +1,98 @@
+//! Scores predictions against the true targets.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::rc::Rc;
+
+use keopsc::Float;
+use keopsc::solve::Model;
+use ndarray::ArrayView2;
+use serde_json::Value;
+
+use super::shape_for;
+use crate::array::{Array, shape_text};
+use crate::failure::{Failure, Result};
+use crate::inputs::Files;
+use crate::read::labels::{Labels, is_same_label};
+use crate::source;
+
+pub enum Truth {
+    Values(Rc<Array>),
+    Labels(Labels),
+}
+
+impl Truth {
+    /// Reads and checks the targets of this many points, before any is predicted.
+    pub fn load<'a, T: Float>(
+        source: &'a Path,
+        files: &mut Files<'a>,
+        points: usize,
+        model: &Model<T>,
+    ) -> Result<Self> {
+        if points == 0 {
+            return Err(Failure::input("there are no points to score"));
+        }
+        if !model.classes().is_empty() {
+            let labels = source::labels(source, points)?;
+            warn_of_unknown(&labels.classes, model.classes());
+            return Ok(Self::Labels(labels));
+        }
+        let (y, outputs) = (files.load(source)?, model.outputs());
+        let shape = shape_for(points, &y);
+        let is_one_row = points == 1 && y.is_text() && shape == [outputs];
+        if !(y.shape == [points, outputs] || outputs == 1 && shape == [points] || is_one_row) {
+            let (found, expected) = (shape_text(&y.shape), shape_text(&[points, outputs]));
+            let message =
+                format!("the targets have shape {found}, and the predictions have shape {expected}");
+            return Err(Failure::input(message).within(source.display()));
+        }
+        if let Some((place, value)) = y.values().enumerate().find(|(_, value)| !value.is_finite()) {
+            let (row, column) =
+                if y.fortran { (place % points, place / points) } else { (place / outputs, place % outputs) };
+            let message = format!("the target in row {row}, column {column} (counting from 0) is {value}");
+            return Err(Failure::input(message)
+                .within(source.display())
+                .fix("remove that point, or fill it in"));
+        }
+        Ok(Self::Values(y))
+    }
+
+    /// Adds the score to `figures`, and gives it in words.
+    pub fn score<'a, T: Float>(
+        &self,
+        scores: ArrayView2<T>,
+        labels: impl Iterator<Item = &'a str>,
+        figures: &mut Value,
+    ) -> String {
+        match self {
+            Self::Labels(Labels { classes, of_rows }) => {
+                let wrong = labels
+                    .zip(of_rows)
+                    .filter(|&(label, &class)| !is_same_label(label, &classes[class as usize]));
+                let (errors, points) = (wrong.count(), of_rows.len());
+                let rate = errors as f64 / points as f64;
+                (figures["error_rate"], figures["accuracy"]) = (rate.into(), (1.0 - rate).into());
+                format!("error rate: {rate:.4} ({errors} of {points}); accuracy: {:.4}", 1.0 - rate)
+            }
+            Self::Values(y) => {
+                let as_stored = if y.fortran { scores.t() } else { scores.view() };
+                let squares =
+                    as_stored.iter().zip(y.values()).map(|(score, target)| (score.to_f64() - target).powi(2));
+                let mean = squares.sum::<f64>() / scores.len() as f64;
+                figures["mean_squared_error"] = mean.into();
+                let digits =
+                    if (1e-3..1e6).contains(&mean) { format!("{mean:.6}") } else { format!("{mean:.4e}") };
+                format!("mean squared error: {digits}")
+            }
+        }
+    }
+}
+
+fn warn_of_unknown(found: &[String], known: &[String]) {
+    let spelled: HashSet<&String> = known.iter().collect();
+    let is_unknown =
+        |label: &&String| !spelled.contains(label) && !known.iter().any(|class| is_same_label(class, label));
+    if let Some(label) = found.iter().find(is_unknown) {
+        tracing::warn!("the model has no class `{label}`, so the points of that class count as errors");
+    }
+}

@@ -1,0 +1,86 @@
+//! A model of time, in nanoseconds of one core. It counts and never measures, so that a job is always pruned in the
+//! same way, and gives the same bits.
+
+use super::order::GRAIN;
+use crate::emit::cuda::Variant;
+use crate::lower::Pass;
+use crate::screen::Screen;
+use crate::screen::tape::Side;
+
+/// What the host is taken to have beside a GPU. The true number must not change a result.
+const HOST_CORES: f64 = 16.0;
+/// Operations that a multiprocessor does in a nanosecond.
+const GPU_OPERATIONS: f64 = 190.0;
+/// The time for an operation on one vector of compiled code, and the interpreter's slowdown.
+const VECTOR_OPERATION: f64 = 0.125;
+const INTERPRETER: f64 = 3.5;
+/// A term that enters a ranking holds up all the lanes beside it.
+const ENTRY_OPERATIONS: f64 = 2000.0;
+
+/// How fast an engine is on a pass, and the smallest tiles that it works well on.
+#[derive(Clone, Copy, Debug)]
+pub struct Rates {
+    pub pair: f64,
+    /// For each run of columns in a band.
+    pub run: f64,
+    /// For each term that enters a ranking.
+    entry: f64,
+    pub height: usize,
+    pub tile: usize,
+}
+
+impl Rates {
+    pub fn of_cpu(pass: &Pass, lanes: usize, is_compiled: bool) -> Self {
+        let operation = VECTOR_OPERATION / lanes as f64;
+        match is_compiled {
+            true => {
+                Self::new(pass, operation, 60.0, (lanes * pass.schedule.rows).next_power_of_two().max(32), 32)
+            }
+            false => Self::new(pass, operation * INTERPRETER, 300.0, 128, 32),
+        }
+    }
+
+    pub fn of_gpu(pass: &Pass, multiprocessors: usize) -> Self {
+        let operation = HOST_CORES / GPU_OPERATIONS / multiprocessors.max(1) as f64;
+        Self::new(pass, operation, 20.0 * HOST_CORES, Variant::Short.band(pass).max(GRAIN), 64)
+    }
+
+    fn new(pass: &Pass, operation: f64, run: f64, height: usize, tile: usize) -> Self {
+        Self { pair: pass.cost as f64 * operation, run, entry: ENTRY_OPERATIONS * operation, height, tile }
+    }
+
+    /// Of visiting all the pairs of a stripe. In a random order, about K·ln(M/K) terms of a row enter its ranking.
+    pub fn dense(self, screen: &Screen, rows: usize, columns: usize) -> f64 {
+        let count = screen.longest_ranking();
+        let entries = count * columns.checked_div(count).unwrap_or(0).max(1).ilog2() as usize * 2 / 3;
+        rows as f64 * (self.pair * columns as f64 + self.entry * entries as f64)
+    }
+}
+
+/// What a scout has done.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Effort {
+    pub evaluations: usize,
+    pub reads: usize,
+    pub candidates: usize,
+}
+
+impl Effort {
+    pub fn time(self, screen: &Screen) -> f64 {
+        let loads = screen.leaves(Side::Columns).len();
+        let evaluation = 40 + 6 * screen.tape.work() + 4 * loads + 10 * screen.criteria.len();
+        (self.evaluations * evaluation + self.reads * 2 + self.candidates * 12) as f64
+    }
+
+    /// About the least that one band takes.
+    pub fn least(screen: &Screen, height: usize) -> Self {
+        let reads = height * screen.leaves(Side::Rows).len();
+        Self { evaluations: 8 + 8 * screen.rankings(), reads, candidates: 8 }
+    }
+}
+
+/// Of ordering one side's points, bounding them, and gathering them in that order.
+pub fn ordering(screen: &Screen, side: Side, points: usize) -> f64 {
+    let levels = (points / GRAIN).max(1).ilog2() as usize;
+    points as f64 * (20 + 6 * levels + 4 * screen.leaves(side).len()) as f64
+}

@@ -1,0 +1,192 @@
+//! Tells from samples whether pruning a stripe pays, and by which tactic.
+//!
+//! Each look costs more than the one before, and is taken only if that one leaves hope: single pairs rule out wide
+//! kernels, tiles of a sample rule out high dimensions, and a few real bands have the last word.
+
+use super::cloud::{Cloud, Members, mix};
+use super::costs::{self, Effort, Rates};
+use super::keys::{Key, MOST_KEYS};
+use super::order::{GRAIN, Sorter, record_words};
+use super::quota::{Quota, TALLEST_BAND};
+use super::runs;
+use super::scout::{Capacity, Scout, Tactic, Terrain};
+use super::tree::{self, Tree};
+use crate::float::Float;
+use crate::run::{Pool, Pruning};
+use crate::screen::Screen;
+use crate::screen::tape::Side;
+
+/// The most points of one side that are ordered for a look.
+pub const SAMPLE: usize = 8192;
+/// The rows and the columns whose pairs are looked at one by one.
+const SINGLES: [usize; 2] = [8, 256];
+/// The fewest points in a tile of a sample. Smaller tiles would make high dimensions look good.
+const SMALLEST_TILE: usize = 8;
+/// The bands that a trial plans.
+const BANDS: usize = 16;
+/// About how often the first two looks run the tape, at their smallest.
+const EVALUATIONS: usize = 800;
+/// The share of a stripe's time that one look may take.
+const STAKE: f64 = 0.004;
+/// Pruning must promise to take at most this share of the time.
+pub const HOPE: f64 = 0.75;
+
+/// A stripe of one batch element, and what is known of it before any point is ordered.
+pub struct Prospect<'a, T> {
+    pub screen: &'a Screen,
+    pub quota: &'a Quota,
+    pub pool: &'a Pool,
+    /// For the sides `Neither`, `Rows` and `Columns`.
+    pub clouds: &'a [Cloud<'a, T>; 3],
+    pub rows: Members<'a>,
+    pub columns: Members<'a>,
+}
+
+/// The outcome of planning a few bands. Times and columns are for each row.
+#[derive(Clone, Copy, Debug)]
+pub struct Trial {
+    pub tactic: Tactic,
+    pub planning: f64,
+    pub visiting: f64,
+    pub columns: f64,
+    pub most_runs: usize,
+    /// What the trial itself took.
+    spent: f64,
+}
+
+impl Trial {
+    pub fn time(&self) -> f64 {
+        self.planning + self.visiting
+    }
+}
+
+/// The time of the smallest stripe on which the looks stay within their stakes.
+pub fn least_stripe(screen: &Screen) -> f64 {
+    let evaluations = EVALUATIONS * screen.rankings().max(1) + 2 * screen.coordinates(Side::Columns).len();
+    Effort { evaluations, ..Effort::default() }.time(screen) / (2.0 * STAKE)
+}
+
+pub fn bytes(screen: &Screen, sample: usize) -> usize {
+    let look = |columns: usize, tile: usize| {
+        Capacity { height: TALLEST_BAND, columns, tile }.bytes(screen)
+            + tree::bytes(columns.div_ceil(tile), screen.leaves(Side::Columns).len())
+            + columns * (2 + record_words(MOST_KEYS)) * size_of::<u32>()
+    };
+    look(SINGLES[1], 1).max(look(sample, SMALLEST_TILE)).max(look(sample, tree::LONGEST_TILE))
+}
+
+impl<T: Float> Prospect<'_, T> {
+    /// The share of a mass that may be skipped. It keeps a quotient of two sums, and a logarithm, within the tolerance.
+    pub fn allowance(&self) -> f64 {
+        self.quota.settings.tolerance / (2.0 + self.quota.settings.tolerance)
+    }
+
+    pub fn scout(&self, capacity: Capacity) -> Scout<'_> {
+        Scout::new(self.screen, &self.clouds[Side::Neither as usize], capacity)
+    }
+
+    pub fn sorter<'s>(&'s self, side: Side, keys: &'s [Vec<Key>; 2]) -> Sorter<'s, T> {
+        let (cloud, keys) = (&self.clouds[side as usize], &keys[usize::from(side == Side::Columns)]);
+        Sorter { cloud, keys, grain: GRAIN, chunk: self.quota.ordered, pool: self.pool }
+    }
+
+    pub fn terrain<'s>(&'s self, tree: &'s Tree<'s, T>) -> Terrain<'s, T> {
+        let (rows, thinning) = (&self.clouds[Side::Rows as usize], self.columns.len() / tree.order.len());
+        Terrain { screen: self.screen, rows, tree, allowance: self.allowance(), thinning }
+    }
+
+    /// The share of the pairs that some rows and columns would visit, in this order and with these tiles.
+    fn share(&self, rows: &[u32], columns: &[u32], height: usize, tile: usize) -> f64 {
+        let tree = Tree::new(&self.clouds[Side::Columns as usize], columns, tile, self.pool);
+        let mut scout = self.scout(Capacity { height, columns: columns.len(), tile });
+        let tactic = Tactic { height, part: height, is_pointwise: true };
+        trial(&mut scout, self.terrain(&tree), (rows, SINGLES[0]), tactic, self.quota.rates).columns
+            / columns.len() as f64
+    }
+
+    /// Whether many pairs could be skipped if every point were a tile.
+    pub fn has_negligible_pairs(&self) -> bool {
+        self.share(&self.rows.sample(SINGLES[0]), &self.columns.sample(SINGLES[1]), 1, 1) < HOPE
+    }
+
+    /// Whether the points should be ordered: because that costs next to nothing, or because tiles of a sample are apart.
+    pub fn is_worth_ordering(&self, keys: &[Vec<Key>; 2]) -> bool {
+        let (Self { screen, quota, .. }, rates) = (self, self.quota.rates);
+        let (rows, columns) = (self.rows.len().min(quota.rows), self.columns.len());
+        let dense = rates.pair * rows as f64 * columns as f64;
+        let ordering =
+            costs::ordering(screen, Side::Rows, rows) + costs::ordering(screen, Side::Columns, columns);
+        if ordering < STAKE * dense {
+            return true;
+        }
+        let affordable = (STAKE * dense / ordering * (rows + columns) as f64 / 2.0) as usize;
+        let count = affordable.max(SINGLES[1]).min(quota.sample);
+        // A tile of the sample is as wide as a real one, where that leaves it enough points.
+        let thinned = |side: Side, members: Members<'_>, len: usize, tile: usize| {
+            let mut points = members.sample(count);
+            let tile = (tile * points.len() / len).next_power_of_two().clamp(SMALLEST_TILE, tile);
+            Sorter { grain: tile, ..self.sorter(side, keys) }.sort(&mut points);
+            (points, tile)
+        };
+        let (some_rows, height) = thinned(Side::Rows, self.rows, rows, rates.height);
+        let (some_columns, tile) = thinned(Side::Columns, self.columns, columns, quota.tile);
+        let planning = Effort::least(screen, rates.height).time(screen) * rows.div_ceil(rates.height) as f64;
+        ordering + planning + self.share(&some_rows, &some_columns, height, tile) * dense < HOPE * dense
+    }
+}
+
+/// Plans a few bands that are spread over the rows.
+fn trial<T: Float>(
+    scout: &mut Scout<'_>,
+    terrain: Terrain<'_, T>,
+    (rows, bands): (&[u32], usize),
+    tactic: Tactic,
+    rates: Rates,
+) -> Trial {
+    let bands = bands.min(rows.len().div_ceil(tactic.height));
+    let (mut seen, mut pairs, mut all_runs, mut most_runs) = (0, 0, 0, 0);
+    scout.effort = Effort::default();
+    for number in 0..bands {
+        let row = (number * rows.len() + mix(number as u64) as usize % rows.len()) / bands;
+        let band = rows.chunks(tactic.height).nth(row / tactic.height).unwrap_or(rows);
+        scout.survey(terrain, band, tactic);
+        let runs = runs::count(&scout.candidates, terrain.near_tiles());
+        pairs += band.len()
+            * scout.candidates.iter().map(|own| terrain.tree.columns(0, own.tile as usize)).sum::<usize>();
+        (seen, all_runs, most_runs) = (seen + band.len(), all_runs + runs, runs.max(most_runs));
+    }
+    let (spent, seen) = (scout.effort.time(terrain.screen), seen as f64);
+    let visiting = (pairs as f64 * rates.pair + all_runs as f64 * rates.run) / seen;
+    Trial { tactic, planning: spent / seen, visiting, columns: pairs as f64 / seen, most_runs, spent }
+}
+
+/// Looks more closely at the rows, and then makes the bands taller, as long as either saves time.
+pub fn tune<T: Float>(scout: &mut Scout<'_>, terrain: Terrain<'_, T>, rows: &[u32], quota: &Quota) -> Trial {
+    let (rates, is_thrifty) = (quota.rates, quota.settings.pruning == Pruning::Auto);
+    let mut attempt = |tactic| trial(scout, terrain, (rows, BANDS), tactic, rates);
+    let height = rates.height;
+    let plain = attempt(Tactic { height, part: height, is_pointwise: false });
+    let mut best = plain;
+    // Each comes with a guess at how many times as long it plans.
+    let closer = [(GRAIN, false, height / GRAIN), (height, true, height / 4), (1, false, height / 2)];
+    for (part, is_pointwise, slowdown) in closer.into_iter().filter(|_| terrain.has_witnesses()) {
+        let least = Effort::least(terrain.screen, height).time(terrain.screen) * slowdown as f64;
+        let is_affordable =
+            plain.spent + least * BANDS as f64 <= 8.0 * STAKE * best.time() * rows.len() as f64;
+        if !is_thrifty || is_affordable && least / height as f64 <= best.visiting / 2.0 {
+            let own = attempt(Tactic { height, part, is_pointwise });
+            best = if own.time() < best.time() { own } else { best };
+        }
+    }
+    while best.tactic.height < TALLEST_BAND.min(rows.len() / BANDS / 4) && best.planning > best.visiting / 8.0
+    {
+        let Tactic { height, part, is_pointwise } = best.tactic;
+        let own =
+            attempt(Tactic { height: 2 * height, part: if part == 1 { 1 } else { 2 * part }, is_pointwise });
+        if own.time() >= best.time() {
+            break;
+        }
+        best = own;
+    }
+    best
+}

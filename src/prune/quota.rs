@@ -1,0 +1,203 @@
+//! Decides beforehand whether a pass is large enough to try pruning, and plans the memory for it.
+
+use super::costs::{self, Effort, Rates};
+use super::estimate;
+use super::keys::MOST_KEYS;
+use super::order::{Orders, record_words};
+use super::runs::Run;
+use super::scout::Capacity;
+use super::tree::{self, LONGEST_TILE};
+use crate::graph::Array;
+use crate::lower::Program;
+use crate::run::{Pattern, Pruning, Settings};
+use crate::screen::Screen;
+use crate::screen::tape::Side;
+
+/// A stripe is worth a look if visiting all its pairs takes this many times as long as the least that pruning takes.
+const LEAST_GAIN: f64 = 2.5;
+pub const TALLEST_BAND: usize = 512;
+/// Rows are ordered this many at a time, or twice as many as there are columns. Denser rows skip little more.
+const ROWS: usize = 1 << 20;
+/// The most rows and runs in a piece.
+const PIECE_ROWS: usize = 1 << 19;
+const PIECE_RUNS: usize = 1 << 18;
+/// Where bands need more runs than this, a piece has fewer of them.
+const BAND_RUNS: usize = 96;
+/// With less room than this for points in order, or for runs, pruning is given up.
+const FEWEST_ORDERED: usize = 1 << 9;
+const FEWEST_RUNS: usize = 1 << 6;
+/// The most points whose order is kept.
+const MOST_KEPT: usize = 1 << 23;
+const MOST_SCOUTS: usize = 64;
+/// Tiles are longer for each this many leaves, so that their bounds stay a few bytes for each column.
+const LEAVES_IN_TILE: usize = 32;
+/// Short lists, and what each leaf adds to them.
+const SUNDRY_BYTES: [usize; 2] = [2048, 192];
+
+/// How one device's part of a pass is pruned.
+#[derive(Clone, Copy, Debug)]
+pub struct Quota {
+    pub settings: Settings,
+    pub rates: Rates,
+    pub tile: usize,
+    /// The most points that are ordered together, and the most rows among them.
+    pub ordered: usize,
+    pub rows: usize,
+    /// The most columns in a stripe that is pruned.
+    pub columns: usize,
+    /// The most runs and bands in a piece.
+    pub runs: usize,
+    pub bands: usize,
+    pub scouts: usize,
+    /// The most points in the sample that the estimate orders.
+    pub sample: usize,
+    /// The room for orders that are kept, in points.
+    pub kept: usize,
+    /// What it takes, but for those orders.
+    pub bytes: usize,
+    /// What it would take with any number of threads, and with those orders.
+    pub reserved_bytes: usize,
+}
+
+/// Whether a stripe is large enough to be worth a look.
+pub fn is_large(screen: &Screen, settings: Settings, rates: Rates, rows: usize, columns: usize) -> bool {
+    let is_worth_it = || {
+        let chunk = ROWS.max(columns);
+        let least = costs::ordering(screen, Side::Rows, rows.min(chunk))
+            * (rows as f64 / chunk as f64).max(1.0)
+            + costs::ordering(screen, Side::Columns, columns)
+            + Effort::least(screen, rates.height).time(screen) * rows.div_ceil(rates.height) as f64;
+        rates.dense(screen, rows, columns) > (LEAST_GAIN * least).max(estimate::least_stripe(screen))
+    };
+    match settings.pruning {
+        Pruning::Auto => columns > 4 * rates.tile && is_worth_it(),
+        Pruning::Always => rows > 0 && columns > 0,
+        Pruning::Never => false,
+    }
+}
+
+impl Quota {
+    /// `points` are those of the job's rows and columns. Fails where no stripe is large, or the room is too small.
+    pub fn new(
+        screen: &Screen,
+        (pattern, batches, points): (&Pattern, usize, [usize; 2]),
+        (settings, rates): (Settings, Rates),
+        threads: usize,
+        room: usize,
+    ) -> Option<Self> {
+        let large = |rows: usize, columns| usize::from(is_large(screen, settings, rates, rows, columns));
+        let rows = pattern.most(|stripe| stripe.rows.len() * large(stripe.rows.len(), stripe.columns));
+        if rows == 0 || points.into_iter().any(|points| u32::try_from(points).is_err()) {
+            return None;
+        }
+        let columns = pattern.most(|stripe| stripe.columns * large(stripe.rows.len(), stripe.columns));
+        let tile =
+            rates.tile * screen.leaves(Side::Columns).len().div_ceil(LEAVES_IN_TILE).next_power_of_two();
+        // The stripes that stay dense are a pattern of their own.
+        let bytes = |quota: &Self| quota.bytes_for(screen, rows, columns) + pattern.bytes();
+        let mut quota = (0..=2 * u32::BITS).find_map(|shrink| {
+            let most = rows.max(columns).max(PIECE_RUNS).next_power_of_two();
+            // Shorter pieces cost little, so they go first. Longer tiles and shorter orders lose pairs.
+            let ordered = (most >> shrink.saturating_sub(4)).max(FEWEST_ORDERED);
+            let own_rows = ordered.min(ROWS.max(2 * columns.next_power_of_two()));
+            let bands = rows.min(own_rows).min(PIECE_ROWS >> shrink.min(16)).div_ceil(rates.height);
+            let tile = (tile << (shrink.saturating_sub(4) / 4).min(2)).min(LONGEST_TILE);
+            let each = columns.div_ceil(tile) + 1;
+            let runs = (PIECE_RUNS >> shrink.min(16))
+                .max(FEWEST_RUNS)
+                .min((bands * BAND_RUNS).max(each))
+                .min(bands * each);
+            let sample = estimate::SAMPLE.min(ordered / 4);
+            let quota = Self {
+                settings,
+                rates,
+                tile,
+                ordered,
+                rows: own_rows,
+                columns,
+                runs,
+                bands,
+                scouts: 1,
+                sample,
+                kept: 0,
+                bytes: 0,
+                reserved_bytes: 0,
+            };
+            (bytes(&quota) <= room).then_some(quota)
+        })?;
+
+        let scout_bytes = quota.capacity(rows, columns).bytes(screen);
+        quota.scouts = MOST_SCOUTS.min(quota.bands).min(1 + (room - bytes(&quota)) / scout_bytes);
+        let stripes = pattern.total(batches, |stripe| large(stripe.rows.len(), stripe.columns));
+        let all = points[0].saturating_add(points[1]).saturating_mul(pattern.batches(batches).len());
+        let kept = Orders::room_for(all, stripes.saturating_mul(1 + rows.div_ceil(quota.rows)));
+        quota.kept = if kept <= MOST_KEPT.min((room - bytes(&quota)) / size_of::<u32>()) { kept } else { 0 };
+        quota.reserved_bytes = bytes(&quota) + quota.kept * size_of::<u32>();
+        quota.scouts = quota.scouts.min(threads);
+        quota.bytes = bytes(&quota);
+        Some(quota)
+    }
+
+    pub fn capacity(&self, rows: usize, columns: usize) -> Capacity {
+        Capacity { height: TALLEST_BAND.min(rows), columns, tile: self.tile }
+    }
+
+    /// What it takes to tell whether a stripe is worth ordering.
+    pub fn estimate_bytes(&self, screen: &Screen) -> usize {
+        let leaves: usize =
+            [Side::Neither, Side::Rows, Side::Columns].map(|side| screen.leaves(side).len()).iter().sum();
+        let estimate =
+            if self.settings.pruning == Pruning::Auto { estimate::bytes(screen, self.sample) } else { 0 };
+        SUNDRY_BYTES[0] + SUNDRY_BYTES[1] * leaves + estimate
+    }
+
+    /// What it takes to prune a stripe.
+    pub fn bytes_for(&self, screen: &Screen, rows: usize, columns: usize) -> usize {
+        let (own_rows, tiles) = (rows.min(self.rows), columns.div_ceil(self.tile));
+        let keys = screen.coordinates(Side::Rows).len().max(screen.coordinates(Side::Columns).len());
+        let records = own_rows.max(columns).min(self.ordered) * record_words(keys.min(MOST_KEYS));
+        let words = own_rows + columns + records + 2 * (tiles + 1) + self.bands;
+        self.estimate_bytes(screen)
+            + words * size_of::<u32>()
+            + tree::bytes(tiles, screen.leaves(Side::Columns).len())
+            + self.runs * size_of::<Run>()
+            + Pattern::placed_bytes(self.bands, self.runs)
+            + self.scouts * self.capacity(rows, columns).bytes(screen)
+    }
+
+    /// A pattern that is as large as any piece, for an engine to size its work by.
+    pub fn stand_in(&self) -> Pattern {
+        let mut pattern = Pattern::placed(1, 1);
+        pattern.push(0..self.piece_rows(), std::iter::once(0..self.columns));
+        pattern
+    }
+
+    /// The most rows in a piece.
+    pub fn piece_rows(&self) -> usize {
+        self.bands * self.rates.height
+    }
+}
+
+/// How one device prunes each pass, and the host memory for that.
+#[derive(Default)]
+pub struct Quotas {
+    /// Empty if no pass is pruned.
+    pub passes: Vec<Option<Quota>>,
+    pub bytes: usize,
+    pub kept_bytes: usize,
+    /// What the engine must leave. It does not depend on the number of threads.
+    pub reserved_bytes: usize,
+}
+
+impl Quotas {
+    pub fn of(&self, pass: usize) -> Option<&Quota> {
+        self.passes.get(pass)?.as_ref()
+    }
+
+    /// Whether the planner reads a temporary, which must then be on the host.
+    pub fn read(&self, program: &Program, temporary: usize) -> bool {
+        let pruned = program.passes.iter().zip(&self.passes).filter(|(_, quota)| quota.is_some());
+        let mut screens = pruned.filter_map(|(pass, _)| pass.screen.as_ref());
+        screens.any(|screen| screen.arrays().any(|array| array == Array::Temporary(temporary)))
+    }
+}

@@ -1,0 +1,397 @@
+//! Finds the tiles of columns that one band of rows must visit.
+//!
+//! It looks at the nearest tiles first. The terms of their columns, the *witnesses*, set a bar for every row of the
+//! band. A walk down the tree then rules out each node whose terms cannot reach that bar.
+
+use std::ops::Range;
+
+use super::bar::Bar;
+use super::cloud::Cloud;
+use super::costs::Effort;
+use super::runs::{self, Candidate, MOST_NEAR};
+use super::tree::{Family, Tree};
+use crate::float::Float;
+use crate::screen::interval::Interval;
+use crate::screen::tape::{Lanes, Machine, Side, WIDTH, vectorized};
+use crate::screen::{Criterion, Screen};
+
+/// Witnesses beyond those that a ranking needs.
+const WITNESSES: usize = 48;
+/// Families that a search looks into beyond one for each tile that it wants. After that, it heads straight down.
+const DETOURS: usize = 24;
+/// The most searches for the masses of one part. Each one's witnesses serve them all.
+const MOST_SEARCHES: usize = 16;
+/// The columns that a ranking sees nearest first, beyond a few for each of its terms.
+const NEAR_COLUMNS: usize = 384;
+/// The deepest tree.
+const MOST_LEVELS: usize = 8;
+
+/// How closely rows are looked at. Closer looks take longer, and skip more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tactic {
+    /// The rows of a band.
+    pub height: usize,
+    /// The rows that share their witnesses.
+    pub part: usize,
+    /// Whether witnesses are paired with each row, or with the part's box. A box loses terms that change sign in it.
+    pub is_pointwise: bool,
+}
+
+/// What all the scouts of a stripe share.
+#[derive(Clone, Copy)]
+pub struct Terrain<'a, T> {
+    pub screen: &'a Screen,
+    pub rows: &'a Cloud<'a, T>,
+    pub tree: &'a Tree<'a, T>,
+    /// The share of a mass that may be skipped.
+    pub allowance: f64,
+    /// The columns of the stripe for each one in the tree, which may hold only a sample.
+    pub thinning: usize,
+}
+
+impl<T> Terrain<'_, T> {
+    /// Whether anything but exact zeros can be skipped.
+    pub fn has_witnesses(&self) -> bool {
+        self.screen.criteria.iter().any(|own| own.needs_witnesses(own.lowest_bar(), self.allowance > 0.0))
+    }
+
+    /// How many tiles a band visits ahead of the others.
+    pub fn near_tiles(&self) -> usize {
+        match self.screen.longest_ranking() {
+            0 => 0,
+            count => (NEAR_COLUMNS + 8 * count).div_ceil(self.tree.tile).min(MOST_NEAR),
+        }
+    }
+}
+
+/// The memory of one thread.
+pub struct Scout<'a> {
+    screen: &'a Screen,
+    pub machine: Machine<'a>,
+    /// For each leaf, the values of the band's rows.
+    rows: Vec<f64>,
+    height: usize,
+    /// The families that a search has opened, with the scores of the nodes that it has not taken, and the lowest.
+    opened: Vec<(Family, [f64; WIDTH], f64)>,
+    witnesses: Vec<u32>,
+    /// For each sixteen witnesses, each leaf.
+    witness_values: Vec<Lanes>,
+    ranked: Vec<f64>,
+    /// For each criterion: what holds for the band, for the part, for these witnesses, and for one row with them.
+    bars: [Vec<Bar>; 4],
+    pending: Vec<Family>,
+    pub candidates: Vec<Candidate>,
+    pub effort: Effort,
+}
+
+/// The most that a scout holds.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub height: usize,
+    pub columns: usize,
+    pub tile: usize,
+}
+
+impl Capacity {
+    fn tiles(self) -> usize {
+        self.columns.div_ceil(self.tile)
+    }
+
+    fn witnesses(self, screen: &Screen) -> usize {
+        (wanted_witnesses(screen.longest_ranking()) + self.tile).min(self.columns).next_multiple_of(WIDTH)
+    }
+
+    fn opened(self, screen: &Screen) -> usize {
+        self.witnesses(screen).div_ceil(self.tile) + DETOURS + MOST_LEVELS
+    }
+
+    pub fn bytes(self, screen: &Screen) -> usize {
+        let witnesses = self.witnesses(screen);
+        size_of::<Scout<'_>>()
+            + (screen.tape.steps.len() + witnesses / WIDTH * screen.leaves(Side::Columns).len())
+                * size_of::<Lanes>()
+            + self.height * screen.leaves(Side::Rows).len() * size_of::<f64>()
+            + self.opened(screen) * size_of::<(Family, [f64; WIDTH], f64)>()
+            + witnesses * (size_of::<u32>() + size_of::<f64>())
+            + 4 * screen.criteria.len() * size_of::<Bar>()
+            + MOST_LEVELS * WIDTH * size_of::<Family>()
+            + self.tiles() * size_of::<Candidate>()
+    }
+}
+
+fn wanted_witnesses(ranked: usize) -> usize {
+    WITNESSES + ranked + ranked / 2
+}
+
+impl<'a> Scout<'a> {
+    pub fn new<T: Float>(screen: &'a Screen, parameters: &Cloud<'_, T>, capacity: Capacity) -> Self {
+        let mut machine = Machine::new(&screen.tape);
+        for (number, leaf) in screen.leaves(Side::Neither).iter().enumerate() {
+            let mut value = [0.0];
+            parameters.read(number, &[0], &mut value);
+            machine.registers[leaf.reg] = Lanes::all(Interval::point(value[0]));
+        }
+        machine.run(Side::Neither);
+        let witnesses = capacity.witnesses(screen);
+        Self {
+            screen,
+            machine,
+            rows: vec![0.0; capacity.height * screen.leaves(Side::Rows).len()],
+            height: 0,
+            opened: Vec::with_capacity(capacity.opened(screen)),
+            witnesses: Vec::with_capacity(witnesses),
+            witness_values: vec![Lanes::ZERO; witnesses / WIDTH * screen.leaves(Side::Columns).len()],
+            ranked: Vec::with_capacity(witnesses),
+            bars: std::array::from_fn(|_| screen.criteria.iter().map(|own| own.lowest_bar()).collect()),
+            pending: Vec::with_capacity(MOST_LEVELS * WIDTH),
+            candidates: Vec::with_capacity(capacity.tiles()),
+            effort: Effort::default(),
+        }
+    }
+
+    /// Leaves in `candidates` the tiles that the band must visit, in ascending order.
+    pub fn survey<T: Float>(&mut self, terrain: Terrain<'_, T>, band: &[u32], tactic: Tactic) {
+        self.height = band.len();
+        for (leaf, values) in self.rows.chunks_mut(band.len()).take(terrain.rows.dim()).enumerate() {
+            terrain.rows.read(leaf, band, values);
+        }
+        self.effort.reads += band.len() * terrain.rows.dim();
+        for start in (0..band.len()).step_by(tactic.part) {
+            self.set_bars(terrain, start..band.len().min(start + tactic.part), tactic.is_pointwise);
+            let [all, own, ..] = &mut self.bars;
+            combine(self.screen, all, own, if start == 0 { |_, _, own| own } else { Criterion::weaker });
+        }
+        self.set_rows(0..band.len());
+        self.distrust_mixed_signs(terrain.tree);
+        let spent = vectorized(
+            #[inline(always)]
+            || self.walk(terrain),
+        );
+        self.effort.candidates += self.candidates.len();
+        if terrain.allowance > 0.0 {
+            runs::spend(&mut self.candidates, 1.0 - spent);
+        }
+    }
+
+    fn values(&self, leaf: usize, rows: Range<usize>) -> &[f64] {
+        &self.rows[leaf * self.height..][rows]
+    }
+
+    fn set_rows(&mut self, rows: Range<usize>) {
+        for (number, leaf) in self.screen.leaves(Side::Rows).iter().enumerate() {
+            self.machine.registers[leaf.reg] = Lanes::all(Interval::of(self.values(number, rows.clone())));
+        }
+        self.machine.run(Side::Rows);
+    }
+
+    /// The row that is nearest to the middle of their box.
+    fn central_row(&self, rows: Range<usize>) -> usize {
+        const MOST: usize = 32;
+        let step = rows.len().div_ceil(MOST);
+        let mut distances = [0.0; MOST];
+        for coordinate in self.screen.coordinates(Side::Rows) {
+            let values = self.values(coordinate.leaf, rows.clone());
+            let Interval { low, high } = Interval::of(values);
+            let (middle, scale) = ((low + high) / 2.0, (high - low).recip());
+            for (distance, value) in
+                distances.iter_mut().zip(values.iter().step_by(step)).filter(|_| scale.is_normal())
+            {
+                *distance += ((value - middle) * scale).powi(2);
+            }
+        }
+        let nearest = (1..rows.len().div_ceil(step))
+            .fold(0, |best, k| if distances[k] < distances[best] { k } else { best });
+        rows.start + nearest * step
+    }
+
+    /// Finds what holds for each row of a part.
+    fn set_bars<T: Float>(&mut self, terrain: Terrain<'_, T>, rows: Range<usize>, is_pointwise: bool) {
+        let criteria = &self.screen.criteria;
+        self.bars[1].iter_mut().zip(criteria).for_each(|(bar, criterion)| *bar = criterion.lowest_bar());
+        let (mut central, mut searches) = (None, 0);
+        for (lead, &criterion) in criteria.iter().enumerate() {
+            let ranked = if let Criterion::Rank { count, .. } = criterion {
+                count.div_ceil(terrain.thinning)
+            } else {
+                0
+            };
+            if !criterion.needs_witnesses(self.bars[1][lead], terrain.allowance > 0.0)
+                || ranked == 0 && searches == MOST_SEARCHES
+            {
+                continue;
+            }
+            searches += usize::from(ranked == 0);
+            let row = *central.get_or_insert_with(|| self.central_row(rows.clone()));
+            self.set_rows(row..row + 1);
+            self.search(terrain.tree, criterion, wanted_witnesses(ranked));
+            if self.witnesses.len() < ranked.max(1) {
+                continue;
+            }
+            self.read_witnesses(terrain.tree.cloud);
+            let step = if is_pointwise { 1 } else { rows.len() };
+            for start in rows.clone().step_by(step) {
+                self.set_rows(start..start + step);
+                vectorized(
+                    #[inline(always)]
+                    || self.hear_witnesses(lead, ranked),
+                );
+                let [.., all, own] = &mut self.bars;
+                combine(
+                    self.screen,
+                    all,
+                    own,
+                    if start == rows.start { |_, _, own| own } else { Criterion::weaker },
+                );
+            }
+            let [_, part, heard, _] = &mut self.bars;
+            combine(self.screen, part, heard, Criterion::stronger);
+        }
+    }
+
+    #[inline(always)]
+    fn evaluate(screen: &Screen, machine: &mut Machine<'_>, boxes: &[Lanes]) {
+        for (leaf, lanes) in screen.leaves(Side::Columns).iter().zip(boxes) {
+            machine.registers[leaf.reg] = *lanes;
+        }
+        machine.run(Side::Columns);
+    }
+
+    /// Takes the columns of the tiles that could hold the most important terms, best first.
+    fn search<T: Float>(&mut self, tree: &Tree<'_, T>, criterion: Criterion, wanted: usize) {
+        let lowest =
+            |scores: &[f64; WIDTH]| scores.iter().fold(f64::INFINITY, |a, &b| if b < a { b } else { a });
+        let (mut next, free) = (Some(tree.top()), wanted.min(tree.order.len()).div_ceil(tree.tile) + DETOURS);
+        self.opened.clear();
+        self.witnesses.clear();
+        while self.witnesses.len() < wanted {
+            if let Some(family) = next.take() {
+                if self.opened.len() == free + MOST_LEVELS {
+                    break;
+                }
+                Self::evaluate(self.screen, &mut self.machine, tree.boxes(family));
+                let mut scores = criterion.scores(&self.machine.registers);
+                scores[tree.size(family)..].fill(f64::INFINITY);
+                self.opened.push((family, scores, lowest(&scores)));
+            }
+            // A tie goes to the family that was opened last, which is the deepest.
+            let is_late = self.opened.len() >= free;
+            let open = self.opened.iter_mut().filter(|opened| opened.2 < f64::INFINITY);
+            let best = open.reduce(|best, own| match is_late && own.0.level != best.0.level {
+                true if own.0.level < best.0.level => own,
+                false if own.2 <= best.2 => own,
+                _ => best,
+            });
+            let Some((family, scores, score)) = best else { break };
+            let lane = scores.iter().position(|own| own == score).unwrap_or(0);
+            scores[lane] = f64::INFINITY;
+            *score = lowest(scores);
+            let node = family.parent * WIDTH + lane;
+            match family.level.checked_sub(1) {
+                Some(level) => next = Some(Family { level, parent: node }),
+                None if tree.has_nan(node) => {}
+                None => self.witnesses.extend(tree.points(node)),
+            }
+        }
+        self.effort.evaluations += self.opened.len();
+    }
+
+    fn read_witnesses<T: Float>(&mut self, columns: &Cloud<'_, T>) {
+        for (points, boxes) in self.witnesses.chunks(WIDTH).zip(self.witness_values.chunks_mut(columns.dim()))
+        {
+            for (leaf, lanes) in boxes.iter_mut().enumerate() {
+                columns.read(leaf, points, &mut lanes.low[..points.len()]);
+                lanes.high = lanes.low;
+            }
+        }
+        self.effort.reads += self.witnesses.len() * columns.dim();
+    }
+
+    /// Finds the bars that the witnesses set for the current rows: of every mass, and of the leading criterion if
+    /// that ranks.
+    #[inline(always)]
+    fn hear_witnesses(&mut self, lead: usize, ranked: usize) {
+        let (criteria, bars) = (&self.screen.criteria, &mut self.bars[3]);
+        bars.iter_mut().zip(criteria).for_each(|(bar, criterion)| *bar = criterion.lowest_bar());
+        self.ranked.clear();
+        let boxes = self.witness_values.chunks(self.screen.leaves(Side::Columns).len());
+        for (points, boxes) in self.witnesses.chunks(WIDTH).zip(boxes) {
+            Self::evaluate(self.screen, &mut self.machine, boxes);
+            for (criterion, bar) in criteria.iter().zip(&mut *bars) {
+                criterion.add_terms(bar, &self.machine.registers, points.len());
+            }
+            if let Criterion::Rank { value, .. } = criteria[lead] {
+                let highs = &self.machine.registers[value].high[..points.len()];
+                self.ranked
+                    .extend(highs.iter().map(|&high| if high.is_nan() { f64::INFINITY } else { high }));
+            }
+            self.effort.evaluations += 1;
+        }
+        if ranked > 0 {
+            bars[lead].level = *self.ranked.select_nth_unstable_by(ranked - 1, f64::total_cmp).1;
+        }
+    }
+
+    /// Where weights of both signs could cancel, no term is small beside their sum.
+    fn distrust_mixed_signs<T: Float>(&mut self, tree: &Tree<'_, T>) {
+        let mut is_evaluated = false;
+        for (criterion, bar) in self.screen.criteria.iter().zip(&mut self.bars[0]) {
+            let Criterion::Mass { signed: Some(weight), .. } = *criterion else { continue };
+            if !std::mem::replace(&mut is_evaluated, true) {
+                Self::evaluate(self.screen, &mut self.machine, tree.boxes(tree.top()));
+            }
+            let weights = self.machine.registers[weight].union(tree.size(tree.top()));
+            if !(weights.low >= 0.0 || weights.high <= 0.0) {
+                bar.mass = 0.0;
+            }
+        }
+    }
+
+    /// A node is ruled out if all the columns could be skipped at its price. Returns the share of the allowed error
+    /// that such nodes take.
+    #[inline(always)]
+    fn walk<T: Float>(&mut self, Terrain { tree, allowance, .. }: Terrain<'_, T>) -> f64 {
+        let (screen, columns, mut spent) = (self.screen, tree.order.len() as f64, 0.0);
+        let ranked = screen.criteria.iter().find_map(|criterion| match *criterion {
+            Criterion::Rank { value, .. } => Some(value),
+            Criterion::Mass { .. } => None,
+        });
+        self.candidates.clear();
+        self.pending.push(tree.top());
+        while let Some(family) = self.pending.pop() {
+            Self::evaluate(screen, &mut self.machine, tree.boxes(family));
+            self.effort.evaluations += 1;
+            let (registers, mut prices) = (&self.machine.registers, [0.0; WIDTH]);
+            for (criterion, &bar) in screen.criteria.iter().zip(&self.bars[0]) {
+                criterion.charge(&mut prices, registers, bar, allowance, screen.tape.dtype);
+            }
+            let waiting = self.pending.len();
+            for (lane, &price) in
+                prices[..tree.size(family)].iter().enumerate().filter(|(_, price)| **price != 0.0)
+            {
+                let node = family.parent * WIDTH + lane;
+                let total = price * tree.columns(family.level, node) as f64;
+                if price * columns <= 1.0 {
+                    spent += total;
+                } else if family.level > 0 {
+                    self.pending.push(Family { level: family.level - 1, parent: node });
+                } else {
+                    let distance =
+                        ranked.map_or(0.0, |reg| registers[reg].low[lane] + registers[reg].high[lane]);
+                    self.candidates.push(Candidate {
+                        tile: node as u32,
+                        distance: distance as f32,
+                        price: total,
+                    });
+                }
+            }
+            self.pending[waiting..].reverse();
+        }
+        spent
+    }
+}
+
+fn combine(screen: &Screen, all: &mut [Bar], own: &[Bar], rule: fn(Criterion, Bar, Bar) -> Bar) {
+    for ((&criterion, all), &own) in screen.criteria.iter().zip(all).zip(own) {
+        *all = rule(criterion, *all, own);
+    }
+}

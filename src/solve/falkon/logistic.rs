@@ -1,0 +1,192 @@
+//! The logistic loss, by Newton's method on β = Lᵀ·α with a line search.
+
+use super::factors::Factor;
+use super::plan::Normal;
+use crate::error::{Error, Result};
+use crate::float::Float;
+use crate::run::zeroed;
+use crate::solve::budget::Bytes;
+use crate::solve::cg::{self, Rule, dots};
+use crate::solve::points::Points;
+use crate::solve::products::Pass;
+use crate::solve::status::{Outcome, Stop};
+use crate::team::Peers;
+
+const INNER_ITERATIONS: usize = 30;
+/// The share of the decrease that the slope promises, which a step must reach.
+const SUFFICIENT: f64 = 1e-4;
+const HALVINGS: i32 = 30;
+/// Steps in a row that may lower neither the loss nor the gradient.
+const IDLE_STEPS: usize = 3;
+
+pub struct Newton<'p, 'a, T> {
+    labels: &'p Points<'a, T>,
+    weights: Option<&'p Points<'a, T>>,
+    /// K·α, and then the slope of the loss or the change of K·α, at each point.
+    scores: Vec<T>,
+    scratch: Vec<T>,
+    beta: Vec<T>,
+    gradient: Vec<T>,
+}
+
+fn entry<T: Float>(points: &Points<'_, T>, row: usize) -> f64 {
+    let mut value = [T::default()];
+    points.read(row, 0, &mut value);
+    value[0].to_f64()
+}
+
+fn sigmoid(value: f64) -> f64 {
+    1.0 / (1.0 + (-value).exp())
+}
+
+impl<'p, 'a, T: Float> Newton<'p, 'a, T> {
+    /// With the weights of the products.
+    pub fn bytes(labels: &Points<'_, T>, size: usize) -> Result<Bytes> {
+        if labels.dim() != 1 {
+            return Err(Error::input(format!(
+                "the logistic loss takes one column of labels, not {}",
+                labels.dim()
+            ))
+            .advise("for more than two classes, fit one model for each, or use the squared loss"));
+        }
+        Ok(Bytes::of::<T>(&[3, labels.len()]) + Bytes::of::<T>(&[2, size]))
+    }
+
+    pub fn check_labels(labels: &Points<'_, T>) -> Result<()> {
+        match (0..labels.len()).find(|&row| entry(labels, row).abs() != 1.0) {
+            Some(row) => {
+                Err(Error::input(format!("y has {} in row {row} (counting from 0)", entry(labels, row)))
+                    .advise("the labels of the logistic loss are -1 and 1"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub fn new(labels: &'p Points<'a, T>, weights: Option<&'p Points<'a, T>>, size: usize) -> Result<Self> {
+        let vector = |len| zeroed(len, "the solver's vectors");
+        let (scores, scratch) = (vector(labels.len())?, vector(labels.len())?);
+        Ok(Self { labels, weights, scores, scratch, beta: vector(size)?, gradient: vector(size)? })
+    }
+
+    fn weight(&self, row: usize) -> f64 {
+        self.weights.map_or(1.0, |weights| entry(weights, row))
+    }
+
+    /// Leaves β in the workspace's solution. The residual is the gradient's norm, over that at zero.
+    pub fn solve(
+        mut self,
+        system: &mut Normal<'_, '_, T>,
+        work: &mut cg::Workspace<T>,
+        rule: Rule,
+        ranks: &Peers,
+    ) -> Result<Outcome> {
+        let first = self.find_gradient(system, ranks)?;
+        let mut outcome =
+            Outcome { iterations: 0, residual: if first > 0.0 { 1.0 } else { 0.0 }, stop: Stop::Converged };
+        let (mut best, mut idle) = (outcome.residual, 0);
+        outcome.stop = loop {
+            system.watch.iteration(outcome.iterations, rule.max_iterations, Some(outcome.residual))?;
+            match () {
+                _ if outcome.residual <= rule.tolerance => break Stop::Converged,
+                _ if idle == IDLE_STEPS => break Stop::Stalled,
+                _ if outcome.iterations == rule.max_iterations => break Stop::IterationLimit,
+                _ => {}
+            }
+            let inner = Rule {
+                max_iterations: INNER_ITERATIONS,
+                tolerance: outcome.residual.sqrt().clamp(1e-3, 0.1),
+            };
+            self.find_direction(system, work, inner, ranks)?;
+            let has_gained = self.advance(&work.solution, system, ranks)?;
+            outcome.iterations += 1;
+            outcome.residual = self.find_gradient(system, ranks)? / first;
+            idle = if has_gained || outcome.residual < 0.9 * best { 0 } else { idle + 1 };
+            best = best.min(outcome.residual);
+        };
+        work.solution.copy_from_slice(&self.beta);
+        Ok(outcome)
+    }
+
+    /// Returns its norm.
+    fn find_gradient(&mut self, system: &mut Normal<'_, '_, T>, ranks: &Peers) -> Result<f64> {
+        for row in 0..self.scores.len() {
+            let label = entry(self.labels, row);
+            self.scratch[row] =
+                T::from_f64(-self.weight(row) * label * sigmoid(-label * self.scores[row].to_f64()));
+        }
+        system.products.weights_mut().clear();
+        system.products.run(
+            Pass::Backward(&Points::of_slice("y", &self.scratch, 1)),
+            system.scale,
+            &mut self.gradient,
+        )?;
+        system.factors.solve(Factor::L, &mut self.gradient);
+        for (slope, beta) in self.gradient.iter_mut().zip(&self.beta) {
+            *slope = T::from_f64(slope.to_f64() + system.penalty * beta.to_f64());
+        }
+        let mut square = [0.0];
+        dots(&self.gradient, &self.gradient, &mut square, ranks)?;
+        Ok(square[0].sqrt())
+    }
+
+    /// Leaves Newton's step in the workspace's solution, and its change of the scores in `scratch`.
+    fn find_direction(
+        &mut self,
+        system: &mut Normal<'_, '_, T>,
+        work: &mut cg::Workspace<T>,
+        rule: Rule,
+        ranks: &Peers,
+    ) -> Result<()> {
+        let curvature = |score: f64| sigmoid(score) * sigmoid(-score);
+        let weights =
+            self.scores.iter().enumerate().map(|(row, score)| self.weight(row) * curvature(score.to_f64()));
+        system.products.weights_mut().extend(weights.map(T::from_f64));
+        system.precondition_for_weights()?;
+        work.right.iter_mut().zip(&self.gradient).for_each(|(right, &slope)| *right = -slope);
+        system.factors.solve(Factor::R, &mut work.right);
+        // However far it came, conjugate gradients gives a way down.
+        _ = work.solve(system, rule, ranks)?;
+        system.factors.solve_transposed(Factor::R, &mut work.solution);
+        work.right.copy_from_slice(&work.solution);
+        system.factors.solve_transposed(Factor::L, &mut work.right);
+        system.products.run(Pass::Forward(&work.right), 1.0, &mut self.scratch)
+    }
+
+    /// Takes the longest of the halved steps that lowers the loss enough. Returns whether it fell by more than rounding.
+    fn advance(&mut self, direction: &[T], system: &Normal<'_, '_, T>, ranks: &Peers) -> Result<bool> {
+        let moved = |from: &T, by: &T, step: f64| from.to_f64() + step * by.to_f64();
+        let loss = |step: f64| {
+            let terms = self.scores.iter().zip(&self.scratch).enumerate().map(|(row, (score, change))| {
+                let margin = entry(self.labels, row) * moved(score, change, step);
+                self.weight(row) * ((-margin).max(0.0) + (-margin.abs()).exp().ln_1p())
+            });
+            let squares =
+                self.beta.iter().zip(direction).map(|(beta, change)| moved(beta, change, step).powi(2));
+            terms.sum::<f64>() * system.scale + system.penalty / 2.0 * squares.sum::<f64>()
+        };
+        let mut slope = [0.0];
+        dots(&self.gradient, direction, &mut slope, ranks)?;
+        // Rank 0 decides for all.
+        let mut decision = [0.0; 2];
+        if ranks.rank() == 0 {
+            let before = loss(0.0);
+            let noise = 4.0 * T::ROUNDING * before;
+            let mut trials =
+                (0..HALVINGS).map(|halvings| 0.5f64.powi(halvings)).map(|step| (step, before - loss(step)));
+            if let Some((step, gain)) =
+                trials.find(|&(step, gain)| gain + noise >= -SUFFICIENT * step * slope[0])
+            {
+                decision = [step, f64::from(u8::from(gain > noise))];
+            }
+        }
+        ranks.sum(&mut decision)?;
+        let [step, has_gained] = decision;
+        for (values, changes) in [(&mut self.beta, direction), (&mut self.scores, &self.scratch)] {
+            values
+                .iter_mut()
+                .zip(changes)
+                .for_each(|(value, change)| *value = T::from_f64(moved(value, change, step)));
+        }
+        Ok(has_gained > 0.0)
+    }
+}

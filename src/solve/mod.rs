@@ -1,0 +1,30 @@
+//! Solvers: kernel operators, kernel ridge regression, Falkon and the Sinkhorn divergence.
+//!
+//! Each states its memory before it starts, keeps to the engine's budget, reports its progress, can be cancelled, and
+//! says why it stopped. Arrays have one row for each point, are on the host, and may have any strides or float type.
+//! `docs/solvers.md` is the manual.
+
+mod budget;
+mod cg;
+mod dense;
+mod falkon;
+mod kernel;
+mod model;
+mod operator;
+mod points;
+mod products;
+mod reductions;
+mod ridge;
+mod sinkhorn;
+mod status;
+
+pub use budget::Costs;
+pub(crate) use dense::Dense;
+pub use falkon::{Falkon, FalkonPlan};
+pub use kernel::Kernel;
+pub use model::{AnyModel, Model};
+pub use operator::Operator;
+pub use products::Storage;
+pub use ridge::{Cholesky, CholeskyPlan, Ridge, RidgePlan};
+pub use sinkhorn::{Cloud, Divergence, Sinkhorn, SinkhornPlan};
+pub use status::{Outcome, Stage, Status, Stop};

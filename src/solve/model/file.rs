@@ -1,0 +1,244 @@
+//! The model file. `docs/solvers.md` describes its format.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use ndarray::Array2;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::{Basis, Model};
+use crate::error::{Error, ErrorKind, Result};
+use crate::float::Float;
+use crate::solve::dense::is_finite;
+use crate::solve::kernel::Kernel;
+use crate::solve::points::Points;
+
+const MAGIC: &[u8; 8] = b"KEOPSCMD";
+const VERSION: u32 = 1;
+const PREFIX: usize = 16;
+/// The arrays start at a multiple of this.
+const ALIGNMENT: usize = 64;
+/// The values that are read or written at a time.
+const PIECE: usize = 1 << 11;
+
+const _: () = assert!(cfg!(target_endian = "little"), "the arrays are written as they lie in memory");
+
+/// A model from a file, in the precision that it was fitted in.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum AnyModel {
+    /// Single precision.
+    F32(Model<'static, f32>),
+    /// Double precision.
+    F64(Model<'static, f64>),
+}
+
+/// Hashes what passes through it.
+struct Hashed<S> {
+    stream: S,
+    hash: Sha256,
+}
+
+impl<W: Write> Hashed<W> {
+    fn put(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.hash.update(bytes);
+        self.stream.write_all(bytes)
+    }
+}
+
+impl<R: Read> Hashed<R> {
+    /// Memory grows as the values arrive, so a damaged length cannot ask for more than the file holds.
+    fn take<E: bytemuck::Pod>(&mut self, len: usize) -> Result<Vec<E>> {
+        let mut values = Vec::new();
+        while values.len() < len {
+            let (start, count) = (values.len(), PIECE.min(len - values.len()));
+            if values.capacity() < start + count {
+                let more = start.max(count).min(len - start);
+                let no_room = |_| Error::new(ErrorKind::Failed, "there is not enough memory for the model");
+                values.try_reserve_exact(more).map_err(no_room)?;
+            }
+            values.resize(start + count, E::zeroed());
+            let bytes = bytemuck::cast_slice_mut(&mut values[start..]);
+            self.stream.read_exact(bytes).map_err(unreadable)?;
+            self.hash.update(bytes);
+        }
+        Ok(values)
+    }
+
+    fn check_sum(mut self) -> Result<()> {
+        let mut rest = Vec::new();
+        let expected = self.hash.finalize();
+        self.stream.by_ref().take(expected.len() as u64 + 1).read_to_end(&mut rest).map_err(unreadable)?;
+        match rest.len().cmp(&expected.len()) {
+            std::cmp::Ordering::Less => Err(unreadable(io::ErrorKind::UnexpectedEof.into())),
+            _ if rest[..expected.len()] != expected[..] => Err(damaged("its checksum is wrong")),
+            std::cmp::Ordering::Greater => Err(damaged("other bytes follow its checksum")),
+            std::cmp::Ordering::Equal => Ok(()),
+        }
+    }
+}
+
+fn damaged(how: &str) -> Error {
+    Error::input(format!("the model file is damaged: {how}")).advise("copy it again, or fit it again")
+}
+
+fn unreadable(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => damaged("it is cut short"),
+        _ => Error::input(format!("cannot read the model: {error}")),
+    }
+}
+
+impl<T: Float> Model<'_, T> {
+    /// Writes the model to a file. A file that is there is replaced all at once, or not at all.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let save = |path: &Path| {
+            let (path, old) =
+                (fs::canonicalize(path).or_else(|_| std::path::absolute(path))?, fs::metadata(path).ok());
+            if old.as_ref().is_some_and(|old| !old.is_file()) {
+                return self.write_to(BufWriter::new(File::create(path)?));
+            }
+            let mut builder = tempfile::Builder::new();
+            builder.prefix(".keopsc-").permissions(fs::Permissions::from_mode(0o666));
+            let temporary =
+                builder.tempfile_in(path.parent().unwrap_or(&path)).map_err(|error| error.kind())?;
+            old.into_iter().try_for_each(|old| temporary.as_file().set_permissions(old.permissions()))?;
+            self.write_to(BufWriter::new(temporary.as_file()))?;
+            temporary.as_file().sync_all()?;
+            temporary.persist(path).map(drop).map_err(|failure| failure.error)
+        };
+        let path = path.as_ref();
+        save(path).map_err(|error| {
+            Error::new(ErrorKind::Failed, format!("cannot write {}: {error}", path.display()))
+        })
+    }
+
+    /// Writes what [`Self::save`] does to a stream.
+    pub fn write_to(&self, stream: impl Write) -> io::Result<()> {
+        // Numbers are text, which every JSON reader passes on without rounding.
+        let numbers = |values: &[f64]| values.iter().map(|value| format!("{value:?}")).collect::<Vec<_>>();
+        let params =
+            self.kernel.params().map(|(name, values)| json!({"name": name, "values": numbers(values)}));
+        let mut header = json!({
+            "dtype": T::DTYPE.to_string(),
+            "kernel": self.kernel.text(),
+            "params": params.collect::<Vec<_>>(),
+            "dim": self.dim,
+            "centers": self.coefficients.nrows(),
+            "outputs": self.outputs(),
+            "basis": if matches!(self.basis, Basis::Slopes(_)) { "slopes" } else { "centers" },
+            "classes": self.classes,
+        })
+        .to_string()
+        .into_bytes();
+        header.resize((PREFIX + header.len()).next_multiple_of(ALIGNMENT) - PREFIX, b' ');
+        let header_len =
+            u32::try_from(header.len()).map_err(|_| io::Error::other("the classes' names are too long"))?;
+
+        let mut out = Hashed { stream, hash: Sha256::new() };
+        [MAGIC, &VERSION.to_le_bytes()[..], &header_len.to_le_bytes(), &header]
+            .iter()
+            .try_for_each(|part| out.put(part))?;
+        let mut piece = [T::default(); PIECE];
+        for array in [
+            self.basis_rows(),
+            Points::of_slice("the coefficients", self.coefficient_values(), self.outputs()),
+        ] {
+            for (row, start) in (0..array.len())
+                .flat_map(|row| (0..array.dim()).step_by(PIECE).map(move |start| (row, start)))
+            {
+                let piece = &mut piece[..PIECE.min(array.dim() - start)];
+                array.read(row, start, piece);
+                out.put(bytemuck::cast_slice(piece))?;
+            }
+        }
+        out.stream.write_all(&out.hash.finalize())?;
+        out.stream.flush()
+    }
+}
+
+impl AnyModel {
+    /// Reads a file that [`Model::save`] wrote. One that is damaged, or from a later format, is refused.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        File::open(path).map_err(unreadable).and_then(|file| Self::read_from(BufReader::new(file))).map_err(
+            |error| {
+                let help = miette::Diagnostic::help(&error).map(|help| help.to_string());
+                Error::new(error.kind(), format!("{}: {error}", path.display())).with_help(help)
+            },
+        )
+    }
+
+    /// Reads a model from a stream, to its end.
+    pub fn read_from(mut stream: impl Read) -> Result<Self> {
+        let mut magic = Vec::new();
+        stream.by_ref().take(MAGIC.len() as u64).read_to_end(&mut magic).map_err(unreadable)?;
+        if !MAGIC.starts_with(&magic) {
+            return Err(Error::input("it is not a keopsc model file, or its start is damaged"));
+        }
+        let mut input = Hashed { stream, hash: Sha256::new_with_prefix(MAGIC) };
+        let [version, header_len] = input.take::<u32>(2)?[..] else { unreachable!("two were read") };
+        if version > VERSION {
+            let message = format!(
+                "the model file has format version {version}, which is newer than this keopsc's {VERSION}"
+            );
+            return Err(
+                Error::input(message).advise("upgrade keopsc; if it is up to date, the file is damaged")
+            );
+        }
+        let header = input.take::<u8>(header_len as usize)?;
+        let header: Value =
+            serde_json::from_slice(&header).map_err(|_| damaged("its header cannot be read"))?;
+        match (version, header["dtype"].as_str()) {
+            (VERSION, Some("f32")) => read(input, &header).map(Self::F32),
+            (VERSION, Some("f64")) => read(input, &header).map(Self::F64),
+            _ => Err(damaged("its version or its type is unknown")),
+        }
+    }
+}
+
+fn read<T: Float>(mut input: Hashed<impl Read>, header: &Value) -> Result<Model<'static, T>> {
+    let invalid = |key: &str| damaged(&format!("`{key}` in its header is not valid"));
+    let count = |key| {
+        let count = header[key].as_u64().and_then(|count| usize::try_from(count).ok());
+        count.filter(|&count| count > 0).ok_or_else(|| invalid(key))
+    };
+    let (dim, centers, outputs) = (count("dim")?, count("centers")?, count("outputs")?);
+    let basis = match header["basis"].as_str() {
+        Some("centers") => Basis::Owned(input.take(centers.saturating_mul(dim))?),
+        Some("slopes") => Basis::Slopes(input.take(dim.saturating_mul(outputs))?),
+        _ => return Err(invalid("basis")),
+    };
+    let coefficients = input.take::<T>(centers.saturating_mul(outputs))?;
+    input.check_sum()?;
+
+    if !is_finite(&coefficients)
+        || matches!(&basis, Basis::Owned(values) | Basis::Slopes(values) if !is_finite(values))
+    {
+        return Err(damaged("it holds values that are not finite"));
+    }
+    let texts = |list: &'_ Value| -> Option<Vec<String>> {
+        list.as_array()?.iter().map(|text| text.as_str().map(str::to_owned)).collect()
+    };
+    let with_param = |kernel: Kernel, param: &Value| {
+        let values: Option<Vec<f64>> =
+            texts(&param["values"])?.iter().map(|text| text.parse().ok()).collect();
+        Some(kernel.param(param["name"].as_str()?, &values?))
+    };
+    let kernel = Kernel::formula(header["kernel"].as_str().ok_or_else(|| invalid("kernel"))?)?;
+    let kernel = header["params"].as_array().and_then(|params| params.iter().try_fold(kernel, with_param));
+    let model = Model {
+        kernel: kernel.ok_or_else(|| invalid("params"))?,
+        dim,
+        basis,
+        coefficients: Array2::from_shape_vec((centers, outputs), coefficients).expect("all were read"),
+        classes: Vec::new(),
+    };
+    match texts(&header["classes"]).ok_or_else(|| invalid("classes"))? {
+        classes if classes.is_empty() => Ok(model),
+        classes => model.with_classes(classes).map_err(|_| invalid("classes")),
+    }
+}

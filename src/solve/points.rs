@@ -1,0 +1,214 @@
+//! The caller's rows, which are read a tile at a time and never copied whole.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::dense::is_finite;
+use super::status::{Stage, Watch};
+use crate::api::{Engine, Operand};
+use crate::error::{Error, Result};
+use crate::float::Float;
+
+/// The values that a check reads at a time, and between two reports.
+const PIECE: usize = 1 << 10;
+const REPORTED: usize = 1 << 22;
+
+/// The rows of an array on the host, or some of them.
+#[derive(Clone, Debug)]
+pub struct Points<'a, T> {
+    name: &'static str,
+    array: Operand<'a, T>,
+    selected: Option<Arc<[usize]>>,
+    len: usize,
+    dim: usize,
+    strides: [isize; 2],
+}
+
+impl<'a, T: Float> Points<'a, T> {
+    /// An array of one axis is one column.
+    pub fn new(name: &'static str, array: impl Into<Operand<'a, T>>) -> Result<Self> {
+        let array = array.into();
+        if !array.data().is_on_host() {
+            return Err(Error::input(format!("{name} is on a GPU"))
+                .advise("give a solver arrays on the host; it keeps on the GPU what fits there"));
+        }
+        let (len, dim, strides) = match (&array.shape[..], &array.strides[..]) {
+            (&[len], &[stride]) => (len, 1, [stride, 0]),
+            (&[len, dim], &[row, column]) if dim > 0 => (len, dim, [row, column]),
+            (shape, _) => {
+                return Err(Error::input(format!("{name} has shape {shape:?}"))
+                    .advise("it needs one row for each point, and at least one column"));
+            }
+        };
+        Ok(Self { name, array, selected: None, len, dim, strides })
+    }
+
+    pub fn of_slice(name: &'static str, values: &'a [T], dim: usize) -> Self {
+        let view =
+            ndarray::ArrayView2::from_shape((values.len() / dim, dim), values).expect("the shape fits");
+        Self::new(name, view).expect("it is a matrix on the host")
+    }
+
+    pub fn select(&self, rows: Arc<[usize]>) -> Self {
+        Self { len: rows.len(), selected: Some(rows), ..self.clone() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn dim(&self) -> usize {
+        self.dim
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.len.saturating_mul(self.dim).saturating_mul(size_of::<T>())
+    }
+
+    pub fn is_selection(&self) -> bool {
+        self.selected.is_some()
+    }
+
+    /// The caller's array, with all its rows.
+    pub fn array(&self) -> Operand<'a, T> {
+        self.array.clone()
+    }
+
+    /// The number of a row in the caller's array.
+    pub fn original(&self, row: usize) -> usize {
+        self.selected.as_ref().map_or(row, |selected| selected[row])
+    }
+
+    /// Reads part of a row.
+    pub fn read(&self, row: usize, column: usize, out: &mut [T]) {
+        let offset = self.original(row) as isize * self.strides[0] + column as isize * self.strides[1];
+        self.array.data().read(offset, self.strides[1], out);
+    }
+
+    /// Copies rows to the start of a row-major tile. The last of them fills any rows to spare, so that one plan serves
+    /// every tile.
+    pub fn gather(&self, rows: Range<usize>, tile: &mut [T]) {
+        let (own, spare) = tile.split_at_mut(rows.len() * self.dim);
+        if self.selected.is_none() && self.strides[0] == self.strides[1] * self.dim as isize {
+            self.array.data().read(rows.start as isize * self.strides[0], self.strides[1], own);
+        } else {
+            rows.zip(own.chunks_exact_mut(self.dim)).for_each(|(row, out)| self.read(row, 0, out));
+        }
+        spare.chunks_exact_mut(self.dim).for_each(|row| row.copy_from_slice(&own[own.len() - self.dim..]));
+    }
+
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        crate::memory::check_host_has(self.bytes(), &format!("a copy of {}", self.name))?;
+        let mut values = crate::run::zeroed(self.len * self.dim, self.name)?;
+        self.gather(0..self.len, &mut values);
+        Ok(values)
+    }
+
+    pub fn check_not_empty(&self) -> Result<()> {
+        if self.len == 0 { Err(Error::input(format!("{} has no rows", self.name))) } else { Ok(()) }
+    }
+
+    pub fn check_same_len(&self, other: &Points<'_, T>) -> Result<()> {
+        self.check_same("rows", other, self.len, other.len)
+    }
+
+    pub fn check_same_dim(&self, other: &Points<'_, T>) -> Result<()> {
+        self.check_same("columns", other, self.dim, other.dim)
+    }
+
+    fn check_same(&self, what: &str, other: &Points<'_, T>, own: usize, others: usize) -> Result<()> {
+        if own == others {
+            return Ok(());
+        }
+        Err(Error::input(format!("{} has {own} {what}, and {} has {others}", self.name, other.name)))
+    }
+
+    pub fn check_shape(&self, rows: usize, columns: usize) -> Result<()> {
+        if (self.len, self.dim) == (rows, columns) {
+            return Ok(());
+        }
+        let Self { name, len, dim, .. } = self;
+        Err(Error::input(format!("{name} has shape ({len}, {dim}), and must have shape ({rows}, {columns})")))
+    }
+
+    /// Each rank reads its share.
+    pub fn check_finite(&self, engine: &Engine, watch: &Watch) -> Result<()> {
+        engine.ranks().agree(self.check_rows(engine.ranks().share(self.len), watch))
+    }
+
+    pub fn check_rows(&self, rows: Range<usize>, watch: &Watch) -> Result<()> {
+        let (mut piece, step) = ([T::default(); PIECE], (REPORTED / self.dim).max(1));
+        for row in rows.clone() {
+            if (row - rows.start).is_multiple_of(step) {
+                watch.report(Stage::Checking, row - rows.start, rows.len())?;
+            }
+            for start in (0..self.dim).step_by(PIECE) {
+                let piece = &mut piece[..PIECE.min(self.dim - start)];
+                self.read(row, start, piece);
+                if !is_finite(piece) {
+                    let place = piece.iter().position(|value| !is_finite(&[*value])).unwrap_or(0);
+                    return Err(self.not_finite(piece[place], row, start + place));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn not_finite(&self, value: T, row: usize, column: usize) -> Error {
+        let help = match value.to_f64().is_nan() {
+            true => "remove the rows with missing values, or fill them in".to_owned(),
+            false => format!("every value must be finite in {}", T::DTYPE),
+        };
+        Error::input(format!("{} has {value} in row {row}, column {column} (counting from 0)", self.name))
+            .advise(help)
+    }
+
+    /// A copy of one weight for each point of `of`.
+    pub fn weights_for(&self, of: &Points<'_, T>) -> Result<Vec<T>> {
+        self.check_shape(of.len, 1)?;
+        let weights = self.to_vec()?;
+        match weights.iter().position(|weight| !(0.0..f64::INFINITY).contains(&weight.to_f64())) {
+            Some(row) if !is_finite(&[weights[row]]) => Err(self.not_finite(weights[row], row, 0)),
+            Some(row) => Err(Error::input(format!(
+                "{} has {} in row {row} (counting from 0)",
+                self.name, weights[row]
+            ))
+            .advise("a weight must not be negative")),
+            None => Ok(weights),
+        }
+    }
+}
+
+/// A result, or an error if there is no memory for it.
+pub fn zeros<T: Float>(rows: usize, columns: usize, purpose: &str) -> Result<ndarray::Array2<T>> {
+    let len = rows.saturating_mul(columns);
+    crate::memory::check_host_has(len.saturating_mul(size_of::<T>()), purpose)?;
+    Ok(ndarray::Array2::from_shape_vec((rows, columns), crate::run::zeroed(len, purpose)?)
+        .expect("the shape fits"))
+}
+
+/// `count` different rows of `len`, in order. A seed gives the same rows in every release.
+pub fn sample(len: usize, count: usize, mut seed: u64) -> Arc<[usize]> {
+    // Floyd's algorithm, on SplitMix64.
+    let mut chosen = std::collections::BTreeSet::new();
+    for last in len - count..len {
+        seed = seed.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let bits = (seed ^ seed >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        let row = ((u128::from(bits ^ bits >> 31) * (last as u128 + 1)) >> 64) as usize;
+        if !chosen.insert(row) {
+            chosen.insert(last);
+        }
+    }
+    chosen.into_iter().collect()
+}
+
+/// Cuts a range into pieces of at most `len`.
+pub fn pieces(range: Range<usize>, len: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
+}
+
+/// The length, of at most `most`, that cuts `len` into the fewest and most even pieces.
+pub fn even(len: usize, most: usize) -> usize {
+    len.div_ceil(len.div_ceil(most.max(1)).max(1)).max(1)
+}

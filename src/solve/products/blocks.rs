@@ -1,0 +1,206 @@
+//! Evaluates blocks of a kernel matrix, a tile at a time.
+
+use std::ops::Range;
+
+use faer::MatMut;
+use faer::reborrow::ReborrowMut;
+
+use super::slots::{Place, Slots};
+use crate::api::{Destination, Engine, EngineKind};
+use crate::error::{Error, Result};
+use crate::float::Float;
+use crate::solve::budget::{Bytes, Metered, Planner};
+use crate::solve::dense::{PANEL, for_each_entry};
+use crate::solve::kernel::{Checked, placeholder};
+use crate::solve::points::{Points, even, pieces};
+use crate::solve::status::{Stage, Watch};
+
+/// A tile of entries.
+const TILE_BYTES: usize = 4 << 20;
+/// A tile of points, unless the points are so many that a sixteenth of them is more.
+const POINT_BYTES: usize = 24 << 20;
+/// No tile has fewer points on a side, if there are as many.
+pub const FEWEST: usize = 16;
+
+/// How many of these points a tile may hold.
+pub fn most_points<T: Float>(planner: &Planner<'_>, points: &Points<'_, T>) -> usize {
+    (planner.allow(POINT_BYTES.max(points.bytes() / 16)) / (points.dim() * size_of::<T>())).max(FEWEST)
+}
+
+/// Where a member of the engine evaluates the kernel. `Device::Auto` may have to leave its GPU for the CPU.
+pub fn place_of<T: Float>(planner: &mut Planner<'_>, member: &Engine, kernel: &Checked<T>) -> Result<Place> {
+    let Some(gpu) = member.gpus().first() else { return Ok(None) };
+    let zero = [T::default()];
+    let point = placeholder(&zero, [1, kernel.dim])?;
+    let trial = planner.plan(member, &kernel.entries, &kernel.args().i("x", point).j("y", point))?;
+    Ok((trial.plan.engine() == EngineKind::Cuda).then(|| gpu.clone()))
+}
+
+pub struct Blocks<'a, T> {
+    kernel: Checked<T>,
+    points: [Points<'a, T>; 2],
+    plan: Metered<T>,
+    pub x: Slots<T>,
+    y: Slots<T>,
+    /// Absent if every tile goes straight to its destination.
+    entries: Option<Slots<T>>,
+    pairs: u64,
+}
+
+impl<'a, T: Float> Blocks<'a, T> {
+    /// With tiles that are about square, on the engine's first device.
+    pub fn new(planner: &mut Planner<'_>, kernel: &Checked<T>, points: [&Points<'a, T>; 2]) -> Result<Self> {
+        let member = &planner.engine.members()[0];
+        let place = place_of(planner, member, kernel)?;
+        let side = (planner.allow(TILE_BYTES) / size_of::<T>()).isqrt() / kernel.block;
+        let most = points.map(|points| most_points(planner, points)).into_iter().max().unwrap_or(0);
+        let shape = points.map(|points| even(points.len(), side.min(most).max(FEWEST)));
+        Self::with_shape(planner, (member, &place), kernel, points, shape, true)
+    }
+
+    pub fn with_shape(
+        planner: &mut Planner<'_>,
+        (member, place): (&Engine, &Place),
+        kernel: &Checked<T>,
+        points: [&Points<'a, T>; 2],
+        [height, width]: [usize; 2],
+        is_copied: bool,
+    ) -> Result<Self> {
+        let (x, y) =
+            (Slots::new(place, [height, kernel.dim], true)?, Slots::new(place, [width, kernel.dim], true)?);
+        let args = kernel.args().i("x", x.placeholder()?).j("y", y.placeholder()?);
+        let plan = planner.plan(member, &kernel.entries, &args)?;
+        drop(args);
+        let entries =
+            is_copied.then(|| Slots::new(place, [height, width * kernel.block.pow(2)], true)).transpose()?;
+        Ok(Self { kernel: kernel.clone(), points: points.map(Points::clone), plan, x, y, entries, pairs: 0 })
+    }
+
+    pub fn planned(&self) -> Bytes {
+        let entries = self.entries.as_ref().map(Slots::planned).unwrap_or_default();
+        self.plan.planned() + self.x.planned() + self.y.planned() + entries
+    }
+
+    pub fn held(&self) -> Bytes {
+        self.plan.held()
+            + self.x.held()
+            + self.y.held()
+            + self.entries.as_ref().map(Slots::held).unwrap_or_default()
+    }
+
+    /// The pairs since the last call.
+    pub fn take_pairs(&mut self) -> u64 {
+        std::mem::take(&mut self.pairs)
+    }
+
+    /// Evaluates one tile, which fills its destination even if it has fewer points. `slot` is where its rows stay.
+    pub fn evaluate(
+        &mut self,
+        slot: usize,
+        [rows, columns]: [Range<usize>; 2],
+        destination: Destination<'_, T>,
+    ) -> Result<()> {
+        self.pairs += (rows.len() * columns.len()) as u64;
+        let gather = |points: &Points<'_, T>, range, tile: &mut [T]| {
+            points.gather(range, tile);
+            Ok(())
+        };
+        let x = self.x.load(slot, rows.clone(), |tile| gather(&self.points[0], rows, tile))?;
+        let y = self.y.load(0, columns.clone(), |tile| gather(&self.points[1], columns, tile))?;
+        self.plan.plan.run_into(&self.kernel.args().i("x", x.operand()).j("y", y.operand()), destination)
+    }
+
+    /// Evaluates one tile, and gives `take` its entries by row and column of the matrix.
+    fn with_tile(&mut self, ranges: [Range<usize>; 2], take: impl FnOnce(Entries<'_, T>)) -> Result<()> {
+        let mut entries = self.entries.take().expect("the tiles were planned to be copied");
+        let result = (|| {
+            let shape = [self.x.shape()[0], self.y.shape()[0], self.kernel.block.pow(2)];
+            self.evaluate(0, ranges.clone(), entries.scratch()?.destination_as(shape))?;
+            let (stride, values) = (entries.shape()[1], entries.read()?);
+            let tile = Entries { values, stride, block: self.kernel.block };
+            if !crate::solve::dense::is_finite(values) {
+                return Err(tile.not_finite(&self.points, &ranges));
+            }
+            take(tile);
+            Ok(())
+        })();
+        self.entries = Some(entries);
+        result
+    }
+
+    /// Gives `take` each tile of a block, with its first row and column and its shape in that block.
+    pub fn for_each_tile(
+        &mut self,
+        [rows, columns]: [Range<usize>; 2],
+        watch: &Watch,
+        mut take: impl FnMut([usize; 2], [usize; 2], Entries<'_, T>),
+    ) -> Result<()> {
+        let block = self.kernel.block;
+        for own_rows in pieces(rows.clone(), self.x.shape()[0]) {
+            for own_columns in pieces(columns.clone(), self.y.shape()[0]) {
+                watch.pulse()?;
+                let corner =
+                    [(own_rows.start - rows.start) * block, (own_columns.start - columns.start) * block];
+                let shape = [own_rows.len() * block, own_columns.len() * block];
+                self.with_tile([own_rows.clone(), own_columns], |tile| take(corner, shape, tile))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a block at the top left of `out`.
+    pub fn fill(&mut self, ranges: [Range<usize>; 2], watch: &Watch, mut out: MatMut<'_, T>) -> Result<()> {
+        self.for_each_tile(ranges, watch, |[top, left], [height, width], tile| {
+            let own = out.rb_mut().submatrix_mut(top, left, height, width);
+            for_each_entry(own, |row, column, entry| *entry = tile.get(row, column));
+        })
+    }
+
+    /// Writes the lower triangle of a square matrix into panels, and returns its trace.
+    pub fn fill_lower(&mut self, panels: &mut [MatMut<'_, T>], watch: &Watch) -> Result<f64> {
+        let (len, block, mut trace) = (self.points[0].len(), self.kernel.block, 0.0);
+        for rows in pieces(0..len, self.x.shape()[0]) {
+            watch.report(Stage::Evaluating, rows.start, len)?;
+            self.for_each_tile([rows.clone(), 0..rows.end], watch, |[top, left], [height, width], tile| {
+                for (own, row) in (rows.start * block + top..).take(height).enumerate() {
+                    let line = panels[row / PANEL].rb_mut().row_mut(row % PANEL);
+                    let line = line.subcols_mut(left.min(row), (row + 1).saturating_sub(left).min(width));
+                    line.iter_mut().enumerate().for_each(|(column, entry)| *entry = tile.get(own, column));
+                    if (left..left + width).contains(&row) {
+                        trace += tile.get(own, row - left).to_f64();
+                    }
+                }
+            })?;
+        }
+        Ok(trace)
+    }
+}
+
+/// A tile as the engine writes it, with the p×p entries of each pair together.
+#[derive(Clone, Copy)]
+pub struct Entries<'a, T> {
+    values: &'a [T],
+    stride: usize,
+    block: usize,
+}
+
+impl<T: Float> Entries<'_, T> {
+    #[inline(always)]
+    pub fn get(&self, row: usize, column: usize) -> T {
+        match self.block {
+            1 => self.values[row * self.stride + column],
+            p => self.values[row / p * self.stride + (column / p * p + row % p) * p + column % p],
+        }
+    }
+
+    fn not_finite(&self, points: &[Points<'_, T>; 2], ranges: &[Range<usize>; 2]) -> Error {
+        let place = self.values.iter().position(|value| !value.to_f64().is_finite()).unwrap_or(0);
+        let places = [place / self.stride, place % self.stride / self.block.pow(2)];
+        let [i, j] = [0, 1].map(|k| points[k].original((ranges[k].start + places[k]).min(ranges[k].end - 1)));
+        Error::input(format!(
+            "the kernel is {} between rows {i} and {j} (counting from 0)",
+            self.values[place]
+        ))
+        .advise("check the kernel's formula and parameters, scale the data, or use f64")
+    }
+}

@@ -1,0 +1,140 @@
+//! The Cholesky factor of a kernel matrix, as an object.
+
+use std::fmt;
+
+use ndarray::{Array2, ArrayViewMut2};
+
+use super::Ridge;
+use crate::api::{Engine, Operand};
+use crate::error::{Error, ErrorKind, Result};
+use crate::float::Float;
+use crate::solve::budget::{Bytes, Costs, Planner};
+use crate::solve::dense::{self, Packed, is_finite, matrix_mut};
+use crate::solve::kernel::{Checked, Kernel};
+use crate::solve::model::Model;
+use crate::solve::points::{Points, zeros};
+use crate::solve::products::Blocks;
+use crate::solve::status::{Watch, check_amount};
+
+/// A Cholesky factorisation, compiled and sized. Made by [`Ridge::plan_cholesky`].
+pub struct CholeskyPlan<'a, T> {
+    settings: Ridge,
+    engine: Engine,
+    kernel: Checked<T>,
+    x: Points<'a, T>,
+    blocks: Blocks<'a, T>,
+    costs: Costs,
+}
+
+/// The factor L of L·Lᵀ = K + ridge·I. It holds only the lower triangle, and K never exists beside it.
+pub struct Cholesky<'a, T> {
+    engine: Engine,
+    kernel: (Kernel, Checked<T>),
+    x: Points<'a, T>,
+    lower: Packed<T>,
+    costs: Costs,
+}
+
+impl<T: Float> fmt::Debug for CholeskyPlan<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CholeskyPlan").field("costs", &self.costs).finish_non_exhaustive()
+    }
+}
+
+impl<T: Float> fmt::Debug for Cholesky<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cholesky").field("size", &self.lower.size()).finish_non_exhaustive()
+    }
+}
+
+fn bytes<T: Float>(size: usize) -> Bytes {
+    Bytes::of::<u8>(&[Packed::<T>::bytes(size)])
+}
+
+impl<'a, T: Float> CholeskyPlan<'a, T> {
+    pub(super) fn new(settings: &Ridge, engine: &Engine, x: Operand<'a, T>) -> Result<Self> {
+        let x = Points::new("x", x)?;
+        x.check_not_empty()?;
+        let kernel = settings.kernel.check::<T>(x.dim())?;
+        let (size, mut planner) =
+            (x.len().saturating_mul(kernel.block), Planner::new(engine, &settings.watch)?);
+        let job = format!("a Cholesky factor of {size} rows in {}", T::DTYPE);
+        let blocks = planner.fit((&job, "use conjugate gradients, or Falkon"), |planner| {
+            let blocks = Blocks::new(planner, &kernel, [&x, &x])?;
+            let planned = bytes::<T>(size) + blocks.planned();
+            Ok((blocks, planned))
+        })?;
+        let costs = planner.finish(bytes::<T>(size) + blocks.planned());
+        Ok(Self { settings: settings.clone(), engine: engine.clone(), kernel, x, blocks, costs })
+    }
+
+    /// The memory that it needs.
+    pub fn costs(&self) -> Costs {
+        self.costs
+    }
+
+    /// Fills the triangle tile by tile, and factors it in place. A matrix that is singular at this precision is an error.
+    pub fn factor(mut self, ridge: f64) -> Result<Cholesky<'a, T>> {
+        let result = self.fill_and_factor(ridge);
+        let lower = self.engine.ranks().agree(result)?;
+        let Self { settings, engine, kernel, x, costs, .. } = self;
+        Ok(Cholesky { engine, kernel: (settings.kernel, kernel), x, lower, costs })
+    }
+
+    fn fill_and_factor(&mut self, ridge: f64) -> Result<Packed<T>> {
+        let (watch, block) = (&self.settings.watch, self.kernel.block);
+        check_amount("ridge", ridge)?;
+        self.x.check_finite(&self.engine, watch)?;
+        let mut lower = Packed::new(self.x.len() * block)?;
+        self.blocks.fill_lower(&mut lower.panels_mut(), watch)?;
+        self.costs.note(bytes::<T>(lower.size()) + self.blocks.held(), self.blocks.take_pairs());
+        let factored = dense::factor(self.engine.pool(), &mut lower.panels_mut(), ridge, watch)?;
+        let Some(row) = factored.err().or_else(|| lower.first_lost_pivot()) else { return Ok(lower) };
+        let message = format!(
+            "the system is singular or not positive definite in {}, at row {} of x",
+            T::DTYPE,
+            row / block
+        );
+        Err(Error::new(ErrorKind::Failed, message).advise("duplicate points need a larger ridge"))
+    }
+}
+
+impl<'a, T: Float> Cholesky<'a, T> {
+    /// What making it has cost.
+    pub fn costs(&self) -> Costs {
+        self.costs
+    }
+
+    /// log det(K + ridge·I).
+    pub fn log_determinant(&self) -> f64 {
+        2.0 * self.lower.diagonal().map(f64::ln).sum::<f64>()
+    }
+
+    /// (K + ridge·I)⁻¹·y, for a y with a row for each point and any number of columns.
+    pub fn solve<'y>(&self, y: impl Into<Operand<'y, T>>) -> Result<Array2<T>> {
+        let y = Points::new("y", y)?;
+        self.x.check_same_len(&y)?;
+        let mut out = zeros(y.len(), y.dim(), "the solution")?;
+        y.gather(0..y.len(), out.as_slice_mut().expect("it is row-major"));
+        self.solve_in_place(out.view_mut()).map(|()| out)
+    }
+
+    /// The same in the caller's memory, which must be row-major and contiguous.
+    pub fn solve_in_place(&self, mut y: ArrayViewMut2<'_, T>) -> Result<()> {
+        let rows = Points::new("y", y.view())?;
+        self.x.check_same_len(&rows)?;
+        rows.check_rows(0..rows.len(), &Watch::default())?;
+        let columns = self.kernel.1.columns_of("y", rows.dim())?;
+        drop(rows);
+        let Some(values) = y.as_slice_mut() else {
+            return Err(Error::input("y is not row-major and contiguous").advise("`solve` takes any strides"));
+        };
+        self.lower.solve(self.engine.pool(), matrix_mut(values, columns));
+        if is_finite(values) { Ok(()) } else { Err(crate::solve::cg::overflow()) }
+    }
+
+    /// The model for these targets, which borrows its centres from `x`.
+    pub fn fit<'y>(&self, y: impl Into<Operand<'y, T>>) -> Result<Model<'a, T>> {
+        Model::new(self.kernel.0.clone(), self.x.clone(), self.solve(y)?, None)
+    }
+}

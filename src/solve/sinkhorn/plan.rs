@@ -1,0 +1,287 @@
+//! Sinkhorn's iterations, on four potentials.
+
+use std::fmt;
+
+use ndarray::{Array1, Array2};
+
+use super::softmin::{Formulas, Softmin};
+use super::{Cloud, Divergence, Sinkhorn};
+use crate::api::Engine;
+use crate::error::{Error, ErrorKind, Result};
+use crate::float::Float;
+use crate::run::zeroed;
+use crate::solve::budget::{Bytes, Costs, Planner};
+use crate::solve::dense::is_finite;
+use crate::solve::points::Points;
+use crate::solve::status::{Outcome, Stop};
+
+/// For each potential: the cloud that it lives on, the cloud that it sums over, and the potential that it reads there.
+const ROLES: [[usize; 3]; 4] = [[0, 1, 1], [1, 0, 0], [0, 0, 2], [1, 1, 3]];
+const NAMES: [[&str; 2]; 2] = [["x", "the array of x's weights"], ["y", "the array of y's weights"]];
+/// Without a reach, the clouds' masses may differ by this share, as rounded weights do.
+const MASS_SLACK: f64 = 0.02;
+
+struct Potential<T> {
+    softmin: Softmin<T>,
+    values: Vec<T>,
+    updated: Vec<T>,
+    /// Empty if no gradient is wanted.
+    slopes: Vec<T>,
+}
+
+/// A Sinkhorn divergence, compiled and sized. Made by [`Sinkhorn::plan`].
+///
+/// It runs on any clouds of the shapes that it was planned for, as the steps of a gradient flow need.
+pub struct SinkhornPlan<T> {
+    settings: Sinkhorn,
+    engine: Engine,
+    lens: [usize; 2],
+    dim: usize,
+    potentials: Vec<Potential<T>>,
+    exponents: Vec<T>,
+    fixed: Bytes,
+    costs: Costs,
+}
+
+impl<T> fmt::Debug for SinkhornPlan<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SinkhornPlan")
+            .field("settings", &self.settings)
+            .field("costs", &self.costs)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A cloud that has been checked.
+struct Side<'a, T> {
+    points: Points<'a, T>,
+    weights: Vec<T>,
+    log_weights: Vec<T>,
+    mass: f64,
+}
+
+impl<T: Float> SinkhornPlan<T> {
+    pub(super) fn new(settings: &Sinkhorn, engine: &Engine, [x, y]: [&Cloud<'_, T>; 2]) -> Result<Self> {
+        let points = [Points::new("x", x.points.clone())?, Points::new("y", y.points.clone())?];
+        points[0].check_same_dim(&points[1])?;
+        points.iter().try_for_each(Points::check_not_empty)?;
+        let (lens, dim) = (points.each_ref().map(Points::len), points[0].dim());
+        let slope_width =
+            |side: usize| usize::from(settings.gradients[side]) * Softmin::<T>::slope_width(dim);
+        // A point has a weight and its logarithm, and two potentials with their updates and slopes.
+        let own = |side: usize| Bytes::of::<T>(&[lens[side], 6 + 2 * slope_width(side)]);
+        let fixed = own(0) + own(1) + Bytes::of::<T>(&[lens[0].max(lens[1])]);
+        crate::memory::check_host_has(fixed.host, "the potentials")?;
+
+        let (formulas, exponents) =
+            (Formulas::new(settings.truncation)?, zeroed(lens[0].max(lens[1]), "the potentials")?);
+        let mut planner = Planner::new(engine, &settings.watch)?;
+        let total =
+            |softmins: &[Softmin<T>]| softmins.iter().fold(fixed, |sum, softmin| sum + softmin.planned());
+        let softmins = planner.fit(("the Sinkhorn divergence", ""), |planner| {
+            let softmin = |[own, other, _]: [usize; 3]| {
+                let (points, h) = ([&points[own], &points[other]], &exponents[..lens[other]]);
+                Softmin::new(planner, &formulas, points, h, settings.gradients[own])
+            };
+            let softmins = ROLES.into_iter().map(softmin).collect::<Result<Vec<_>>>()?;
+            let planned = total(&softmins);
+            Ok((softmins, planned))
+        })?;
+        let costs = planner.finish(total(&softmins));
+        let potential = |(softmin, [own, ..]): (_, [usize; 3])| {
+            let vector = |width| zeroed(lens[own] * width, "the potentials");
+            Ok(Potential {
+                softmin,
+                values: vector(1)?,
+                updated: vector(1)?,
+                slopes: vector(slope_width(own))?,
+            })
+        };
+        let potentials = softmins.into_iter().zip(ROLES).map(potential).collect::<Result<_>>()?;
+        Ok(Self {
+            settings: settings.clone(),
+            engine: engine.clone(),
+            lens,
+            dim,
+            potentials,
+            exponents,
+            fixed,
+            costs,
+        })
+    }
+
+    /// The memory that it needs, and what it has cost so far.
+    pub fn costs(&self) -> Costs {
+        self.costs
+    }
+
+    /// Computes the divergence.
+    pub fn run(&mut self, x: &Cloud<'_, T>, y: &Cloud<'_, T>) -> Result<Divergence<T>> {
+        self.costs.start_call();
+        let result = self.side(0, x).and_then(|x| self.iterate(&[x, self.side(1, y)?]));
+        self.costs.note(
+            self.potentials.iter().fold(self.fixed, |sum, potential| sum + potential.softmin.held()),
+            0,
+        );
+        self.engine.ranks().agree(result)
+    }
+
+    fn side<'a>(&self, number: usize, cloud: &Cloud<'a, T>) -> Result<Side<'a, T>> {
+        let [name, weights_name] = NAMES[number];
+        let points = Points::new(name, cloud.points.clone())?;
+        points.check_shape(self.lens[number], self.dim)?;
+        points.check_finite(&self.engine, &self.settings.watch)?;
+        let weights = match &cloud.weights {
+            Some(weights) => Points::new(weights_name, weights.clone())?.weights_for(&points)?,
+            None => vec![T::from_f64(1.0 / points.len() as f64); points.len()],
+        };
+        let mass = weights.iter().map(|weight| weight.to_f64()).sum();
+        if mass == 0.0 {
+            return Err(Error::input(format!("every weight of {name} is 0")));
+        }
+        let log_weights = weights.iter().map(|weight| T::from_f64(weight.to_f64().ln())).collect();
+        Ok(Side { points, weights, log_weights, mass })
+    }
+
+    fn iterate(&mut self, sides: &[Side<'_, T>; 2]) -> Result<Divergence<T>> {
+        let Sinkhorn { extra_iterations, tolerance, reach, watch, .. } = self.settings.clone();
+        let [x_mass, y_mass] = sides.each_ref().map(|side| side.mass);
+        if reach.is_none() && (x_mass - y_mass).abs() > MASS_SLACK * x_mass.max(y_mass) {
+            return Err(Error::input(format!(
+                "the weights of x add up to {x_mass}, and those of y to {y_mass}"
+            ))
+            .advise("scale them to one sum, or set a reach for unbalanced transport"));
+        }
+        let schedule = self.settings.schedule(diameter(sides))?;
+        let (last, most) = (schedule[schedule.len() - 1], schedule.len().saturating_add(extra_iterations));
+        self.potentials.iter_mut().for_each(|potential| potential.values.fill(T::default()));
+        watch.iteration(0, most, None)?;
+        self.update(sides, schedule[0], false)?;
+        self.potentials.iter_mut().for_each(|potential| potential.values.copy_from_slice(&potential.updated));
+
+        // The last update is not averaged in, and is the only one that is differentiated.
+        let mut iterations = 0;
+        let residual = loop {
+            let residual =
+                self.update(sides, schedule.get(iterations).copied().unwrap_or(last), iterations == most)?;
+            watch.iteration(iterations, most, Some(residual))?;
+            if iterations == most {
+                break residual;
+            } else if iterations >= schedule.len() && residual <= tolerance {
+                if self.settings.gradients.contains(&true) {
+                    self.update(sides, last, true)?;
+                }
+                break residual;
+            }
+            for Potential { values, updated, .. } in &mut self.potentials {
+                values
+                    .iter_mut()
+                    .zip(updated)
+                    .for_each(|(value, updated)| *value = (*value + *updated) * T::from_f64(0.5));
+            }
+            iterations += 1;
+        };
+        let stop = if residual <= tolerance { Stop::Converged } else { Stop::IterationLimit };
+        self.divergence(sides, schedule, Outcome { iterations, residual, stop })
+    }
+
+    fn damping(&self, eps: f64) -> f64 {
+        self.settings.reach.map_or(1.0, |reach| 1.0 / (1.0 + eps / (reach * reach)))
+    }
+
+    /// Updates every potential from the old values, and returns their residual.
+    fn update(&mut self, sides: &[Side<'_, T>; 2], eps: f64, with_slopes: bool) -> Result<f64> {
+        let (damping, mut residual) = (self.damping(eps), 0.0f64);
+        for (number, [own, other, read]) in ROLES.into_iter().enumerate() {
+            let (own, other, h) = (&sides[own], &sides[other], &mut self.exponents[..self.lens[other]]);
+            for ((h, log_weight), value) in
+                h.iter_mut().zip(&other.log_weights).zip(&self.potentials[read].values)
+            {
+                *h = T::from_f64(log_weight.to_f64() + value.to_f64() / eps);
+            }
+            let Potential { softmin, values, updated, slopes } = &mut self.potentials[number];
+            let slopes = if with_slopes { &mut slopes[..] } else { &mut [] };
+            let pairs = softmin.run([&own.points, &other.points], h, eps, updated, slopes)?;
+            self.costs.note(Bytes::default(), pairs);
+            updated.iter_mut().for_each(|value| *value = T::from_f64(-eps * damping * value.to_f64()));
+            if !is_finite(updated) {
+                return Err(overflow::<T>());
+            }
+            let missed = values.iter().zip(&*updated).zip(&own.weights).map(|((&old, &new), weight)| {
+                weight.to_f64() * ((old - new).to_f64() / eps).min(100.0).exp_m1().abs()
+            });
+            residual = residual.max(missed.sum::<f64>() / own.mass);
+        }
+        Ok(residual)
+    }
+
+    fn divergence(
+        &self,
+        sides: &[Side<'_, T>; 2],
+        schedule: Vec<f64>,
+        outcome: Outcome,
+    ) -> Result<Divergence<T>> {
+        let eps = schedule[schedule.len() - 1];
+        // What a potential adds for a unit of mass, and the slope of that.
+        let worth = |potential: T| match self.settings.reach.map(|reach| reach * reach) {
+            None => (potential.to_f64(), 1.0),
+            Some(rho) => {
+                let lost = (-potential.to_f64() / rho).exp_m1();
+                (-(rho + eps / 2.0) * lost, (1.0 + eps / (2.0 * rho)) * (1.0 + lost) * self.damping(eps))
+            }
+        };
+        let pair = |side: usize| (&self.potentials[side], &self.potentials[2 + side]);
+        let for_each_point = |side: usize, value: &dyn Fn(T, T) -> f64| -> Array1<T> {
+            let (across, within) = pair(side);
+            across
+                .updated
+                .iter()
+                .zip(&within.updated)
+                .map(|(&across, &within)| T::from_f64(value(across, within)))
+                .collect()
+        };
+        let potentials =
+            [0, 1].map(|side| for_each_point(side, &|across, within| (across - within).to_f64()));
+        let weight_gradients =
+            [0, 1].map(|side| for_each_point(side, &|across, within| worth(across).0 - worth(within).0));
+        let terms = sides
+            .iter()
+            .zip(&weight_gradients)
+            .flat_map(|(side, gradient)| side.weights.iter().zip(gradient));
+        let value: f64 = terms.map(|(weight, gradient)| weight.to_f64() * gradient.to_f64()).sum();
+        let point_gradient = |side: usize| {
+            Array2::from_shape_fn((self.lens[side], self.dim), |(row, axis)| {
+                let place = (row + 1) * Softmin::<T>::slope_width(self.dim) - self.dim + axis;
+                let slope = |potential: &Potential<T>| {
+                    worth(potential.updated[row]).1 * potential.slopes[place].to_f64()
+                };
+                T::from_f64(sides[side].weights[row].to_f64() * (slope(pair(side).0) - slope(pair(side).1)))
+            })
+        };
+        let point_gradients = [0, 1].map(|side| self.settings.gradients[side].then(|| point_gradient(side)));
+        if !value.is_finite()
+            || point_gradients.iter().flatten().flatten().any(|slope| !slope.to_f64().is_finite())
+        {
+            return Err(overflow::<T>());
+        }
+        Ok(Divergence { value, outcome, schedule, potentials, weight_gradients, point_gradients })
+    }
+}
+
+fn overflow<T: Float>() -> Error {
+    Error::new(ErrorKind::Failed, format!("the potentials overflow in {}", T::DTYPE))
+        .advise("scale the points, or use a larger blur")
+}
+
+/// Of the box around both clouds.
+fn diameter<T: Float>(sides: &[Side<'_, T>; 2]) -> f64 {
+    let dim = sides[0].points.dim();
+    let (mut point, mut bounds) = (vec![T::default(); dim], vec![(f64::INFINITY, f64::NEG_INFINITY); dim]);
+    for (side, row) in sides.iter().flat_map(|side| (0..side.points.len()).map(move |row| (side, row))) {
+        side.points.read(row, 0, &mut point);
+        for ((low, high), value) in bounds.iter_mut().zip(&point) {
+            (*low, *high) = (low.min(value.to_f64()), high.max(value.to_f64()));
+        }
+    }
+    bounds.iter().fold(0.0, |length, (low, high)| (high - low).hypot(length))
+}

@@ -1,0 +1,92 @@
+//! Sinkhorn's one reduction: -ε·log Σ exp(h - |x - y|²/2ε), over the points y.
+
+use crate::api::{Args, Reduction};
+use crate::error::Result;
+use crate::float::Float;
+use crate::graph::Axis;
+use crate::language::Reduce;
+use crate::solve::budget::{Bytes, Metered, Planner};
+use crate::solve::points::Points;
+use crate::solve::reductions::shared;
+
+const EXPONENT: &str = "h-SqDist(x,y)*c";
+
+pub struct Formulas {
+    value: Reduction,
+    /// The largest exponent, then sums relative to it: of 1, and of x - y. One pass gives the value and its slope.
+    with_slope: Reduction,
+}
+
+impl Formulas {
+    pub fn new(truncation: f64) -> Result<Self> {
+        Ok(Self {
+            value: shared(Reduce::LogSumExp, Axis::J, EXPONENT, None)?.tolerance(truncation)?,
+            with_slope: shared(Reduce::MaxSumShiftExp, Axis::J, EXPONENT, Some("Concat(1,x-y)"))?
+                .tolerance(truncation)?,
+        })
+    }
+}
+
+/// The update of one potential, from one cloud to another.
+pub struct Softmin<T> {
+    value: Metered<T>,
+    with_slope: Option<Metered<T>>,
+}
+
+fn bind<'a, T: Float>([x, y]: [&Points<'a, T>; 2], h: &'a [T], eps: f64) -> Args<'a, T> {
+    Args::new().i("x", x.array()).j("y", y.array()).j("h", h).param("c", T::from_f64(0.5 / eps))
+}
+
+impl<T: Float> Softmin<T> {
+    /// The numbers for each point that a slope takes.
+    pub fn slope_width(dim: usize) -> usize {
+        dim + 2
+    }
+
+    pub fn new(
+        planner: &mut Planner<'_>,
+        formulas: &Formulas,
+        points: [&Points<'_, T>; 2],
+        h: &[T],
+        has_slope: bool,
+    ) -> Result<Self> {
+        let (engine, args) = (planner.engine, bind(points, h, 1.0));
+        let value = planner.plan(engine, &formulas.value, &args)?;
+        Ok(Self {
+            value,
+            with_slope: has_slope.then(|| planner.plan(engine, &formulas.with_slope, &args)).transpose()?,
+        })
+    }
+
+    pub fn planned(&self) -> Bytes {
+        self.value.planned() + self.with_slope.as_ref().map(Metered::planned).unwrap_or_default()
+    }
+
+    pub fn held(&self) -> Bytes {
+        self.value.held() + self.with_slope.as_ref().map(Metered::held).unwrap_or_default()
+    }
+
+    /// Writes the log-sums, and returns the pairs that it evaluated. Each row of `slopes`, unless that is empty, ends
+    /// in the softmin's gradient by its point.
+    pub fn run(
+        &mut self,
+        points: [&Points<'_, T>; 2],
+        h: &[T],
+        eps: f64,
+        out: &mut [T],
+        slopes: &mut [T],
+    ) -> Result<u64> {
+        let args = bind(points, h, eps);
+        let Some(Metered { plan, .. }) = self.with_slope.as_mut().filter(|_| !slopes.is_empty()) else {
+            self.value.plan.run_into(&args, out)?;
+            return Ok(self.value.plan.report().pairs_evaluated());
+        };
+        plan.run_into(&args, &mut *slopes)?;
+        for (out, row) in out.iter_mut().zip(slopes.chunks_exact_mut(Self::slope_width(points[0].dim()))) {
+            let (largest, total) = (row[0], row[1]);
+            *out = T::from_f64(largest.to_f64() + total.to_f64().ln());
+            row[2..].iter_mut().for_each(|slope| *slope = *slope / total);
+        }
+        Ok(plan.report().pairs_evaluated())
+    }
+}

@@ -1,0 +1,77 @@
+//! Wide neighbours, where a matrix product rules out pairs. The indices are those of exact differences.
+
+use keopsc::ndarray::{Array1, Array2, s};
+use keopsc::{Args, Float, Reduce};
+
+use crate::support::arrays::{random, squared_distances};
+use crate::support::reductions::reduce;
+use crate::support::{assert_gives, is_full};
+
+const DIM: usize = 19;
+const K: usize = 5;
+
+/// Points of a small lattice, whose distances are exact and often tied, in two clusters at ±`offset`.
+fn lattice(len: usize, offset: f64, seed: u64) -> Array2<f64> {
+    let mut points = random((len, DIM), seed).mapv(|value| (value * 1.5).round());
+    points.slice_mut(s![..;2, ..]).mapv_inplace(|value| value + offset);
+    points.slice_mut(s![1..;2, ..]).mapv_inplace(|value| value - offset);
+    points
+}
+
+/// The indices of the K least keys of each row. NaN and infinity are left out.
+fn least(keys: &Array2<f64>) -> Vec<f64> {
+    let of_row = |row: &[f64]| {
+        let mut order = Vec::from_iter((0..row.len()).filter(|&j| row[j] < f64::INFINITY));
+        order.sort_by(|&a, &b| row[a].partial_cmp(&row[b]).unwrap());
+        Vec::from_iter(order.into_iter().map(|j| j as f64).chain([-1.0; K]).take(K))
+    };
+    keys.outer_iter().flat_map(|row| of_row(&row.to_vec())).collect()
+}
+
+fn check<T: Float>(offset: f64, scale: f64) {
+    let (mut x, mut y) = (lattice(37, offset, 1) * scale, lattice(150, offset, 2) * scale);
+    (x[[5, 3]], y[[2, 0]], y[[7, 1]]) = (f64::NAN, f64::NAN, f64::INFINITY);
+    let expected = least(&squared_distances(&x, &y));
+    let [x, y] = [x, y].map(|points| points.mapv(T::from_f64));
+    assert_gives(
+        &reduce(Reduce::ArgKMin(K), "SqDist(x,y)"),
+        &Args::new().i("x", &x).j("y", &y),
+        &[&expected],
+        0.0,
+    );
+}
+
+#[test]
+fn neighbours_are_exact_where_a_product_cancels_overflows_or_underflows() {
+    // The product is off by far more than the gaps between the distances, and then its norms are infinite.
+    for (offset, scale) in
+        [(0.0, 1.0), (300.0, 1.0), (1e5, 1.0), (1e5, 2f64.powi(50)), (300.0, 2f64.powi(-62))]
+    {
+        check::<f32>(offset, scale);
+    }
+    if is_full() {
+        for (offset, scale) in [(0.0, 1.0), (1e7, 1.0), (1e12, 2f64.powi(480)), (1e7, 2f64.powi(-510))] {
+            check::<f64>(offset, scale);
+        }
+    }
+}
+
+#[test]
+fn a_monotonic_function_of_a_weighted_distance_is_ranked_exactly() {
+    let (x, y) = (lattice(21, 0.0, 1) + 40.0, lattice(90, 0.0, 2) + 40.0);
+    let weights = Array1::from_shape_fn(DIM, |k| [1.0, 4.0, 0.25][k % 3]);
+    let signs = Array1::from_shape_fn(21, |i| if i % 3 == 0 { -2.0f64 } else { 0.5 });
+    let distances = squared_distances(&(&x * weights.sqrt()), &(&y * weights.sqrt()));
+    let expected = least(&Array2::from_shape_fn((21, 90), |(i, j)| distances[[i, j]] / signs[i]));
+    let [x, y] = [x, y].map(|points| points.mapv(|value| value as f32));
+    let [weights, signs] = [weights, signs].map(|values| values.mapv(|value| value as f32));
+    let args = Args::new().i("x", &x).j("y", &y).param("w", &weights).i("a", &signs);
+    assert_gives(&reduce(Reduce::ArgKMax(K), "1-Sqrt(WeightedSqDist(w,x,y))/a"), &args, &[&expected], 0.0);
+}
+
+#[test]
+fn a_ranked_formula_may_read_the_index_that_it_ranks() {
+    let x = [0.0f32, 1.0, 3.0];
+    let others = reduce(Reduce::ArgKMin(2), "SqDist(x,y)+100*(I()==J())");
+    assert_gives(&others, &Args::new().i("x", &x).j("y", &x), &[&[1.0, 2.0, 0.0, 2.0, 1.0, 0.0]], 0.0);
+}

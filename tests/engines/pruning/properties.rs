@@ -1,0 +1,239 @@
+//! Random formulas on awkward clouds, against the same engine's dense run.
+
+use std::ops::Range;
+use std::panic::catch_unwind;
+
+use keopsc::ndarray::{Array1, Array3, ArrayD, Zip, aview0};
+use keopsc::{Args, Axis, Dtype, Engine, EngineKind, Float, Operand, Pruning, Reduce, Reduction};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use super::clouds::{self, pick};
+use super::formulas;
+use crate::support::{self, largest, widened};
+
+fn seeds(first: u64, count: u64) -> Range<u64> {
+    let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
+    let first = setting("KEOPSC_TEST_SEED").unwrap_or(first);
+    first..first + setting("KEOPSC_TEST_CASES").unwrap_or(if support::is_full() { 10 * count } else { count })
+}
+
+struct Case {
+    seed: u64,
+    reduce: Reduce,
+    over: Axis,
+    /// The distance, and what is made of it.
+    prefix: String,
+    formula: String,
+    weight: Option<String>,
+    is_gradient: bool,
+    tolerance: f64,
+    /// `x`, `a`, `y`, `b` and `c`.
+    arrays: [Array3<f64>; 5],
+    scales: Array1<f64>,
+    length: f64,
+    ranges: Option<Vec<[usize; 4]>>,
+    budget: Option<usize>,
+}
+
+impl Case {
+    /// `side` is about the most points on a side.
+    fn new(seed: u64, side: usize) -> Self {
+        use Reduce::*;
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let (is_gradient, k) = (rng.random_ratio(1, 8), pick(rng, &[1, 2, 10, 17, 70]));
+        let rankings = [Min, MinArgMin, ArgMax, KMinArgKMin(k), KMinArgKMin(k), KMaxArgKMax(k), KMin(k)];
+        let (reduce, formula, weight) = match rng.random_range(0..10) {
+            0..4 => (Sum, formulas::summand(rng, is_gradient), Option::None),
+            4..7 if !is_gradient => match pick(rng, &rankings) {
+                largest @ (ArgMax | KMaxArgKMax(_)) => {
+                    (largest, format!("-({})", formulas::ranked(rng)), Option::None)
+                }
+                least => (least, formulas::ranked(rng), Option::None),
+            },
+            7 => (
+                SumSoftMaxWeight,
+                formulas::exponent(rng, is_gradient),
+                Some(formulas::weight(rng, is_gradient)),
+            ),
+            8 if !is_gradient => {
+                (LogSumExp, formulas::exponent(rng, false), Some(formulas::weight(rng, false)))
+            }
+            _ => (LogSumExp, formulas::exponent(rng, is_gradient), Option::None),
+        };
+        let [n, m] = [(); 2].map(|()| match rng.random_range(0..12) {
+            0 => pick(rng, &[1, 2, 33]),
+            _ => rng.random_range(side / 2..=side),
+        });
+        let (dim, batches) = (pick(rng, &[1, 1, 2, 2, 2, 3, 3, 9, 18]), pick(rng, &[1, 1, 1, 1, 1, 2]));
+        let origin = if is_gradient { 0.0 } else { pick(rng, &[0.0, 0.0, 0.0, -0.5, 1e3, -3e5]) };
+        let own = [(); 2].map(|()| pick(rng, &[1, batches, batches]));
+        let y = clouds::points(rng, [batches, m, dim], origin, is_gradient);
+        let x = if rng.random_ratio(1, 5) {
+            y.clone()
+        } else {
+            clouds::points(rng, [own[0], n, dim], origin, is_gradient)
+        };
+        let n = x.dim().1;
+        let [a, b, c] =
+            [[1, n, 1], [own[1], m, 1], [1, m, 2]].map(|shape| clouds::weights(rng, shape, is_gradient));
+        let ranges = rng.random_ratio(1, 5).then(|| {
+            let [i, j, k] = [n, m, m].map(|len| rng.random_range(0..=len));
+            vec![[0, i, 0, j.min(k)], [i / 2, n - n / 9, j.max(k), m], [i, i + (n - i) / 2, 0, j.min(k) / 2]]
+        });
+        Self {
+            seed,
+            reduce,
+            over: pick(rng, &[Axis::J, Axis::J, Axis::J, Axis::I]),
+            prefix: formulas::distance(rng),
+            formula,
+            weight,
+            is_gradient,
+            tolerance: if is_gradient { 0.0 } else { pick(rng, &[0.0, 1e-9, 1e-4, 1e-2, 0.3, 5.0]) },
+            arrays: [x, a, y, b, c],
+            scales: Array1::from_shape_simple_fn(dim, || 10f64.powf(rng.random_range(-1.0..1.0))),
+            length: pick(rng, &[0.003, 0.02, 0.0625, 0.2]),
+            ranges,
+            budget: rng.random_ratio(1, 4).then(|| 150_000 << rng.random_range(0..4)),
+        }
+    }
+
+    fn describe(&self) -> String {
+        let Self {
+            seed,
+            reduce,
+            over,
+            prefix,
+            formula,
+            weight,
+            is_gradient,
+            tolerance,
+            length,
+            ranges,
+            budget,
+            ..
+        } = self;
+        let (x, y) = (self.arrays[0].shape(), self.arrays[2].shape());
+        format!(
+            "seed {seed}: {reduce:?} over {over:?} of `{prefix}{formula}`, weight {weight:?}, gradient {is_gradient}, \
+             tolerance {tolerance}, l = {length}, on {x:?} and {y:?}, ranges {ranges:?}, budget {budget:?}"
+        )
+    }
+
+    fn reduction(&self, reduce: Reduce, formula: &str, weight: Option<&str>) -> Reduction {
+        let formula = format!("{}{formula}", self.prefix);
+        let reduction = match weight {
+            Some(weight) => Reduction::weighted(reduce, &formula, weight),
+            None => Reduction::new(reduce, &formula),
+        };
+        reduction.unwrap().over(self.over).pruning(Pruning::Never)
+    }
+
+    /// Returns the share of the pairs that was visited.
+    fn check<T: Float>(&self, kind: EngineKind) -> f64 {
+        let [x, a, y, b, c] = self.arrays.each_ref().map(|array| array.mapv(T::from_f64));
+        let (scales, length) = (self.scales.mapv(T::from_f64), [T::from_f64(self.length)]);
+        let mut args = Args::new().i("x", &x).i("a", &a).j("y", &y).j("b", &b).j("c", &c);
+        args = args.param("s", &scales).param("l", &length);
+        args = if let Some(ranges) = &self.ranges { args.ranges(ranges) } else { args };
+        let mut reduction = self.reduction(self.reduce, &self.formula, self.weight.as_deref());
+        if self.is_gradient {
+            reduction = reduction.gradient(["x", "y", "b"], "e").unwrap();
+            args = args.with("e", Operand::from(aview0(&length[0])));
+        }
+
+        let dense = support::run_all(kind, &reduction, &args);
+        let reduction = reduction.pruning(Pruning::Always).tolerance(self.tolerance).unwrap();
+        let within = |budget| support::settings(kind).memory(budget).build().unwrap();
+        let limited: Option<Engine> =
+            self.budget.map(within).filter(|engine| engine.plan(&reduction, &args).is_ok());
+        let mut plan =
+            support::plan_on(kind, limited.as_ref().unwrap_or(support::engine(kind)), &reduction, &args)
+                .unwrap();
+        let pruned = plan.run(&args).unwrap();
+        assert!(plan.report().peak_bytes() <= plan.memory(), "{}", self.describe());
+
+        for (number, (dense, pruned)) in dense.iter().map(widened).zip(pruned.iter().map(widened)).enumerate()
+        {
+            let bounds = self.bounds(&dense, &args);
+            for (place, ((&dense, &pruned), &bound)) in dense.iter().zip(&pruned).zip(&bounds).enumerate() {
+                let agree = dense == pruned || dense.is_nan() && pruned.is_nan();
+                assert!(
+                    agree || (dense - pruned).abs() <= bound || bound == f64::INFINITY,
+                    "{} in {} on {kind}: output {number} at {place} is {pruned:e}, not {dense:e} within {bound:e}",
+                    self.describe(),
+                    T::DTYPE
+                );
+            }
+        }
+        plan.report().share_visited()
+    }
+
+    /// The promised error of each entry, with what another order of the terms can change. It is infinite where that
+    /// order decides whether a sum overflows or underflows, or which sign it has.
+    fn bounds<T: Float>(&self, dense: &ArrayD<f64>, args: &Args<'_, T>) -> ArrayD<f64> {
+        let is_single = T::DTYPE == Dtype::F32;
+        let (rounding, least, most): (f64, f64, f64) =
+            if is_single { (2e-5, 1e-36, 1e37) } else { (1e-13, 1e-305, 1e307) };
+        let of = |reduce, formula: &str, weight: Option<String>| {
+            let reduction = self.reduction(reduce, formula, weight.as_deref());
+            support::run(EngineKind::Interpreter, &reduction, args).mapv(T::to_f64)
+        };
+        let relative =
+            |size: f64| if size > most { f64::INFINITY } else { (self.tolerance + rounding) * size + least };
+        let sizes = self.weight.as_ref().map(|weight| format!("Abs({weight})"));
+        match self.reduce {
+            _ if self.is_gradient => dense.mapv(|_| 50.0 * rounding * largest(dense).max(1.0)),
+            Reduce::Sum => of(Reduce::Sum, &format!("Abs({})", self.formula), None).mapv(relative),
+            Reduce::SumSoftMaxWeight => of(self.reduce, &self.formula, sizes).mapv(relative),
+            Reduce::LogSumExp => {
+                let (sizes, tops) =
+                    (of(self.reduce, &self.formula, sizes), of(Reduce::Max, &self.formula, None));
+                Zip::from(dense).and(&sizes).and_broadcast(&tops).map_collect(|&own, &size, &top| {
+                    let cancelled = rounding * (size - own).exp();
+                    let is_unsure = cancelled > 0.1 || self.weight.is_some() && size - top < least.ln();
+                    if is_unsure {
+                        f64::INFINITY
+                    } else {
+                        self.tolerance + rounding * own.abs() + 2.0 * cancelled
+                    }
+                })
+            }
+            _ => dense.mapv(|_| 0.0),
+        }
+    }
+}
+
+/// `skipping` is the share of the cases that must skip a third of their pairs, or the test would prove little.
+fn check(seeds: Range<u64>, side: usize, kind: EngineKind, skipping: f64) {
+    let outcome = |seed| {
+        let case = Case::new(seed, side);
+        catch_unwind(|| if seed % 3 == 0 { case.check::<f64>(kind) } else { case.check::<f32>(kind) })
+            .map_err(|_| seed)
+    };
+    let outcomes: Vec<_> = seeds.map(outcome).collect();
+    let failed: Vec<u64> = outcomes.iter().filter_map(|outcome| outcome.err()).collect();
+    assert!(failed.is_empty(), "seeds {failed:?} failed");
+    let shares: Vec<f64> = outcomes.into_iter().flatten().collect();
+    let count = shares.iter().filter(|&&share| share < 0.67).count();
+    assert!(
+        count as f64 >= (skipping * shares.len() as f64).floor(),
+        "only {count} of {} cases skip much",
+        shares.len()
+    );
+}
+
+#[test]
+fn random_jobs_on_the_interpreter() {
+    check(seeds(0, 250), 1000, EngineKind::Interpreter, 0.25);
+}
+
+#[test]
+fn random_jobs_on_native() {
+    check(seeds(100_000, 20), 1000, EngineKind::Native, 0.25);
+}
+
+#[test]
+fn random_jobs_on_cuda() {
+    check(seeds(200_000, 6), 400, EngineKind::Cuda, 0.17);
+}

@@ -1,0 +1,15 @@
+//! The memory contract: budgets, streaming, several devices and ranks, faults, and leaks.
+//!
+//! The heap and the stand-in are counted and set for the whole process, so these tests have a binary of their own, and
+//! take turns.
+
+mod books;
+mod budgets;
+#[path = "../engines/support/driver.rs"]
+mod driver;
+mod faults;
+mod growth;
+mod jobs;
+mod pruning;
+mod sharing;
+mod solvers;
