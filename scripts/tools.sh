@@ -27,6 +27,17 @@ keopsc_need_cc() {
     }
 }
 
+keopsc_has_mpi() {
+    command -v mpirun >/dev/null && mpicc --showme:version >/dev/null 2>&1 && {
+        [[ -n ${LIBCLANG_PATH:-} ]] || compgen -G '/usr/lib*/llvm*/lib*/libclang.so*' || compgen -G '/usr/lib*/libclang.so*'
+    } >/dev/null
+}
+
+# Makes sure of what the feature `mpi` needs: Open MPI, and libclang to read its headers.
+keopsc_need_mpi() {
+    keopsc_has_mpi || { keopsc_apt_install libopenmpi-dev openmpi-bin libclang-dev && keopsc_has_mpi; }
+}
+
 # Makes a Python environment with pip in the folder $1, unless a working one is there.
 keopsc_venv() {
     "$1/bin/python" -m pip --version >/dev/null 2>&1 && return
@@ -35,6 +46,16 @@ keopsc_venv() {
     echo "error: Python 3 with venv and pip is missing. Install it (on Debian or Ubuntu, the package" \
         "python3-venv), and run this again." >&2
     return 1
+}
+
+# Installs the packages after $1 into the Python environment in that folder, which is made if need be.
+keopsc_pip_install() {
+    keopsc_venv "$1" && "$1/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "${@:2}" >&2
+}
+
+# Makes sure of what the Python package's tests import. GPyTorch does not work with later versions of torch.
+keopsc_need_python() {
+    keopsc_pip_install "$keopsc_tools/python" pytest numpy scikit-learn jax 'torch==2.13.*'
 }
 
 # Prints the path of the file $2 in the package $1, which is fetched the first time.

@@ -1,0 +1,195 @@
+"""Reductions and linear systems from a formula and its aliases."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from .._routine import Declared, Routine, declarations, destinations
+from . import options
+from .conjugate_gradients import System
+from .library import Library
+
+
+@functools.lru_cache(maxsize=512)
+def routine_of(
+    formula: str,
+    aliases: tuple[str, ...],
+    reduce: str,
+    axis: int,
+    k: int | None,
+    weight: str | None,
+    accuracy: tuple[str, float],
+) -> Routine:
+    """Programs make their reductions anew at every step, so this is what keeps kernels loaded."""
+    if axis not in (0, 1):
+        raise ValueError(f"`axis` must be 0 or 1, not {axis!r}")
+    routine = Routine.parse(formula, reduce, k, weight, "ij"[axis], aliases, *accuracy)
+    variables = declarations(aliases, formula, weight)
+    for position in set(range(len(variables))).difference(variables):
+        raise ValueError(f"no alias declares argument {position}")
+    return routine.bind([(variable.name, variable.role) for variable in variables.values()])
+
+
+def results(routine: Routine, outputs: tuple[Any, ...]) -> Any:
+    """The outputs as pykeops gives them, with 0 for an index that is missing."""
+    if True in routine.are_indices:
+        indices = outputs[-1]
+        indices *= indices >= 0
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+class _Compiled:
+    """Pickles as the description of its routine."""
+
+    _library: ClassVar[Library]
+    _description: tuple[Any, ...]
+
+    def _describe(self, formula: str, aliases: Iterable[str], reduce: str, axis: int, *others: Any) -> None:
+        if isinstance(aliases, str):
+            raise TypeError("`aliases` must be a list of strings")
+        self.formula, self.aliases, self.reduction_op, self.axis = formula, list(aliases), reduce, axis
+        self._description = (formula, tuple(self.aliases), reduce, axis, *others)
+        self._routine = routine_of(*self._description)
+        self.nargs = len(self._routine.variables)
+
+    def _check_count(self, arrays: tuple[Any, ...]) -> None:
+        if len(arrays) != self.nargs:
+            names = ", ".join(variable.name for variable in self._routine.variables)
+            raise TypeError(f"the reduction takes {self.nargs} arrays ({names}), not {len(arrays)}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_routine"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._routine = routine_of(*self._description)
+
+
+class Genred(_Compiled):
+    """A reduction of a formula, to be called with one array for each alias.
+
+    Args:
+        formula: As in "Exp(-SqDist(x,y))*b".
+        aliases: As in ["x=Vi(3)", "y=Vj(3)", "b=Vj(1)"].
+        reduction_op: "Sum", "LogSumExp", "ArgKMin" and so on.
+        axis: 0 reduces over i, and 1 over j.
+        opt_arg: K, for the `KMin` family.
+        formula2: The weight of `LogSumExp` or `SumSoftMaxWeight`.
+        dtype_acc, use_double_acc, sum_scheme: How terms are added up.
+        tolerance: As in `keopsc.Reduction`. pykeops lacks it.
+
+    The other options have no effect.
+    """
+
+    def __init__(
+        self,
+        formula: str,
+        aliases: Iterable[str],
+        reduction_op: str = "Sum",
+        axis: int = 0,
+        dtype: Any = None,
+        opt_arg: int | None = None,
+        formula2: str | None = None,
+        cuda_type: Any = None,
+        dtype_acc: str = "auto",
+        use_double_acc: bool = False,
+        sum_scheme: str = "auto",
+        enable_chunks: bool = True,
+        rec_multVar_highdim: Any = False,
+        use_fast_math: bool = True,
+        *,
+        tolerance: float = 0.0,
+    ) -> None:
+        self.opt_arg = opt_arg
+        accuracy = options.accuracy(dtype_acc, use_double_acc, sum_scheme, tolerance)
+        self._describe(formula, aliases, reduction_op, axis, opt_arg, formula2, accuracy)
+
+    def __call__(
+        self, *args: Any, backend: str = "auto", device_id: int = -1, ranges: Any = None, out: Any = None
+    ) -> Any:
+        """Runs it. `backend` is "auto", "CPU" or "GPU", and `ranges` are as `cluster.from_matrix` gives them."""
+        self._check_count(args)
+        setting = options.setting(self._library, self.axis, backend, device_id, ranges)
+        return results(self._routine, self._library.run(self._routine, setting, args, destinations(out)))
+
+
+class KernelSolve(_Compiled):
+    """Solves (alpha + K)·a = b by conjugate gradients, where K·a is the sum of a formula that is linear in a.
+
+    K must be symmetric and positive definite. `varinvalias` names the linear variable, and a call gives b in its place.
+    The other arguments are those of `Genred`.
+    """
+
+    def __init__(
+        self,
+        formula: str,
+        aliases: Iterable[str],
+        varinvalias: str,
+        axis: int = 0,
+        dtype_acc: str = "auto",
+        use_double_acc: bool = False,
+        sum_scheme: str = "auto",
+        enable_chunks: bool = True,
+        rec_multVar_highdim: Any = None,
+        dtype: Any = None,
+        cuda_type: Any = None,
+        use_fast_math: bool = True,
+        *,
+        opt_arg: None = None,
+    ) -> None:
+        accuracy = options.accuracy(dtype_acc, use_double_acc, sum_scheme)
+        self._describe(formula, aliases, "Sum", axis, None, None, accuracy)
+        self.varinvalias = varinvalias
+        names = [variable.name for variable in self._routine.variables]
+        places = [place for place, name in enumerate(names) if name == varinvalias.strip()]
+        places = places or list(declarations([], varinvalias))
+        if not places or places[0] >= len(names):
+            raise ValueError(f"`{varinvalias}` is not among the variables, {', '.join(names)}")
+        self.varinvpos = places[0]
+
+    def __call__(
+        self,
+        *args: Any,
+        backend: str = "auto",
+        device_id: int = -1,
+        alpha: Any = 1e-10,
+        eps: float = 1e-6,
+        ranges: Any = None,
+    ) -> Any:
+        """Gives a. It stops when the residual's root mean square is below `eps`, and below `eps` times that of b."""
+        self._check_count(args)
+        setting = options.setting(self._library, self.axis, backend, device_id, ranges)
+        return self._library.solve(System(self._routine, setting, self.varinvpos, eps), args, alpha)
+
+
+class Shorthands:
+    """The `generic_*` functions. Their `output` is an alias such as "a=Vi(3)", which says what is left."""
+
+    def __init__(self, genred: type[Genred]) -> None:
+        self._genred = genred
+
+    def _make(self, reduce: str, formula: str, output: str, aliases: Iterable[str], kwargs: dict[str, Any]) -> Genred:
+        left: Declared | None = next(iter(declarations([output]).values()), None)
+        if left is None or left.role not in ("i", "j"):
+            raise ValueError(f"`output` must be an alias such as 'a=Vi(3)' or 'a=Vj(3)', not {output!r}")
+        if reduce == "ArgKMin":
+            kwargs["opt_arg"] = left.dim
+        return self._genred(formula, aliases, reduce, int(left.role == "i"), **kwargs)
+
+    def generic_sum(self, formula: str, output: str, *aliases: str, **kwargs: Any) -> Genred:
+        """A `Genred` that sums over the index that `output` lacks."""
+        return self._make("Sum", formula, output, aliases, kwargs)
+
+    def generic_logsumexp(self, formula: str, output: str, *aliases: str, **kwargs: Any) -> Genred:
+        """A `Genred` that takes the log-sum-exp over the index that `output` lacks."""
+        return self._make("LogSumExp", formula, output, aliases, kwargs)
+
+    def generic_argmin(self, formula: str, output: str, *aliases: str, **kwargs: Any) -> Genred:
+        """A `Genred` that finds the least term over the index that `output` lacks."""
+        return self._make("ArgMin", formula, output, aliases, kwargs)
+
+    def generic_argkmin(self, formula: str, output: str, *aliases: str, **kwargs: Any) -> Genred:
+        """A `Genred` that finds as many of the least terms as `output` has components."""
+        return self._make("ArgKMin", formula, output, aliases, kwargs)

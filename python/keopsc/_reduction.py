@@ -1,0 +1,261 @@
+"""Reductions from formula strings."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from . import _native, _routine
+from ._engine import Costs, Engine, resolve
+from ._routine import DEFAULT, Routine, Setting
+
+Names = str | Iterable[str]
+_SIGNATURES = 64
+
+
+def _split(names: Names) -> list[str]:
+    return names.replace(",", " ").split() if isinstance(names, str) else list(names)
+
+
+def _rows(name: str, rows: Any, width: int) -> Any:
+    if rows is None:
+        return None
+    array = np.asarray(rows)
+    if array.size == 0:
+        return np.empty((0, width), np.int64)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"`{name}` has dtype {array.dtype}, and must hold whole numbers")
+    return array.astype(np.int64)
+
+
+def _setting(engine: Engine | str | None, ranges: Any, blocks: Any) -> Setting:
+    if ranges is None and blocks is None:
+        return DEFAULT if engine is None else Setting(engine)
+    return Setting(engine, (_rows("ranges", ranges, 4), _rows("blocks", blocks, 2)))
+
+
+def _library(arrays: Sequence[Any]) -> ModuleType:
+    """The module whose `run` suits these arrays."""
+    for array in arrays:
+        if type(array) is np.ndarray or type(array) is float:
+            continue
+        if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+            from .torch import _autograd
+
+            return _autograd
+        if "jax" in sys.modules and isinstance(array, (sys.modules["jax"].Array, sys.modules["jax"].core.Tracer)):
+            from . import _jax
+
+            return _jax
+    return _routine
+
+
+class Reduction:
+    """A formula F(i, j), and what is made of its terms. Call it with an array for each variable.
+
+    It remembers what it has compiled, so keep it between calls. It can be pickled, and shared by threads.
+    `a & b` computes two reductions in one pass, and gives the outputs of both.
+
+    Args:
+        formula: As in "Exp(-SqDist(x,y)/l)*b".
+        reduce: "Sum", "LogSumExp", "ArgKMin", "None" for the terms themselves, and so on.
+        i, j, ij: The variables that have a vector for each i, for each j, and for each pair, as "y b" or as a list.
+            All others are parameters.
+        aliases: KeOps declarations such as "x=Vi(3)", which give roles too, and check dimensions.
+        over: The index that is reduced.
+        k: The number of terms that the `KMin` and `KMax` families keep.
+        weight: The second formula of `LogSumExp` or `SumSoftMaxWeight`.
+        sum_scheme: "block", "kahan" or "f64".
+        tolerance: Lets a run skip terms that add up to at most this share of Σ|F|.
+        prune: Whether to look for pairs to skip. The default is to decide for each run.
+    """
+
+    def __init__(
+        self,
+        formula: str,
+        reduce: str = "Sum",
+        *,
+        i: Names = (),
+        j: Names = (),
+        ij: Names = (),
+        aliases: Iterable[str] = (),
+        over: str = "j",
+        k: int | None = None,
+        weight: str | None = None,
+        sum_scheme: str = "block",
+        tolerance: float = 0.0,
+        prune: bool | None = None,
+    ) -> None:
+        aliases = [aliases] if isinstance(aliases, str) else list(aliases)
+        self._clauses = [(formula, reduce, k, weight, over, aliases, sum_scheme, tolerance, prune)]
+        self._derivations: list[tuple[bool, list[str], list[str]]] = []
+        self._roles: dict[str, str] = {}
+        self._start()
+        declared = _routine.declarations(aliases, formula, weight).values()
+        self._add_roles((variable.name, variable.role) for variable in declared)
+        self._add_roles((name, role) for role, names in (("i", i), ("j", j), ("ij", ij)) for name in _split(names))
+
+    def _start(self) -> None:
+        self._unbound = Routine.parse(*self._clauses[0])
+        for clause in self._clauses[1:]:
+            self._unbound = self._unbound.join(Routine.parse(*clause))
+        self._bound: dict[tuple[str, ...], tuple[Routine, list[str]]] = {}
+
+    def _add_roles(self, roles: Iterable[tuple[str, str]]) -> None:
+        for name, role in roles:
+            if self._roles.setdefault(name, role) != role:
+                raise ValueError(f"`{name}` has two roles, {self._roles[name]} and {role}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_clauses": self._clauses, "_derivations": self._derivations, "_roles": dict(self._roles)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._start()
+
+    def _with(self, **changes: Any) -> Reduction:
+        changed = object.__new__(type(self))
+        changed.__setstate__(self.__getstate__() | changes)
+        return changed
+
+    def __repr__(self) -> str:
+        text = " & ".join(f"Reduction({clause[0]!r}, {clause[1]!r})" for clause in self._clauses)
+        for is_reverse, by, seeds in self._derivations:
+            text += f".gradient({by}, {seeds})" if is_reverse else f".directional({dict(zip(by, seeds, strict=True))})"
+        return text
+
+    def __and__(self, other: Reduction) -> Reduction:
+        if not isinstance(other, Reduction):
+            return NotImplemented
+        if self._derivations or other._derivations:
+            raise ValueError("a derivative cannot be joined to another reduction: join them, then differentiate")
+        joined = self._with(_clauses=self._clauses + other._clauses)
+        joined._add_roles(other._roles.items())
+        return joined
+
+    def gradient(self, by: Names, cotangent: Names) -> Reduction:
+        """The reduction whose outputs are the gradients by these variables, all from one fused backward pass.
+
+        `cotangent` names a new variable for each output of values, in that output's shape.
+        """
+        return self._with(_derivations=[*self._derivations, (True, _split(by), _split(cotangent))])
+
+    def directional(self, tangents: Mapping[str, str]) -> Reduction:
+        """The reduction whose outputs are the derivatives of the values. Each variable maps to its tangent's name."""
+        return self._with(_derivations=[*self._derivations, (False, list(tangents), list(tangents.values()))])
+
+    def _routine(self, given: Iterable[str]) -> tuple[Routine, list[str]]:
+        """The routine for a call with these names, and the order in which it takes them."""
+        seeds = [seed for _, _, seeds in self._derivations for seed in seeds]
+        names = sorted(set(given).union(self._roles).difference(seeds))
+        routine = self._unbound.bind([(name, self._roles.get(name, "param")) for name in names])
+        for is_reverse, by, new in self._derivations:
+            for name in set(by).difference(names):
+                raise ValueError(f"cannot differentiate by `{name}`, which is not a variable")
+            routine = routine.derive(is_reverse, tuple(map(names.index, by)), new)
+            names = names + new
+        return routine, names
+
+    def _bind(self, mapping: Mapping[str, Any] | None, arrays: dict[str, Any]) -> tuple[Routine, list[Any]]:
+        if mapping is not None:
+            if not isinstance(mapping, Mapping):
+                raise TypeError("give the arrays by name, as in `reduction(x=x, y=y)`")
+            arrays = {**mapping, **arrays}
+        signature = tuple(arrays)
+        bound = self._bound.get(signature)
+        if bound is None:
+            if len(self._bound) >= _SIGNATURES:
+                self._bound.clear()
+            bound = self._bound[signature] = self._routine(signature)
+        try:
+            return bound[0], [arrays[name] for name in bound[1]]
+        except KeyError as missing:
+            raise ValueError(f"missing variable `{missing.args[0]}`") from None
+
+    def __call__(
+        self,
+        mapping: Mapping[str, Any] | None = None,
+        /,
+        *,
+        ranges: Any = None,
+        blocks: Any = None,
+        out: Any = None,
+        engine: Engine | str | None = None,
+        **arrays: Any,
+    ) -> Any:
+        """Gives the output, or a tuple of several, in the arrays' own library. torch and JAX differentiate it.
+
+        Args:
+            mapping: Arrays by name, for names that cannot be keywords.
+            ranges: Keeps only the pairs in these disjoint rectangles, whose rows are (i0, i1, j0, j1).
+            blocks: Keeps only diagonal blocks of these sizes, whose rows are (rows, columns).
+            out: An array to write into, or one for each output.
+            engine: An engine, or the name of a device.
+        """
+        routine, ordered = self._bind(mapping, arrays)
+        outputs = _library(ordered).run(routine, _setting(engine, ranges, blocks), ordered, _routine.destinations(out))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def plan(
+        self,
+        mapping: Mapping[str, Any] | None = None,
+        /,
+        *,
+        ranges: Any = None,
+        blocks: Any = None,
+        engine: Engine | str | None = None,
+        **arrays: Any,
+    ) -> Plan:
+        """Checks the arrays, compiles, and sizes the work. No working memory is allocated yet."""
+        routine, ordered = self._bind(mapping, arrays)
+        setting = _setting(engine, ranges, blocks)
+        ordered = [array.detach() if getattr(array, "requires_grad", False) else array for array in ordered]
+        native = routine.native.plan(resolve(engine, _routine.gpu_of(ordered)), ordered, setting.pairs)
+        return Plan(self, routine, setting, native)
+
+    def precompile(self, target: str, dtype: Any = "float32", *, engine: Engine | str | None = "cpu") -> int:
+        """Fills the cache for a target such as "sm_90" or "x86-64-v3", and gives the number of kernels compiled.
+
+        It sees no arrays, so every variable needs an alias.
+        """
+        name = np.dtype(dtype).name
+        if name not in ("float32", "float64"):
+            raise TypeError(f"`dtype` must be float32 or float64, not {name}")
+        return self._routine(())[0].native.precompile(resolve(engine), target, name == "float32")
+
+
+class Plan:
+    """A reduction, compiled and sized by `Reduction.plan`. It runs on any arrays of the shapes that it was made for."""
+
+    def __init__(self, reduction: Reduction, routine: Routine, setting: Setting, native: _native.Plan) -> None:
+        self._reduction, self._routine, self._setting, self._native = reduction, routine, setting, native
+
+    @property
+    def memory(self) -> int:
+        """The most working memory that a run takes in any one place, in bytes."""
+        return self.costs.planned_bytes
+
+    @property
+    def costs(self) -> Costs:
+        """What planning and the latest run have cost."""
+        return Costs(**self._native.costs())
+
+    def explain(self) -> str:
+        """Describes the plan for a person."""
+        return self._native.explain()
+
+    def __call__(self, mapping: Mapping[str, Any] | None = None, /, *, out: Any = None, **arrays: Any) -> Any:
+        """Runs in the plan's own workspace. It records no gradients: plan `Reduction.gradient` for those."""
+        routine, ordered = self._reduction._bind(mapping, arrays)
+        if routine.variables != self._routine.variables:
+            raise ValueError(f"the plan is for {', '.join(variable.name for variable in self._routine.variables)}")
+        library, out = _library(ordered), _routine.destinations(out)
+        if library is _routine:
+            outputs = self._native.run(ordered, self._setting.pairs, out)
+        else:
+            outputs = library.run_plan(self._native, routine, self._setting, ordered, out)
+        return outputs[0] if len(outputs) == 1 else outputs

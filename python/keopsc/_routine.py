@@ -1,0 +1,188 @@
+"""A reduction as a function of arrays in a fixed order, with its derivatives. Every front end is built on it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import _native
+from ._engine import Engine, resolve, whole_number
+
+Shape = tuple[int, ...]
+
+ROLES = ("i", "j", "param", "ij")
+"""In the order of KeOps's categories."""
+OWN_AXES = {"i": 2, "j": 2, "param": 1, "ij": 3}
+"""The axes of a variable that are not batch axes."""
+PLAIN = (int, float, list, tuple, np.generic)
+"""Values that have no batch axes, and take the precision of the arrays."""
+
+_DECLARATION = re.compile(r"(?:\b(\w+)\s*=\s*)?\b(Vi|Vj|Pm|Vij|Var)\s*\(([\d\s,]*)\)")
+_KINDS = ("Vi", "Vj", "Pm", "Vij")
+_GPU_DEVICE_TYPES = (2, 13)
+
+
+class Variable(NamedTuple):
+    name: str
+    role: str
+    """One of `ROLES`, or "seed" for a tangent or a cotangent."""
+    like: int | None
+    """The place of the variable whose shape it has. That is None for the cotangent of a reduction's own output."""
+
+
+class Declared(NamedTuple):
+    name: str
+    role: str
+    dim: int
+
+
+def declarations(aliases: Sequence[str], *formulas: str | None) -> dict[int, Declared]:
+    """The variables of aliases and formulas that the compiler has accepted, by position."""
+    found: dict[int, Declared] = {}
+    in_formulas = re.sub("#.*", "", "\n".join(formula or "" for formula in formulas))
+    for place, text in enumerate([*aliases, in_formulas]):
+        for name, kind, arguments in _DECLARATION.findall(text):
+            numbers = [int(number) for number in arguments.replace(",", " ").split()]
+            role = ROLES[numbers.pop() if kind == "Var" else _KINDS.index(kind)]
+            position = numbers[0] if len(numbers) == 2 else place
+            name = name if name and place < len(aliases) else str(position)
+            found.setdefault(position, Declared(name, role, numbers[-1]))
+    return dict(sorted(found.items()))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Routine:
+    native: _native.Routine
+    are_indices: tuple[bool, ...]
+    output_likes: tuple[int | None, ...]
+    """As `Variable.like`, for each output."""
+    variables: tuple[Variable, ...] = ()
+    differentiated: frozenset[int] = frozenset()
+    """The places of the variables by which this is a derivative, at any order."""
+    origin: tuple[Routine, bool, tuple[int, ...]] | None = None
+    """For a derivative: of what, whether in reverse mode, and by which variables."""
+    _derivatives: dict[tuple[bool, tuple[int, ...]], Routine] = field(default_factory=dict, init=False)
+
+    @staticmethod
+    def parse(
+        formula: str,
+        reduce: str = "Sum",
+        k: int | None = None,
+        weight: str | None = None,
+        over: str = "j",
+        aliases: Sequence[str] = (),
+        sum_scheme: str = "block",
+        tolerance: float = 0.0,
+        prune: bool | None = None,
+    ) -> Routine:
+        k = None if k is None else whole_number("K", k)
+        native = _native.Routine(formula, reduce, k, weight, over, aliases, sum_scheme).tune(tolerance, prune)
+        name = reduce.lower()
+        are_indices = (False, True) if "_arg" in name else (name.startswith("arg"),)
+        return Routine(native, are_indices, (None,) * len(are_indices))
+
+    def __repr__(self) -> str:
+        return f"Routine({', '.join(variable.name for variable in self.variables)})"
+
+    def bind(self, variables: Sequence[tuple[str, str]]) -> Routine:
+        """Sets the names and the roles of its arrays, in order."""
+        bound = tuple(Variable(name, role, place) for place, (name, role) in enumerate(variables))
+        return replace(self, native=self.native.bind(variables), variables=bound)
+
+    def join(self, other: Routine) -> Routine:
+        are_indices = self.are_indices + other.are_indices
+        return Routine(self.native.join(other.native), are_indices, (None,) * len(are_indices))
+
+    def gradient(self, by: tuple[int, ...]) -> Routine:
+        """It takes the same arrays and a cotangent for each output of values, and gives one gradient for each place."""
+        return self._derivatives.get((True, by)) or self._derivatives.setdefault((True, by), self.derive(True, by))
+
+    def directional(self, by: tuple[int, ...]) -> Routine:
+        """It takes the same arrays and a tangent for each place, and gives the derivative of each output of values."""
+        return self._derivatives.get((False, by)) or self._derivatives.setdefault((False, by), self.derive(False, by))
+
+    def derive(self, is_reverse: bool, by: tuple[int, ...], seeds: Sequence[str] | None = None) -> Routine:
+        of_values = [like for like, is_index in zip(self.output_likes, self.are_indices, strict=True) if not is_index]
+        of_values = of_values or list(self.output_likes)
+        of_variables = [self.variables[place].like for place in by]
+        inputs, outputs = (of_values, of_variables) if is_reverse else (of_variables, of_values)
+        if seeds is None:
+            kind = "cotangent" if is_reverse else "tangent"
+            seeds = [f"{kind} {len(self.variables) + number}" for number in range(len(inputs))]
+        elif len(seeds) != len(inputs):
+            raise ValueError(f"there are {len(inputs)} outputs of values, and {len(seeds)} cotangents")
+        names = [self.variables[place].name for place in by]
+        return Routine(
+            (self.native.gradient if is_reverse else self.native.directional)(names, seeds),
+            (False,) * len(outputs),
+            tuple(outputs),
+            self.variables + tuple(Variable(name, "seed", like) for name, like in zip(seeds, inputs, strict=True)),
+            self.differentiated.union(by),
+            (self, is_reverse, by),
+        )
+
+    def stack(self, arrays: Sequence[Any], size: int, expand: Callable[[Any, Shape], Any]) -> Stacked:
+        """Makes one call of `size` calls, for a `vmap`. Each array has a first axis of that length, or of 1."""
+        own = [() if isinstance(array, PLAIN) else tuple(array.shape[1:]) for array in arrays]
+        given = {
+            place: own[place] if len(own[place]) >= OWN_AXES[role] else (*own[place], 1)
+            for place, (_, role, _) in enumerate(self.variables)
+            if role != "seed"
+        }
+        ranks = {place: len(shape) - OWN_AXES[self.variables[place].role] for place, shape in given.items()}
+        rank = max(ranks.values())
+        stacked = []
+        for place, (array, (_, role, like)) in enumerate(zip(arrays, self.variables, strict=True)):
+            if not isinstance(array, PLAIN):
+                shape = own[place] if like is None else (1,) * (rank - ranks[like]) + given[like]
+                array = array.reshape((array.shape[0], *shape))
+                # A gradient has the shape of its variable, and each call needs its own.
+                if role == "seed" or place in self.differentiated:
+                    array = expand(array, (size, *shape))
+            stacked.append(array)
+        return Stacked(stacked, [None if like is None else (size, *own[like]) for like in self.output_likes])
+
+
+class Stacked(NamedTuple):
+    arrays: list[Any]
+    shapes: list[Shape | None]
+
+    def restore(self, outputs: Sequence[Any]) -> tuple[Any, ...]:
+        """Takes out the axes that gradients got from their variables' padding."""
+        pairs = zip(outputs, self.shapes, strict=True)
+        return tuple(output if shape is None else output.reshape(shape) for output, shape in pairs)
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """All of a call but its arrays. Derivatives inherit it."""
+
+    engine: Engine | str | None = None
+    pairs: tuple[Any, Any] | None = None
+    """Ranges and blocks."""
+
+
+DEFAULT = Setting()
+
+
+def gpu_of(arrays: Sequence[Any]) -> int | None:
+    """The GPU of the first array that is on one."""
+    for array in arrays:
+        if type(array) is not np.ndarray and hasattr(array, "__dlpack_device__"):
+            device_type, ordinal = array.__dlpack_device__()
+            if device_type in _GPU_DEVICE_TYPES:
+                return int(ordinal)
+    return None
+
+
+def run(routine: Routine, setting: Setting, arrays: Sequence[Any], out: Sequence[Any] | None = None) -> tuple[Any, ...]:
+    """Runs on NumPy's arrays, or on any with DLPack."""
+    return routine.native.run(resolve(setting.engine, gpu_of(arrays)), arrays, setting.pairs, out)
+
+
+def destinations(out: Any) -> Sequence[Any] | None:
+    return out if out is None or isinstance(out, (tuple, list)) else (out,)

@@ -1,0 +1,469 @@
+//! Python's arrays, read and written in place.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ops::Range;
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use keopsc::half::f16;
+use keopsc::ndarray::{
+    ArrayBase, ArrayView, ArrayView1, ArrayViewD, ArrayViewMutD, Axis, Dimension, IxDyn, RawData,
+    ShapeBuilder, StrideShape,
+};
+use keopsc::{Destination, Dtype, Float, Operand};
+use keopsc_runtime::cuda::{Buffer, Gpu};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyCapsule, PyDict, PyFloat, PyList, PyTuple};
+use pyo3::{ffi, intern};
+use smallvec::SmallVec;
+
+use crate::dlpack;
+use crate::error::{Failure, Result, bad_value};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Element {
+    F16,
+    F32,
+    F64,
+    I64,
+}
+
+impl Element {
+    pub fn of<T: Float>() -> Self {
+        if T::DTYPE == Dtype::F32 { Self::F32 } else { Self::F64 }
+    }
+
+    pub fn name(self) -> &'static str {
+        ["float16", "float32", "float64", "int64"][self as usize]
+    }
+
+    pub fn size(self) -> usize {
+        [2, 4, 8, 8][self as usize]
+    }
+
+    fn named(variable: &str, family: &str, bits: usize) -> Result<Self> {
+        match (family, bits) {
+            ("float", 16) => Ok(Self::F16),
+            ("float", 32) => Ok(Self::F32),
+            ("float", 64) => Ok(Self::F64),
+            ("int", 64) => Ok(Self::I64),
+            ("bool" | "object", _) => Err(not_floats(variable, family)),
+            _ => Err(not_floats(variable, &format!("{family}{bits}"))),
+        }
+    }
+}
+
+fn bad_type(message: String) -> Failure {
+    Failure(PyTypeError::new_err(message))
+}
+
+fn not_floats(variable: &str, dtype: &str) -> Failure {
+    bad_type(format!("`{variable}` has dtype {dtype}, and must have float32 or float64"))
+}
+
+struct Numpy {
+    ndarray: Py<PyAny>,
+    generic: Py<PyAny>,
+    empty: Py<PyAny>,
+    dtypes: Vec<Py<PyAny>>,
+}
+
+fn numpy(py: Python<'_>) -> PyResult<&Numpy> {
+    static NUMPY: PyOnceLock<Numpy> = PyOnceLock::new();
+    NUMPY.get_or_try_init(py, || {
+        let module = py.import("numpy")?;
+        let get = |name| module.getattr(name).map(Bound::unbind);
+        let elements = [Element::F16, Element::F32, Element::F64, Element::I64];
+        let dtypes =
+            elements.iter().map(|element| module.call_method1("dtype", (element.name(),)).map(Bound::unbind));
+        Ok(Numpy {
+            ndarray: get("ndarray")?,
+            generic: get("generic")?,
+            empty: get("empty")?,
+            dtypes: dtypes.collect::<PyResult<_>>()?,
+        })
+    })
+}
+
+/// A new NumPy array.
+pub fn empty<'py>(py: Python<'py>, shape: &[usize], element: Element) -> PyResult<Bound<'py, PyAny>> {
+    let numpy = numpy(py)?;
+    numpy.empty.bind(py).call1((PyTuple::new(py, shape)?, &numpy.dtypes[element as usize]))
+}
+
+/// A NumPy array with these values.
+pub fn to_numpy<'py, T: Float, D: Dimension>(
+    py: Python<'py>,
+    values: ArrayView<'_, T, D>,
+) -> Result<Bound<'py, PyAny>> {
+    let copy = empty(py, values.shape(), Element::of::<T>())?;
+    Array::read("the copy", &copy)?.view_mut::<T>().assign(&values);
+    Ok(copy)
+}
+
+/// What `__array_struct__` points to. It is the same in every version of NumPy.
+#[repr(C)]
+struct Interface {
+    two: c_int,
+    ndim: c_int,
+    kind: c_char,
+    size: c_int,
+    flags: c_int,
+    shape: *const isize,
+    strides: *const isize,
+    data: *mut c_void,
+}
+
+const ALIGNED_AND_NOT_SWAPPED: c_int = 0x300;
+const WRITEABLE: c_int = 0x400;
+
+/// Memory that Python owns.
+pub struct Array {
+    address: usize,
+    pub shape: SmallVec<[usize; 4]>,
+    /// In elements.
+    strides: SmallVec<[isize; 4]>,
+    pub element: Element,
+    is_writable: bool,
+    buffer: Option<Buffer>,
+    _owner: Py<PyAny>,
+}
+
+/// # Safety
+/// `first` must point to `len` entries, unless `len` is not positive.
+unsafe fn entries<'a, E>(first: *const E, len: i32) -> &'a [E] {
+    // SAFETY: the caller's promise.
+    if len > 0 { unsafe { slice::from_raw_parts(first, len as usize) } } else { &[] }
+}
+
+fn compact_strides(shape: &[usize]) -> SmallVec<[isize; 4]> {
+    (1..=shape.len()).map(|axis| shape[axis..].iter().product::<usize>() as isize).collect()
+}
+
+impl Array {
+    /// Takes a NumPy array, a DLPack capsule, or anything that makes one.
+    pub fn read(name: &str, object: &Bound<'_, PyAny>) -> Result<Self> {
+        let py = object.py();
+        if object.is_instance(numpy(py)?.ndarray.bind(py))? {
+            Self::from_numpy(name, object)
+        } else if object.is_instance_of::<PyCapsule>() {
+            Self::from_capsule(name, object)
+        } else if object.hasattr(intern!(py, "__dlpack__"))? {
+            Self::from_producer(name, object)
+        } else {
+            Err(bad_type(format!("`{name}` must be an array, not a {}", object.get_type().name()?)))
+        }
+    }
+
+    fn from_numpy(name: &str, object: &Bound<'_, PyAny>) -> Result<Self> {
+        if !object.is_exact_instance(numpy(object.py())?.ndarray.bind(object.py()))
+            && object.hasattr("mask")?
+        {
+            return Err(bad_type(format!("`{name}` is a masked array: fill it, or drop its masked rows")));
+        }
+        let capsule = object.getattr(intern!(object.py(), "__array_struct__"))?;
+        // SAFETY: the GIL is held, and the call checks its argument.
+        let interface =
+            unsafe { ffi::PyCapsule_GetPointer(capsule.as_ptr(), ptr::null()) }.cast::<Interface>();
+        // SAFETY: NumPy's capsule holds this structure, and a reference to the array.
+        let interface = unsafe { interface.as_ref() }.ok_or_else(|| PyErr::fetch(object.py()))?;
+        let element = match interface.kind as u8 {
+            b'f' => Element::named(name, "float", 8 * interface.size as usize),
+            b'i' => Element::named(name, "int", 8 * interface.size as usize),
+            _ => Err(not_floats(name, &object.getattr("dtype")?.to_string())),
+        }?;
+        // SAFETY: both have an entry for each axis.
+        let (shape, strides) =
+            unsafe { (entries(interface.shape, interface.ndim), entries(interface.strides, interface.ndim)) };
+        if interface.flags & ALIGNED_AND_NOT_SWAPPED != ALIGNED_AND_NOT_SWAPPED {
+            let copy = object.call_method1("astype", (element.name(),))?;
+            return Ok(Self { is_writable: false, ..Self::from_numpy(name, &copy)? });
+        }
+        Ok(Self {
+            address: interface.data.expose_provenance(),
+            shape: shape.iter().map(|&len| len as usize).collect(),
+            strides: strides.iter().map(|stride| stride / element.size() as isize).collect(),
+            element,
+            is_writable: interface.flags & WRITEABLE != 0,
+            buffer: None,
+            _owner: capsule.unbind(),
+        })
+    }
+
+    fn from_producer(name: &str, object: &Bound<'_, PyAny>) -> Result<Self> {
+        let (device_type, ordinal): (i32, usize) = object.call_method0("__dlpack_device__")?.extract()?;
+        let options = PyDict::new(object.py());
+        let gpu = matches!(device_type, dlpack::CUDA | dlpack::CUDA_MANAGED)
+            .then(|| Gpu::open(ordinal))
+            .transpose()?;
+        if let Some(gpu) = &gpu {
+            // The producer makes our stream wait for its own.
+            options.set_item("stream", gpu.stream_handle())?;
+        }
+        options.set_item("max_version", (1, 0))?;
+        let capsule = object.call_method("__dlpack__", (), Some(&options)).or_else(|error| {
+            if !error.is_instance_of::<PyTypeError>(object.py()) {
+                return Err(error);
+            }
+            options.del_item("max_version")?;
+            object.call_method("__dlpack__", (), Some(&options))
+        })?;
+        Self::from_capsule(name, &capsule)
+    }
+
+    fn from_capsule(name: &str, capsule: &Bound<'_, PyAny>) -> Result<Self> {
+        let (tensor, is_writable) =
+            dlpack::borrow(capsule).filter(|(tensor, _)| tensor.lanes == 1).ok_or_else(|| {
+                bad_type(format!("`{name}` gives no DLPack tensor of a known kind, or one that is used up"))
+            })?;
+        let families = ["int", "uint", "float", "object", "bfloat", "complex", "bool"];
+        let element = Element::named(
+            name,
+            families.get(usize::from(tensor.code)).unwrap_or(&"float"),
+            tensor.bits.into(),
+        )?;
+        // SAFETY: DLPack gives a length for each axis.
+        let shape: SmallVec<_> =
+            unsafe { entries(tensor.shape, tensor.ndim) }.iter().map(|&len| len as usize).collect();
+        let strides = match tensor.strides.is_null() {
+            true => compact_strides(&shape),
+            // SAFETY: and a stride, if any.
+            false => unsafe { entries(tensor.strides, tensor.ndim) }
+                .iter()
+                .map(|&stride| stride as isize)
+                .collect(),
+        };
+        let address = tensor.data.expose_provenance() + tensor.byte_offset as usize;
+        let mut array = Self {
+            address,
+            shape,
+            strides,
+            element,
+            is_writable,
+            buffer: None,
+            _owner: capsule.clone().unbind(),
+        };
+        if !array.shape.contains(&0) && (tensor.data.is_null() || !address.is_multiple_of(element.size())) {
+            return Err(bad_value(format!("`{name}` has no memory, or misaligned memory")));
+        }
+        match tensor.device_type {
+            dlpack::CPU | dlpack::CUDA_HOST => {}
+            dlpack::CUDA | dlpack::CUDA_MANAGED if array.extent().start < address => {
+                return Err(bad_value(format!(
+                    "`{name}` is on a GPU and has a negative stride, which is not supported"
+                )));
+            }
+            dlpack::CUDA | dlpack::CUDA_MANAGED => {
+                let gpu = Gpu::open(tensor.device_id as usize)?;
+                // SAFETY: the capsule keeps the memory, and every run has ended when its call returns.
+                array.buffer = Some(unsafe { Buffer::borrowed(&gpu, address as u64, array.extent().len()) });
+                array.strides.iter_mut().for_each(|stride| *stride = (*stride).max(0));
+            }
+            other => {
+                return Err(bad_value(format!(
+                    "`{name}` is on a device of DLPack type {other}, and not on a CPU or a CUDA GPU"
+                )));
+            }
+        }
+        Ok(array)
+    }
+
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    pub fn gpu(&self) -> Option<&Arc<Gpu>> {
+        self.buffer.as_ref().map(Buffer::gpu)
+    }
+
+    fn place(&self) -> Option<usize> {
+        self.gpu().map(|gpu| gpu.ordinal())
+    }
+
+    /// The addresses from its lowest byte to its highest.
+    fn extent(&self) -> Range<usize> {
+        if self.shape.contains(&0) {
+            return self.address..self.address;
+        }
+        let size = self.element.size();
+        let reaches = self
+            .shape
+            .iter()
+            .zip(&self.strides)
+            .map(|(&len, stride)| (len as isize - 1) * stride * size as isize);
+        reaches.fold(self.address..self.address + size, |Range { start, end }, reach| {
+            start.wrapping_add_signed(reach.min(0))..end.wrapping_add_signed(reach.max(0))
+        })
+    }
+
+    pub fn may_overlap(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.extent(), other.extent());
+        self.place() == other.place() && ours.start.max(theirs.start) < ours.end.min(theirs.end)
+    }
+
+    /// The lowest element, and the steps that reach the others from there.
+    fn layout<E>(&self) -> (*mut E, StrideShape<IxDyn>) {
+        assert!(self.buffer.is_none() && size_of::<E>() == self.element.size());
+        if self.shape.contains(&0) {
+            return (ptr::dangling_mut(), IxDyn(&self.shape).into());
+        }
+        let steps: SmallVec<[usize; 4]> = self.strides.iter().map(|stride| stride.unsigned_abs()).collect();
+        (ptr::with_exposed_provenance_mut(self.extent().start), IxDyn(&self.shape).strides(IxDyn(&steps)))
+    }
+
+    fn oriented<S: RawData>(&self, mut view: ArrayBase<S, IxDyn>) -> ArrayBase<S, IxDyn> {
+        (0..view.ndim()).filter(|&axis| self.strides[axis] < 0).for_each(|axis| view.invert_axis(Axis(axis)));
+        view
+    }
+
+    /// The elements of an array on the host. `E` must be a type of numbers.
+    pub fn view<E>(&self) -> ArrayViewD<'_, E> {
+        let (first, shape) = self.layout::<E>();
+        // SAFETY: the owner keeps the memory, and any bits make a number. If Python writes meanwhile, the crate's
+        // atomic reads see old or new values.
+        self.oriented(unsafe { ArrayViewD::from_shape_ptr(shape, first) })
+    }
+
+    pub fn view_mut<E>(&mut self) -> ArrayViewMutD<'_, E> {
+        let (first, shape) = self.layout::<E>();
+        // SAFETY: as above. It is new, or has passed `check_destination` and overlaps no operand.
+        self.oriented(unsafe { ArrayViewMutD::from_shape_ptr(shape, first) })
+    }
+
+    pub fn check_destination(&self, name: &str, element: Element) -> Result<()> {
+        let mut axes: SmallVec<[_; 4]> =
+            self.strides.iter().zip(&self.shape).filter(|axis| *axis.1 > 1).collect();
+        let is_compact = axes
+            .iter()
+            .rev()
+            .try_fold(1, |step, &(&stride, &len)| (stride == step).then(|| step * len as isize))
+            .is_some();
+        axes.sort_unstable_by_key(|(stride, _)| stride.unsigned_abs());
+        let is_distinct = axes.iter().try_fold(0, |reach, &(stride, len)| {
+            (stride.unsigned_abs() > reach).then(|| reach + stride.unsigned_abs() * (len - 1))
+        });
+        let fault = match () {
+            _ if self.element != element => {
+                return Err(bad_type(format!(
+                    "`{name}` has dtype {}, and must have {}",
+                    self.element.name(),
+                    element.name()
+                )));
+            }
+            _ if self.shape.contains(&0) => return Ok(()),
+            _ if !self.is_writable => "is read-only or misaligned, or can only be copied",
+            _ if is_distinct.is_none() => "has entries that share memory",
+            _ if self.buffer.is_some() && element == Element::I64 => {
+                "is on a GPU, and indices are written to the host"
+            }
+            _ if self.buffer.is_some() && !is_compact => "is on a GPU, so it must be contiguous",
+            _ => return Ok(()),
+        };
+        Err(bad_value(format!("`{name}` {fault}")))
+    }
+
+    pub fn destination<T: Float>(&mut self) -> Result<Destination<'_, T>> {
+        Ok(match self.buffer {
+            Some(ref buffer) => Destination::on_device(buffer, &self.shape)?,
+            None if self.element == Element::I64 => Destination::indices(self.view_mut()),
+            None => self.view_mut::<T>().into(),
+        })
+    }
+}
+
+/// The value of a variable. Python's own numbers take the precision of the arrays.
+pub enum Argument {
+    Number(f64),
+    Numbers(Vec<f64>),
+    Array(Array),
+}
+
+impl Argument {
+    pub fn read(name: &str, object: &Bound<'_, PyAny>) -> Result<Self> {
+        let py = object.py();
+        if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
+            let numbers = object
+                .extract()
+                .map_err(|_| bad_type(format!("`{name}` must be an array, or a flat list of numbers")))?;
+            return Ok(Self::Numbers(numbers));
+        }
+        let is_number = object.is_instance_of::<PyFloat>()
+            || object.is_instance_of::<pyo3::types::PyInt>()
+            || object.get_type().is_subclass(numpy(py)?.generic.bind(py))?
+                && object.getattr("dtype")?.getattr("kind")?.ne("c")?;
+        if is_number {
+            return Ok(Self::Number(
+                object.extract().map_err(|_| bad_type(format!("`{name}` must be a real number")))?,
+            ));
+        }
+        let array = Array::read(name, object)?;
+        match array.element {
+            Element::I64 => Err(not_floats(name, "int64")),
+            Element::F16 if array.buffer.is_some() => Err(not_floats(name, "float16")),
+            _ => Ok(Self::Array(array)),
+        }
+    }
+
+    pub fn array(&self) -> Option<&Array> {
+        if let Self::Array(array) = self { Some(array) } else { None }
+    }
+
+    pub fn operand<T: Float>(&self) -> Result<Operand<'_, T>> {
+        Ok(match self {
+            Self::Number(number) => T::from_f64(*number).into(),
+            Self::Numbers(numbers) => Operand::converted(ArrayView1::from(numbers)),
+            Self::Array(Array { buffer: Some(buffer), shape, strides, .. }) => {
+                Operand::on_device(buffer, shape, strides)?
+            }
+            Self::Array(array) => match array.element {
+                element if element == Element::of::<T>() => array.view::<T>().into(),
+                Element::F16 => Operand::converted(array.view::<f16>()),
+                Element::F32 => Operand::converted(array.view::<f32>()),
+                Element::F64 => Operand::converted(array.view::<f64>()),
+                Element::I64 => Operand::converted(array.view::<i64>()),
+            },
+        })
+    }
+}
+
+/// The first of the arrays, once it is checked that all have its dtype and its device.
+pub fn check_alike<'a>(arrays: impl IntoIterator<Item = (&'a str, &'a Array)>) -> Result<Option<&'a Array>> {
+    let mut arrays = arrays.into_iter();
+    let Some((first_name, first)) = arrays.next() else { return Ok(None) };
+    for (name, array) in arrays {
+        if array.element != first.element {
+            let (ours, theirs) = (array.element.name(), first.element.name());
+            return Err(bad_type(format!(
+                "`{name}` has dtype {ours}, and `{first_name}` has {theirs}: the arrays must have one dtype"
+            )));
+        }
+        if array.place() != first.place() {
+            let [ours, theirs] = [array, first]
+                .map(|array| array.place().map_or("the host".into(), |ordinal| format!("GPU {ordinal}")));
+            return Err(bad_value(format!(
+                "`{name}` is on {ours}, and `{first_name}` is on {theirs}: the arrays must be on one device"
+            )));
+        }
+    }
+    Ok(Some(first))
+}
+
+/// Whether arrays like this one are computed with in `f32`.
+pub fn is_single(array: Option<&Array>) -> bool {
+    array.is_some_and(|array| array.element != Element::F64)
+}
+
+/// The rows of an array of whole numbers, such as ranges.
+pub fn rows<const WIDTH: usize>(name: &str, object: &Bound<'_, PyAny>) -> Result<Vec<[usize; WIDTH]>> {
+    let array = Array::read(name, object)?;
+    if array.element != Element::I64 || array.buffer.is_some() || array.shape.get(1..) != Some(&[WIDTH]) {
+        return Err(bad_value(format!("`{name}` must have {WIDTH} whole numbers in each row")));
+    }
+    let view = array.view::<i64>().into_dimensionality::<keopsc::ndarray::Ix2>().expect("it has two axes");
+    if view.iter().any(|&entry| entry < 0) {
+        return Err(bad_value(format!("`{name}` has a negative entry")));
+    }
+    Ok(view.rows().into_iter().map(|row| std::array::from_fn(|place| row[place] as usize)).collect())
+}

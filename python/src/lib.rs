@@ -1,0 +1,33 @@
+//! `keopsc._native`, the bridge from the Python package to the keopsc crate. `keopsc/_native.pyi` describes it.
+
+mod array;
+mod call;
+mod device_array;
+mod dlpack;
+mod engine;
+mod error;
+mod model;
+mod routine;
+mod solve;
+mod warnings;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    warnings::install();
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("KeopscWarning", module.py().get_type::<warnings::KeopscWarning>())?;
+    module.add_class::<device_array::DeviceArray>()?;
+    module.add_class::<engine::Engine>()?;
+    module.add_class::<model::Kernel>()?;
+    module.add_class::<model::Model>()?;
+    module.add_class::<routine::Plan>()?;
+    module.add_class::<routine::Routine>()?;
+    module.add_class::<solve::Cholesky>()?;
+    module.add_class::<solve::Fit>()?;
+    module.add_function(wrap_pyfunction!(call::after_fork, module)?)?;
+    module.add_function(wrap_pyfunction!(call::before_fork, module)?)?;
+    module.add_function(wrap_pyfunction!(engine::gpu_count, module)?)?;
+    module.add_function(wrap_pyfunction!(solve::sinkhorn, module)?)
+}

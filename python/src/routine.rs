@@ -1,0 +1,374 @@
+//! A reduction with its variables in a fixed order, and its plans.
+
+use std::sync::{Mutex, MutexGuard, TryLockError};
+
+use keopsc::{Args, Axis, Destination, Dtype, Float, Pruning, Reduce, Reduction};
+use keopsc_runtime::cuda::CallersContext;
+use pyo3::exceptions::{PyRuntimeError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use smallvec::SmallVec;
+
+use crate::array::{self, Argument, Array, Element};
+use crate::call::{detached, pulse};
+use crate::device_array::DeviceArray;
+use crate::engine::Engine;
+use crate::error::{Result, bad_value};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+#[derive(Clone, Copy)]
+enum Role {
+    I,
+    J,
+    Pair,
+    Parameter,
+    /// The reduction knows it.
+    Known,
+}
+
+#[pyclass(frozen, module = "keopsc._native")]
+pub struct Routine {
+    reduction: Reduction,
+    variables: Vec<(String, Role)>,
+}
+
+/// The arrays of one call.
+struct Inputs {
+    arguments: SmallVec<[Argument; 6]>,
+    ranges: Option<Vec<[usize; 4]>>,
+    blocks: Option<Vec<[usize; 2]>>,
+    is_single: bool,
+}
+
+/// Ranges and blocks.
+type Pairs<'py> = Option<(Option<Object<'py>>, Option<Object<'py>>)>;
+
+/// Where the outputs go, and what must end before the run starts.
+struct Delivery<'py> {
+    /// An array or `None` for each output, or a function that makes an array of values from its shape.
+    out: Option<Object<'py>>,
+    stream: Option<usize>,
+}
+
+impl Routine {
+    fn inputs(&self, arrays: &Object<'_>, pairs: Pairs<'_>) -> Result<Inputs> {
+        let (given, expected) = (arrays.len()?, self.variables.len());
+        let names = || self.variables.iter().map(|(name, _)| name.as_str());
+        if given != expected {
+            let names = names().collect::<Vec<_>>().join(", ");
+            return Err(PyTypeError::new_err(format!(
+                "the reduction takes {expected} arrays ({names}), not {given}"
+            ))
+            .into());
+        }
+        let mut arguments = SmallVec::<[Argument; 6]>::new();
+        for (place, name) in names().enumerate() {
+            arguments.push(Argument::read(name, &arrays.get_item(place)?)?);
+        }
+        let named = names().zip(&arguments).filter_map(|(name, argument)| Some((name, argument.array()?)));
+        let is_single = array::is_single(array::check_alike(named)?);
+        let (ranges, blocks) = pairs.unwrap_or_default();
+        let ranges = ranges.map(|ranges| array::rows("ranges", &ranges)).transpose()?;
+        let blocks = blocks.map(|blocks| array::rows("blocks", &blocks)).transpose()?;
+        Ok(Inputs { arguments, ranges, blocks, is_single })
+    }
+
+    fn args<'a, T: Float>(&'a self, inputs: &'a Inputs) -> Result<Args<'a, T>> {
+        let mut args = Args::new();
+        for ((name, role), argument) in self.variables.iter().zip(&inputs.arguments) {
+            let operand = argument.operand()?;
+            args = match role {
+                Role::I => args.i(name, operand),
+                Role::J => args.j(name, operand),
+                Role::Pair => args.ij(name, operand),
+                Role::Parameter => args.param(name, operand),
+                Role::Known => args.with(name, operand),
+            };
+        }
+        if let Some(ranges) = &inputs.ranges {
+            args = args.ranges(ranges);
+        }
+        Ok(if let Some(blocks) = &inputs.blocks { args.blocks(blocks) } else { args })
+    }
+
+    fn execute<'py, T: Float>(
+        &self,
+        py: Python<'py>,
+        inputs: &Inputs,
+        Delivery { out, stream }: Delivery<'py>,
+        run: impl FnOnce(&Args<'_, T>, &mut [Destination<'_, T>]) -> keopsc::Result<()> + Send,
+    ) -> Result<Bound<'py, PyTuple>> {
+        let args = self.args::<T>(inputs)?;
+        let (shapes, are_indices) =
+            (self.reduction.output_shapes(&args)?, self.reduction.outputs_are_indices(&args)?);
+        let operands = || inputs.arguments.iter().filter_map(Argument::array);
+        let gpu = operands().next().and_then(Array::gpu);
+        let (allocate, given) =
+            if out.as_ref().is_some_and(|out| out.is_callable()) { (out, None) } else { (None, out) };
+        if let Some(count) =
+            given.as_ref().map(|given| given.len()).transpose()?.filter(|&count| count != shapes.len())
+        {
+            return Err(bad_value(format!(
+                "the reduction has {} outputs, and `out` has {count}",
+                shapes.len()
+            )));
+        }
+        let (mut results, mut outputs) = (SmallVec::<[Object<'py>; 2]>::new(), SmallVec::<[Array; 2]>::new());
+        let mut detours = Vec::new();
+        for (number, (shape, is_indices)) in shapes.iter().zip(are_indices).enumerate() {
+            let element = if is_indices { Element::I64 } else { Element::of::<T>() };
+            let (result, array) = match (&given, &allocate, gpu) {
+                (Some(given), ..) => (given.get_item(number)?, None),
+                (_, Some(allocate), _) if !is_indices => {
+                    let (result, capsule) = allocate.call1((PyTuple::new(py, shape)?,))?.extract()?;
+                    (result, Some(capsule))
+                }
+                (.., Some(gpu)) if !is_indices => {
+                    (Bound::new(py, DeviceArray::new::<T>(gpu, shape)?)?.into_any(), None)
+                }
+                _ => (array::empty(py, shape, element)?, None),
+            };
+            let mut output = Array::read("out", array.as_ref().unwrap_or(&result))?;
+            output.check_destination("out", element)?;
+            if given.is_some() && operands().chain(&outputs).any(|other| output.may_overlap(other)) {
+                if output.gpu().is_some() {
+                    return Err(bad_value("`out` shares memory with another array on the GPU"));
+                }
+                let detour = Array::read("out", &array::empty(py, &output.shape, element)?)?;
+                detours.push((number, std::mem::replace(&mut output, detour)));
+            }
+            results.push(result);
+            outputs.push(output);
+        }
+        let mut destinations =
+            outputs.iter_mut().map(Array::destination).collect::<Result<SmallVec<[_; 2]>>>()?;
+        detached(py, || {
+            if let Some((gpu, stream)) = gpu.zip(stream) {
+                // SAFETY: the package passes only the current stream of the arrays' own library.
+                unsafe { gpu.follow(stream) }?;
+            }
+            run(&args, &mut destinations)
+        })?;
+        drop(destinations);
+        for (number, mut target) in detours {
+            match target.element {
+                Element::I64 => target.view_mut::<i64>().assign(&outputs[number].view::<i64>()),
+                _ => target.view_mut::<T>().assign(&outputs[number].view::<T>()),
+            }
+        }
+        Ok(PyTuple::new(py, results)?)
+    }
+
+    fn run_once<'py, T: Float>(
+        &self,
+        engine: &Bound<'py, Engine>,
+        inputs: &Inputs,
+        delivery: Delivery<'py>,
+    ) -> Result<Bound<'py, PyTuple>> {
+        let (py, engine) = (engine.py(), &engine.get().0);
+        self.execute::<T>(py, inputs, delivery, |args, destinations| {
+            self.planned(engine, args)?.run_into_all(args, destinations)
+        })
+    }
+
+    fn planned<T: Float>(
+        &self,
+        engine: &keopsc::Engine,
+        args: &Args<'_, T>,
+    ) -> keopsc::Result<keopsc::Plan<T>> {
+        let mut plan = engine.plan(&self.reduction, args)?;
+        plan.on_progress(|_| pulse());
+        Ok(plan)
+    }
+
+    fn with(&self, reduction: Reduction, seeds: Vec<String>) -> Self {
+        let seeds = seeds.into_iter().map(|seed| (seed, Role::Known));
+        Self { reduction, variables: self.variables.iter().cloned().chain(seeds).collect() }
+    }
+}
+
+#[pymethods]
+impl Routine {
+    #[new]
+    fn new(
+        formula: &str,
+        reduce: &str,
+        k: Option<usize>,
+        weight: Option<&str>,
+        over: &str,
+        aliases: Vec<String>,
+        sum_scheme: &str,
+    ) -> Result<Self> {
+        let reduce = Reduce::from_name(reduce, k)?;
+        let reduction = match weight {
+            Some(weight) => Reduction::weighted(reduce, formula, weight)?,
+            None => Reduction::new(reduce, formula)?,
+        };
+        let axis = match over {
+            "i" => Axis::I,
+            "j" => Axis::J,
+            _ => return Err(bad_value(format!("`over` must be \"i\" or \"j\", not {over:?}"))),
+        };
+        Ok(Self {
+            reduction: reduction.over(axis).declare(aliases)?.sum_scheme(sum_scheme.parse()?),
+            variables: Vec::new(),
+        })
+    }
+
+    fn bind(&self, variables: Vec<(String, String)>) -> Self {
+        let role = |role: &str| match role {
+            "i" => Role::I,
+            "j" => Role::J,
+            "ij" => Role::Pair,
+            "param" => Role::Parameter,
+            _ => Role::Known,
+        };
+        let variables = variables.into_iter().map(|(name, text)| (name, role(&text))).collect();
+        Self { reduction: self.reduction.clone(), variables }
+    }
+
+    fn tune(&self, tolerance: f64, prune: Option<bool>) -> Result<Self> {
+        let pruning =
+            prune.map_or(Pruning::Auto, |prune| if prune { Pruning::Always } else { Pruning::Never });
+        Ok(self.with(self.reduction.clone().tolerance(tolerance)?.pruning(pruning), Vec::new()))
+    }
+
+    fn join(&self, other: &Self) -> Result<Self> {
+        Ok(self.with(self.reduction.clone().and(other.reduction.clone())?, Vec::new()))
+    }
+
+    fn gradient(&self, by: Vec<String>, cotangents: Vec<String>) -> Result<Self> {
+        Ok(self.with(self.reduction.gradient_of_all(by, &cotangents)?, cotangents))
+    }
+
+    fn directional(&self, by: Vec<String>, tangents: Vec<String>) -> Result<Self> {
+        Ok(self.with(self.reduction.directional(by.iter().zip(&tangents))?, tangents))
+    }
+
+    fn outputs(&self, arrays: &Object<'_>) -> Result<Vec<(Vec<usize>, bool)>> {
+        let inputs = self.inputs(arrays, None)?;
+        let args = self.args::<f64>(&inputs)?;
+        Ok(self
+            .reduction
+            .output_shapes(&args)?
+            .into_iter()
+            .zip(self.reduction.outputs_are_indices(&args)?)
+            .collect())
+    }
+
+    #[pyo3(signature = (engine, arrays, pairs=None, out=None, stream=None, /))]
+    fn run<'py>(
+        &self,
+        engine: &Bound<'py, Engine>,
+        arrays: &Object<'py>,
+        pairs: Pairs<'py>,
+        out: Option<Object<'py>>,
+        stream: Option<usize>,
+    ) -> Result<Bound<'py, PyTuple>> {
+        let _context = CallersContext::note();
+        let (inputs, delivery) = (self.inputs(arrays, pairs)?, Delivery { out, stream });
+        if inputs.is_single {
+            self.run_once::<f32>(engine, &inputs, delivery)
+        } else {
+            self.run_once::<f64>(engine, &inputs, delivery)
+        }
+    }
+
+    fn plan(this: &Bound<'_, Self>, engine: &Engine, arrays: &Object<'_>, pairs: Pairs<'_>) -> Result<Plan> {
+        let (py, routine) = (this.py(), this.get());
+        let inputs = routine.inputs(arrays, pairs)?;
+        let plan = if inputs.is_single {
+            let args = routine.args(&inputs)?;
+            AnyPlan::Single(detached(py, || routine.planned(&engine.0, &args))?)
+        } else {
+            let args = routine.args(&inputs)?;
+            AnyPlan::Double(detached(py, || routine.planned(&engine.0, &args))?)
+        };
+        Ok(Plan { routine: this.clone().unbind(), plan: Mutex::new(plan) })
+    }
+
+    fn precompile(&self, py: Python<'_>, engine: &Engine, target: &str, is_single: bool) -> Result<usize> {
+        let dtype = if is_single { Dtype::F32 } else { Dtype::F64 };
+        detached(py, || engine.0.precompile(&self.reduction, target.parse()?, dtype))
+    }
+}
+
+enum AnyPlan {
+    Single(keopsc::Plan<f32>),
+    Double(keopsc::Plan<f64>),
+}
+
+#[pyclass(frozen, module = "keopsc._native")]
+pub struct Plan {
+    routine: Py<Routine>,
+    plan: Mutex<AnyPlan>,
+}
+
+/// Never waits, since the thread that holds the lock may need the GIL, or be lost in a fork.
+pub fn exclusive<T>(mutex: &Mutex<T>) -> Result<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Ok(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => {
+            Err(PyRuntimeError::new_err("the plan is running already; give each thread its own").into())
+        }
+    }
+}
+
+fn describe<'py, T: Float>(py: Python<'py>, plan: &keopsc::Plan<T>) -> PyResult<Bound<'py, PyDict>> {
+    let (report, facts) = (plan.report(), PyDict::new(py));
+    facts.set_item("engine", plan.engine().to_string())?;
+    facts.set_item("kernels_compiled", report.kernels_compiled())?;
+    facts.set_item("compile_seconds", report.compile_seconds())?;
+    facts.set_item("planned_bytes", report.planned_bytes())?;
+    facts.set_item("peak_bytes", report.peak_bytes())?;
+    facts.set_item("pairs_evaluated", report.pairs_evaluated())?;
+    Ok(facts)
+}
+
+#[pymethods]
+impl Plan {
+    #[pyo3(signature = (arrays, pairs=None, out=None, stream=None, /))]
+    fn run<'py>(
+        &self,
+        arrays: &Object<'py>,
+        pairs: Pairs<'py>,
+        out: Option<Object<'py>>,
+        stream: Option<usize>,
+    ) -> Result<Bound<'py, PyTuple>> {
+        let _context = CallersContext::note();
+        let (py, routine, delivery) = (arrays.py(), self.routine.get(), Delivery { out, stream });
+        let inputs = routine.inputs(arrays, pairs)?;
+        match (&mut *exclusive(&self.plan)?, inputs.is_single) {
+            (AnyPlan::Single(plan), true) => {
+                routine.execute(py, &inputs, delivery, |args, to| plan.run_into_all(args, to))
+            }
+            (AnyPlan::Double(plan), false) => {
+                routine.execute(py, &inputs, delivery, |args, to| plan.run_into_all(args, to))
+            }
+            (_, is_single) => {
+                let (planned, name) =
+                    (if is_single { "float64" } else { "float32" }, &routine.variables[0].0);
+                Err(PyTypeError::new_err(format!(
+                    "the plan is for {planned}, which is not the dtype of `{name}`"
+                ))
+                .into())
+            }
+        }
+    }
+
+    fn costs<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
+        Ok(match &*exclusive(&self.plan)? {
+            AnyPlan::Single(plan) => describe(py, plan),
+            AnyPlan::Double(plan) => describe(py, plan),
+        }?)
+    }
+
+    fn explain(&self) -> Result<String> {
+        Ok(match &*exclusive(&self.plan)? {
+            AnyPlan::Single(plan) => plan.explain(),
+            AnyPlan::Double(plan) => plan.explain(),
+        })
+    }
+}

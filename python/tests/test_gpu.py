@@ -1,0 +1,93 @@
+"""Another library's CUDA arrays, on the stand-in driver. Its streams defer their work, so a missing wait shows."""
+
+import ctypes
+import os
+import sys
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+
+import numpy as np
+import pytest
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = [
+        ("data", c_uint64),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("dtype", ctypes.c_uint8 * 4),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("rest", c_uint64 * 4),
+    ]
+
+
+def check(path):
+    driver = ctypes.CDLL(path)
+    from keopsc import DeviceArray, Reduction
+
+    def call(name, *arguments):
+        assert getattr(driver, name)(*arguments) == 0, name
+
+    def made(name, *arguments):
+        handle = c_void_p()
+        call(name, byref(handle), *arguments)
+        return handle
+
+    call("cuInit", 0)
+    context = made("cuDevicePrimaryCtxRetain", 0)
+    call("cuCtxSetCurrent", context)
+    own_stream = made("cuStreamCreate", 1)
+
+    class Guest:
+        """Its values are still on their way when it is handed over."""
+
+        def __init__(self, values):
+            size = c_size_t(values.nbytes)
+            self.memory, pinned = made("cuMemAlloc_v2", size), made("cuMemHostAlloc", size, 0)
+            ctypes.memmove(pinned, values.ctypes.data, size.value)
+            call("cuMemcpyHtoDAsync_v2", self.memory, pinned, size, own_stream)
+            self.shape = (ctypes.c_int64 * values.ndim)(*values.shape)
+            self.tensor = Tensor(self.memory.value, (2, 0), values.ndim, (2, 32, 1, 0), self.shape)
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, stream):
+            event = made("cuEventCreate", 2)
+            call("cuEventRecord", event, own_stream)
+            call("cuStreamWaitEvent", c_void_p(stream), event, 0)
+            ctypes.pythonapi.PyCapsule_New.restype = ctypes.py_object
+            return ctypes.pythonapi.PyCapsule_New(byref(self.tensor), b"dltensor", None)
+
+    # From its very first call on, keopsc leaves the thread's context as it found it.
+    call("cuCtxSetCurrent", None)
+    Reduction("x*y", i="x", j="y")(x=np.ones(1), y=np.ones(1), engine="cuda")
+    assert made("cuCtxGetCurrent").value is None
+    call("cuCtxSetCurrent", context)
+
+    x, y = (np.arange(2 * count, dtype=np.float32).reshape(-1, 2) for count in (3, 5))
+    product, expected = Reduction("(x|y)*y", i="x", j="y"), x @ y.T @ y
+    found = product(x=Guest(x), y=Guest(y))
+    assert isinstance(found, DeviceArray) and (found.numpy() == expected).all()
+    assert (product(x=found, y=Guest(y)).numpy() == expected @ y.T @ y).all()
+    product(x=Guest(2 * x), y=Guest(y), out=found)
+    assert (found.numpy() == 2 * expected).all()
+    assert (product(x=x, y=y, engine="cuda") == expected).all()
+    assert made("cuCtxGetCurrent").value == context.value
+    with pytest.raises(ValueError, match="`y` is on the host, and `x` is on GPU 0"):
+        product(x=Guest(x), y=y)
+
+    if (child := os.fork()) == 0:
+        with pytest.raises(RuntimeError, match="fork"):
+            product(x=x, y=y, engine="cuda")
+        os._exit(int((product(x=x, y=y) != expected).any()))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.skipif("KEOPSC_STAND_IN" not in os.environ, reason="KEOPSC_STAND_IN does not name the stand-in driver")
+def test_cuda_arrays_pass_in_place_and_in_order(program):
+    assert program(None, __file__, os.environ["KEOPSC_STAND_IN"]) == "right\n"
+
+
+if __name__ == "__main__":
+    check(sys.argv[1])
+    sys.stdout.write("right\n")

@@ -1,0 +1,69 @@
+"""The solvers, against dense NumPy."""
+
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from keopsc import KeopscWarning
+from keopsc.sklearn import FalkonClassifier, FalkonRegressor
+from keopsc.solve import Cholesky, Falkon, Kernel, Model, Ridge, sinkhorn
+
+KERNEL = Kernel("gaussian", sigma=0.3)
+
+
+def gram(x, y):
+    return np.exp(-((x[:, None] - y) ** 2).sum(-1) / (2 * 0.3**2))
+
+
+def test_falkon_solves_its_system_and_its_model_is_kept(random, tmp_path):
+    x, y, stages = random(200, 2), random(200, 2), set()
+    falkon = Falkon(KERNEL, x, y, centers=15, jitter=0, tolerance=1e-11)
+    model = falkon.fit(1e-3, progress=lambda stage, *_: stages.add(stage))
+    k, centres = gram(x, x[falkon.center_rows]), x[falkon.center_rows]
+    expected = k @ np.linalg.solve(k.T @ k / 200 + 1e-3 * gram(centres, centres), k.T @ y / 200)
+    assert_allclose(model.predict(x), expected, atol=1e-7)
+    assert model.outcome.converged and len(stages) > 1
+    assert falkon.costs.peak_bytes <= falkon.costs.planned_bytes
+    model.save(tmp_path / "model")
+    for copy in Model.load(tmp_path / "model"), pickle.loads(pickle.dumps(model)):
+        assert_array_equal(copy.predict(x), model.predict(x))
+
+
+def test_both_ways_to_solve_a_ridge_regression(random):
+    x, y = random(60, 2), random(60)
+    matrix = gram(x, x) + 0.1 * np.eye(60)
+    factor = Cholesky(KERNEL, x, 0.1)
+    assert_allclose(factor.solve(y), np.linalg.solve(matrix, y))
+    assert_allclose(factor.log_determinant, np.linalg.slogdet(matrix)[1])
+    assert_allclose(Ridge(KERNEL, x, y).fit(0.1).coefficients[:, 0], np.linalg.solve(matrix, y), atol=1e-7)
+
+
+def test_the_divergence_of_a_shift_is_half_its_square(random):
+    x = random(50, 2)
+    divergence = sinkhorn(x, x + [0.5, 0], blur=0.2, gradients=(True, False), extra_iterations=500, tolerance=1e-9)
+    assert_allclose(divergence.value, 0.125, rtol=1e-5)
+    assert_allclose(divergence.point_gradients[0].sum(0), [-0.5, 0], atol=1e-5)
+
+
+def test_failures_say_why(random, tmp_path):
+    x, y = random(100, 2), random(100)
+    with pytest.warns(KeopscWarning, match="residual"):
+        Falkon(KERNEL, x, y, centers=20, max_iterations=1).fit(1e-9)
+    with pytest.raises(ZeroDivisionError):
+        Falkon(KERNEL, x, y, centers=20).fit(1e-3, progress=lambda *_: 1 / 0)
+    x[3, 1] = np.nan
+    with pytest.raises(ValueError, match="row 3"):
+        Falkon(KERNEL, x, y, centers=20).fit(1e-3)
+    (tmp_path / "model").write_bytes(b"nothing")
+    with pytest.raises(ValueError, match="model"):
+        Model.load(tmp_path / "model")
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+# One check compares two fits to 1e-7, which takes a tolerance below that times the penalty.
+@parametrize_with_checks([FalkonRegressor(), FalkonClassifier(), FalkonClassifier(loss="logistic", tol=1e-13)])
+def test_estimators(estimator, check):
+    check(estimator)
