@@ -14,7 +14,11 @@ from importlib import metadata
 from pathlib import Path
 
 import costs
+import memory
+import programs
+import pruning
 import sass
+import solvers
 import sweep
 from cases import CASES
 from peers import CORES
@@ -22,12 +26,28 @@ from processes import SCRATCH, Keopsc, RunnerError
 from race import NAMES, Race
 from report import paragraph, progress
 
-SECTIONS = ("race", "cuda", "sass", "latency", "compile", "blocks", "backward", "sweep")
+SECTIONS = (
+    "race",
+    "cuda",
+    "sass",
+    "latency",
+    "compile",
+    "blocks",
+    "backward",
+    "selections",
+    "memory",
+    "pruning",
+    "sweep",
+    "fits",
+    "workloads",
+    "sinkhorn",
+    "python",
+)
 # What pip installs for each peer. Its version is that of the first.
 PACKAGES = {
     "keops": ["pykeops==2.3"],
     "jax": ["jax"],
-    "torch": ["torch"],
+    "torch": ["torch==2.13.*"],
     "numpy": ["numpy", "threadpoolctl"],
     "sklearn": ["scikit-learn"],
     "scipy": ["scipy"],
@@ -143,6 +163,20 @@ def run_section(section: str, options: argparse.Namespace, level: str) -> None:
             costs.blocks(rounds, seconds)
         case "backward":
             costs.backward(rounds, seconds)
+        case "memory":
+            memory.run(rounds, options.quick)
+        case "fits":
+            solvers.real_data(version, options.peers)
+        case "workloads":
+            solvers.workloads(options.quick)
+        case "sinkhorn":
+            solvers.sinkhorn(version, options.peers, rounds)
+        case "python":
+            programs.run(version, rounds, seconds)
+        case "selections":
+            costs.selections(rounds, seconds)
+        case "pruning":
+            pruning.run(rounds, bool(present_peers(["scipy"])))
         case "sweep":
             if options.plot and not version("matplotlib"):
                 raise RunnerError(

@@ -25,6 +25,9 @@ class Job:
     weight: str | None = None
     gradients: tuple[str, ...] = ()
     dtype: str = "f32"
+    # Rates are those of dense runs, unless a benchmark asks otherwise.
+    prune: bool = False
+    tolerance: float = 0
 
 
 def aliases(dim: int, width: int = 1) -> tuple[str, ...]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import replace
 
 import numpy as np
 from cases import CASES, GAUSSIAN, Job, aliases, points
-from processes import Keopsc, alternate
+from processes import Keopsc, RunnerError, alternate
 from report import at_least, at_most, paragraph, progress, table
 
 CONVOLUTION = Job(
@@ -102,6 +103,32 @@ def compile_times(rounds: int) -> None:
     )
     table(["Reduction", "For", "Kernels", "Time", "Target"], rows)
 
+    nested = "Grad(" * 200 + "Exp(Sin(x*y)/(1+Cos(x+y)))" + ",x,y)" * 200
+    too_large = {
+        "200 nested gradients": Job(nested, aliases(1)[:2]),
+        "A Laplacian, D = 100000": Job("Laplacian(Exp(x|y),x)", aliases(100000)[:2]),
+    }
+    times = {name: refusal(job, rounds) for name, job in too_large.items()}
+    table(
+        ["Past the size limit", "Refused after", "Target"],
+        [[name, f"{t:.2f} s", at_most(t, 0.5, " s")] for name, t in times.items()],
+    )
+
+
+def refusal(job: Job, rounds: int) -> float:
+    times = []
+    for _ in range(rounds):
+        with Keopsc(job) as keopsc:
+            keopsc.ask("name target", target="host")
+            start = time.perf_counter()
+            try:
+                keopsc.ask("precompile", target="host")
+            except RunnerError as error:
+                if "limit" not in str(error):
+                    raise
+                times.append(time.perf_counter() - start)
+    return min(times, default=float("inf"))
+
 
 def blocks(rounds: int, seconds: float) -> None:
     count, side, dense_side = 10000, 50, 16384
@@ -150,3 +177,26 @@ def backward(rounds: int, seconds: float) -> None:
         ["Forward", "Backward", "Ratio", "Target"],
         [[*(f"{1e3 * t:.1f} ms" for t in times), f"{ratio:.2f}", at_most(ratio, 6)]],
     )
+
+
+def selections(rounds: int, seconds: float) -> None:
+    rows, columns, results = 1024, 131072, []
+    data = points(rows, columns, 3)
+    for k in 8, 32, 128, 512, 2048:
+        progress(f"the gradients of the {k} least")
+        forward = Job("SqDist(x,y)", aliases(3)[:2], "KMin", k=k)
+        data["e"] = np.ones((rows, k))
+        with (
+            Keopsc(forward, data) as one,
+            Keopsc(replace(forward, gradients=("x", "y")), data) as other,
+        ):
+            one.ask("plan")
+            other.ask("plan")
+            times = alternate([one, other], rounds, seconds)
+        each = 1e9 * (times[1] - times[0]) / (rows * k)
+        results.append([k, *(f"{1e3 * t:.1f} ms" for t in times), f"{each:.0f} ns"])
+    paragraph(
+        f"`KMin` of `SqDist(x,y)` on {rows} by {columns} points in 3-D, and its"
+        " gradients by x and y, which include the forward pass."
+    )
+    table(["K", "Forward", "Gradients", "Difference for a selected pair"], results)

@@ -69,21 +69,27 @@ class Process:
 
 
 @cache
-def worker_binary() -> str:
-    """Builds benches/worker.rs in release mode."""
-    command = "cargo build --release --bench worker"
-    build = subprocess.run(
-        [*command.split(), "--message-format=json-render-diagnostics"],
+def build(*targets: str) -> dict[str, str]:
+    """Builds in release mode, and gives each target's file.
+
+    Every call selects the workspace and the worker, so that all share one build of the library.
+    """
+    command = ["cargo", "build", "--release", "--workspace", "--bench=worker", *targets]
+    built = subprocess.run(
+        [*command, "--message-format=json-render-diagnostics"],
         cwd=HERE.parent,
         stdout=subprocess.PIPE,
         text=True,
         check=False,
     )
-    for line in build.stdout.splitlines():
-        message = json.loads(line)
-        if message.get("executable") and message["target"]["name"] == "worker":
-            return message["executable"]
-    sys.exit(f"error: `{command}` failed")
+    if built.returncode:
+        sys.exit(f"error: `{' '.join(command)}` failed")
+    messages = map(json.loads, built.stdout.splitlines())
+    return {
+        message["target"]["name"]: message["filenames"][0]
+        for message in messages
+        if "filenames" in message and "lib" not in message["target"]["kind"]
+    }
 
 
 class Keopsc(Process):
@@ -99,7 +105,7 @@ class Keopsc(Process):
     ) -> None:
         self.cache = tempfile.TemporaryDirectory() if cold else None
         settings = {"KEOPSC_CACHE": self.cache.name} if self.cache else {}
-        super().__init__([worker_binary(), "serve"], settings)
+        super().__init__([build()["worker"], "serve"], settings)
         names = [alias.split("=")[0] for alias in job.aliases]
         names += ["e"] if job.gradients else []
         inputs: dict[str, Any] = {}
