@@ -168,7 +168,8 @@ def exponential_fits(precision: Precision) -> list[Fit]:
             weight=lambda _: 0.5,
             low=0,
             high=mp.ln2,
-            degree=pick(5, 10),
+            # One less would do for exp, but not for the functions that round it again.
+            degree=pick(6, 11),
             fixed=(1,),
             pin=nearest(mp.ln2, precision.bits),
         ),
