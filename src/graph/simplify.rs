@@ -170,7 +170,12 @@ fn fuse<'g>(context: &Context<'_>, id: NodeId, graph: &'g Graph, node: Node) -> 
         _ => None,
     };
     // Equal products must cancel exactly, as in the cross product of a vector with itself.
-    if op == Binary::Sub && factors(a).is_some() && factors(b).is_some() {
+    let negated = |id| if let Op::Unary(Unary::Neg, inner) = graph.node(id).op { Some(inner) } else { None };
+    let has_minus = |id| {
+        let (x, y) = factors(negated(id).unwrap_or(id))?;
+        Some([id, x.id, y.id].into_iter().filter_map(negated).count() % 2 == 1)
+    };
+    if has_minus(a).zip(has_minus(b)).is_some_and(|(a, b)| op == Binary::Sub || a != b) {
         return None;
     }
     let old = context.old.node(id).op.operands();

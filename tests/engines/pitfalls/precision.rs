@@ -33,6 +33,36 @@ fn the_sine_of_a_large_angle_is_accurate() {
     assert_gives(&sum("Sin(x*y)"), &args, &[&[1e5f64.sin()]], 5e-7);
 }
 
+/// These arguments magnify the error of the exponential most. The values are the nearest to the exact ones.
+#[test]
+fn functions_that_round_an_exponential_again_are_within_four_ulp() {
+    let singles: [(_, f32, f32); 2] =
+        [("Sigmoid(x)", -16.670252, 5.757071e-08), ("Matern52(x)", 0.005768619, 0.9952245)];
+    let doubles: [(_, f64, f64); 4] = [
+        ("Sigmoid(x)", -36.746019593173166, 1.1000348869731798e-16),
+        ("Softplus(x)", -0.5782769962197065, 0.44523945332637255),
+        ("Matern32(x)", 2.4748949832002682, 0.24419041614887568),
+        ("Matern52(x)", 0.03195742844623589, 0.974231760830898),
+    ];
+    for kind in KINDS {
+        for (formula, x, nearest) in singles {
+            let found = run(kind, &sum(formula), &Args::new().i("x", &[x]))[[0, 0]];
+            assert!(found.to_bits().abs_diff(nearest.to_bits()) < 4, "{formula} on {kind}: {found:e}");
+        }
+        for (formula, x, nearest) in doubles {
+            let found = run(kind, &sum(formula), &Args::new().i("x", &[x]))[[0, 0]];
+            assert!(found.to_bits().abs_diff(nearest.to_bits()) < 4, "{formula} on {kind}: {found:e}");
+        }
+    }
+}
+
+#[test]
+fn equal_products_cancel_exactly_wherever_the_sign_is() {
+    let args = Args::new().i("a", &[0.1f32]).i("c", &[0.1]).j("b", &[0.7]).j("d", &[0.7]);
+    let differences = sum("Concat(a*b-c*d,Concat(a*d+Minus(c*b),Minus((a+b)*d)+(c+d)*b))");
+    assert_gives(&differences, &args, &[&[0.0, 0.0, 0.0]], 0.0);
+}
+
 #[test]
 fn a_long_sum_does_not_drift() {
     let term = aview1(&[0.1f32]);
