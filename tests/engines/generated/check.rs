@@ -1,5 +1,6 @@
 //! Runs a job on the engines, and compares what they give with the reference.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -8,7 +9,9 @@ use keopsc::{Args, Dtype, EngineKind, Float, Output, Reduction};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use super::reference::{Arrays, Ball, Job, Number, Role, Step, numbers, set_precision};
+use super::reference::{
+    Arrays, Ball, Job, Number, Role, Step, numbers, set_precision, with_rounded_products,
+};
 use super::shrink::smaller_cases;
 use crate::support;
 
@@ -252,13 +255,17 @@ impl Case {
     }
 
     fn check_values(&self, kinds: &[EngineKind], tally: &mut Tally) -> Result<(), String> {
-        let expected = self.job.outputs(&self.reference_arrays(), 0);
+        let evaluate = || self.job.outputs(&self.reference_arrays(), 0);
+        let (expected, rounded) = (evaluate(), LazyCell::new(|| with_rounded_products(evaluate)));
         let shapes: Vec<_> = expected.iter().map(|output| output.array.shape().to_vec()).collect();
         expected.iter().for_each(|output| tally.count(output.array.iter().map(Number::ball)));
         for &kind in kinds {
             for (number, (got, expected)) in self.run(kind, &shapes)?.iter().zip(&expected).enumerate() {
                 for (entry, (&got, expected)) in got.iter().zip(&expected.array).enumerate() {
-                    compare(got, expected.ball(), || format!("{kind}, output {number}, entry {entry}"))?;
+                    let rounded = || rounded[number].array.as_slice().unwrap()[entry].ball();
+                    compare(got, expected.ball(), rounded, || {
+                        format!("{kind}, output {number}, entry {entry}")
+                    })?;
                 }
             }
         }
@@ -280,7 +287,8 @@ impl Case {
                     None => weights[number] = self.random(shape, rng),
                 }
                 let weights: Vec<_> = weights.iter().map(numbers).collect();
-                let expected = self.job.weighed(&self.steps, &arrays, &weights, 0).ball();
+                let evaluate = || self.job.weighed(&self.steps, &arrays, &weights, 0).ball();
+                let expected = evaluate();
                 tally.count([expected].into_iter());
                 if !expected.value.is_finite() {
                     continue;
@@ -295,7 +303,7 @@ impl Case {
                         Number::sum(&Vec::from_iter(terms.map(|(&got, weight)| weight * Number::exact(got))))
                             .value();
                     let place = || format!("{kind}, derivative {number}, entry {entry:?}");
-                    compare(got, expected, place)?;
+                    compare(got, expected, || with_rounded_products(evaluate), place)?;
                     if let Some((slope, _)) =
                         difference.filter(|(slope, doubt)| (got - slope).abs() > doubt + expected.tolerance())
                     {
@@ -325,8 +333,14 @@ impl Case {
     }
 }
 
-fn compare(got: f64, expected: Ball, place: impl Fn() -> String) -> Result<(), String> {
-    if expected.admits(got) {
+/// `rounded` is unknown where a tie or a jump is within its reach, and there only `expected` counts.
+fn compare(
+    got: f64,
+    expected: Ball,
+    rounded: impl FnOnce() -> Ball,
+    place: impl Fn() -> String,
+) -> Result<(), String> {
+    if expected.admits(got) || Some(rounded()).is_some_and(|ball| ball.is_known() && ball.admits(got)) {
         return Ok(());
     }
     Err(format!("{}: got {got:e}, expected {:e} ± {:.1e}", place(), expected.value, expected.tolerance()))

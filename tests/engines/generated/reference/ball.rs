@@ -36,6 +36,17 @@ pub fn set_precision(dtype: Dtype) {
     PRECISION.set(if dtype == Dtype::F32 { SINGLE } else { DOUBLE });
 }
 
+thread_local!(static ROUNDS_PRODUCTS: Cell<bool> = const { Cell::new(false) });
+
+/// Evaluates with the documented bound for wide products of short numbers too. A distance that is not compared is
+/// computed from centred points, which are not short.
+pub fn with_rounded_products<R>(evaluate: impl FnOnce() -> R) -> R {
+    ROUNDS_PRODUCTS.set(true);
+    let result = evaluate();
+    ROUNDS_PRODUCTS.set(false);
+    result
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Ball {
     pub value: f64,
@@ -138,13 +149,13 @@ impl Ball {
             count += f64::from(!term.is_zero());
             (are_short, has_special) = (are_short && term.is_short(), has_special || term.is_special());
         }
+        let is_wide = is_product && count > 16.0;
+        are_short &= !(is_wide && ROUNDS_PRODUCTS.get());
         match () {
             _ if radius.is_infinite() => Self::UNKNOWN,
             _ if has_special || are_short && Self::exact(size).is_short() => Self::exact(total),
             _ if count <= 2.0 => Self::new(total, radius).rounded((count - 1.0).max(0.0)),
-            _ if is_product && count > 16.0 => {
-                Self::new(total + lost, radius + size * PRECISION.get().wide_product / MARGIN)
-            }
+            _ if is_wide => Self::new(total + lost, radius + size * PRECISION.get().wide_product / MARGIN),
             // A plain partial sum has at most 256 terms, whose roundings add up as a random walk does.
             _ => Self::new(total + lost, radius).widened(count.min(256.0).sqrt(), size),
         }
