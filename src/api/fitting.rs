@@ -62,19 +62,8 @@ impl Fitting<'_> {
         held: &dyn Fn(usize) -> usize,
     ) -> Result<Fit> {
         let (stated, gpus) = (self.allowance.bytes(), self.engine.gpus());
-        let most = most.min(stated);
-        let mut rooms = Rooms {
-            host: if most == usize::MAX { most } else { most.saturating_sub(self.extra_bytes) },
-            devices: gpus.iter().map(|_| most).collect(),
-            meeting: MEETING_BYTES.min(stated / 4),
-        };
-        let lay_out = |rooms: &Rooms| Layout::new::<T>(&self.team, self.problem, &residence, rooms);
-        let mut layout = lay_out(&rooms);
-        if self.bytes(&layout) > stated {
-            rooms.meeting = 0;
-            layout = lay_out(&rooms);
-        }
-        self.check_budget(&layout)?;
+        let (mut layout, mut rooms) = self.lay_out::<T>(&residence, stated, most.min(stated));
+        self.check_budget::<T>(&layout, &residence)?;
 
         // A stated budget gives way only to memory that is not there, so that it gives the same bits every time.
         let limit = |free: usize, share: fn(usize) -> usize| {
@@ -92,21 +81,45 @@ impl Fitting<'_> {
             (rooms.host, is_tighter) = (memory::host_share(free).saturating_sub(self.extra_bytes), true);
         }
         if is_tighter {
-            layout = lay_out(&rooms);
-            self.check_budget(&layout)?;
+            layout = Layout::new::<T>(&self.team, self.problem, &residence, &rooms);
+            self.check_budget::<T>(&layout, &residence)?;
             memory::check_host_has(self.host_bytes(&layout), "the smallest workspace for this job")?;
         }
         Ok(Fit { residence, layout, rooms })
     }
 
-    fn check_budget(&self, layout: &Layout) -> Result<()> {
-        match self.allowance {
-            Allowance::Budget(budget) if budget < self.bytes(layout) => {
-                Err(Error::input(format!("a memory budget of {budget} bytes is too small for this job"))
-                    .advise(format!("the smallest that works is {} bytes", self.bytes(layout))))
-            }
-            _ => Ok(()),
+    /// Takes at most `most` bytes of a budget in each place, or else the smallest pieces.
+    fn lay_out<T: Float>(&self, residence: &Residence, budget: usize, most: usize) -> (Layout, Rooms) {
+        let mut rooms = Rooms {
+            host: if most == usize::MAX { most } else { most.saturating_sub(self.extra_bytes) },
+            devices: self.engine.gpus().iter().map(|_| most).collect(),
+            meeting: MEETING_BYTES.min(budget / 4),
+        };
+        let mut layout = Layout::new::<T>(&self.team, self.problem, residence, &rooms);
+        if self.bytes(&layout) > budget {
+            rooms.meeting = 0;
+            layout = Layout::new::<T>(&self.team, self.problem, residence, &rooms);
         }
+        (layout, rooms)
+    }
+
+    fn exceeds_budget(&self, layout: &Layout) -> bool {
+        matches!(self.allowance, Allowance::Budget(budget) if budget < self.bytes(layout))
+    }
+
+    fn check_budget<T: Float>(&self, layout: &Layout, residence: &Residence) -> Result<()> {
+        if !self.exceeds_budget(layout) {
+            return Ok(());
+        }
+        // The smallest pieces do not always take the least: a tiny job can do better with fewer of them.
+        let below = |&bytes: &usize| {
+            let budget = bytes.checked_sub(1)?;
+            Some(self.bytes(&self.lay_out::<T>(residence, budget, budget).0)).filter(|&less| less < bytes)
+        };
+        let least = std::iter::successors(Some(self.bytes(layout)), below).last().expect("there is a first");
+        let budget = self.allowance.bytes();
+        Err(Error::input(format!("a memory budget of {budget} bytes is too small for this job"))
+            .advise(format!("the smallest that works is {least} bytes")))
     }
 
     /// Opens the workspace. Where a GPU is out of memory, idle workspaces go first, then the pieces shrink, and last
@@ -127,7 +140,7 @@ impl Fitting<'_> {
             };
             fit.rooms.devices[device] = on_device(&fit.layout) / 2;
             let smaller = Layout::new::<T>(&self.team, self.problem, &fit.residence, &fit.rooms);
-            if on_device(&smaller) >= on_device(&fit.layout) || self.check_budget(&smaller).is_err() {
+            if on_device(&smaller) >= on_device(&fit.layout) || self.exceeds_budget(&smaller) {
                 if self.engine.unload_kernels() {
                     continue;
                 }
