@@ -137,6 +137,7 @@ impl Case {
         args = args.param("s", &scales).param("l", &length);
         args = if let Some(ranges) = &self.ranges { args.ranges(ranges) } else { args };
         let mut reduction = self.reduction(self.reduce, &self.formula, self.weight.as_deref());
+        let forward = args.clone();
         if self.is_gradient {
             reduction = reduction.gradient(["x", "y", "b"], "e").unwrap();
             args = args.with("e", Operand::from(aview0(&length[0])));
@@ -155,7 +156,15 @@ impl Case {
 
         for (number, (dense, pruned)) in dense.iter().map(widened).zip(pruned.iter().map(widened)).enumerate()
         {
-            let bounds = self.bounds(&dense, &args);
+            // A log-sum that cancels is NaN in one order and a number in another, and the number shows that it cancels.
+            let either = Zip::from(&dense).and(&pruned).map_collect(|&dense, &pruned| {
+                if dense.is_nan() && self.reduce == Reduce::LogSumExp && !self.is_gradient {
+                    pruned
+                } else {
+                    dense
+                }
+            });
+            let bounds = self.bounds(&either, &forward);
             for (place, ((&dense, &pruned), &bound)) in dense.iter().zip(&pruned).zip(&bounds).enumerate() {
                 let agree = dense == pruned || dense.is_nan() && pruned.is_nan();
                 assert!(
@@ -170,7 +179,8 @@ impl Case {
     }
 
     /// The promised error of each entry, with what another order of the terms can change. It is infinite where that
-    /// order decides whether a sum overflows or underflows, or which sign it has.
+    /// order decides whether a sum overflows or underflows, or which sign it has, and for the gradient of a softmax
+    /// whose exponents are too large to have a digit after the point.
     fn bounds<T: Float>(&self, dense: &ArrayD<f64>, args: &Args<'_, T>) -> ArrayD<f64> {
         let is_single = T::DTYPE == Dtype::F32;
         let (rounding, least, most): (f64, f64, f64) =
@@ -182,10 +192,18 @@ impl Case {
         let relative =
             |size: f64| if size > most { f64::INFINITY } else { (self.tolerance + rounding) * size + least };
         let sizes = self.weight.as_ref().map(|weight| format!("Abs({weight})"));
+        let epsilon = if is_single { f32::EPSILON.into() } else { f64::EPSILON };
+        let is_unresolved = || epsilon * largest(&of(Reduce::Max, &self.formula, None)) > 0.1;
         match self.reduce {
+            Reduce::SumSoftMaxWeight if self.is_gradient && is_unresolved() => dense.mapv(|_| f64::INFINITY),
             _ if self.is_gradient => dense.mapv(|_| 50.0 * rounding * largest(dense).max(1.0)),
             Reduce::Sum => of(Reduce::Sum, &format!("Abs({})", self.formula), None).mapv(relative),
-            Reduce::SumSoftMaxWeight => of(self.reduce, &self.formula, sizes).mapv(relative),
+            Reduce::SumSoftMaxWeight => {
+                // An exponential may underflow in one order only, and its weight magnifies that.
+                let weights = of(Reduce::Max, sizes.as_deref().unwrap(), None);
+                let flushed = least * largest(&weights);
+                of(self.reduce, &self.formula, sizes).mapv(|size| relative(size) + flushed)
+            }
             Reduce::LogSumExp => {
                 let (sizes, tops) =
                     (of(self.reduce, &self.formula, sizes), of(Reduce::Max, &self.formula, None));
