@@ -111,13 +111,14 @@ impl Fitting<'_> {
         if !self.exceeds_budget(layout) {
             return Ok(());
         }
-        // The smallest pieces do not always take the least: a tiny job can do better with fewer of them.
-        let below = |&bytes: &usize| {
-            let budget = bytes.checked_sub(1)?;
-            Some(self.bytes(&self.lay_out::<T>(residence, budget, budget).0)).filter(|&less| less < bytes)
-        };
-        let least = std::iter::successors(Some(self.bytes(layout)), below).last().expect("there is a first");
-        let budget = self.allowance.bytes();
+        // With a little more room a GPU may choose other pieces, which take less than these.
+        let works = |budget: usize| self.bytes(&self.lay_out::<T>(residence, budget, budget).0) <= budget;
+        let (budget, mut least) = (self.allowance.bytes(), self.bytes(layout));
+        let mut refused = if works(least - 1) { budget } else { least - 1 };
+        while refused + 1 < least {
+            let middle = refused.midpoint(least);
+            if works(middle) { least = middle } else { refused = middle }
+        }
         Err(Error::input(format!("a memory budget of {budget} bytes is too small for this job"))
             .advise(format!("the smallest that works is {least} bytes")))
     }

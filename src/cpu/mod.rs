@@ -112,10 +112,11 @@ impl Layout {
         };
         let layout = within(budget);
         // The longest list may belong to another pass than the largest arena.
-        match budget.filter(|&budget| layout.bytes().saturating_add(threads.1) > budget) {
-            Some(budget) => within(Some(budget.saturating_sub(layout.bands * size_of::<Band>()))),
-            None => layout,
-        }
+        let Some(budget) = budget.filter(|&budget| layout.bytes().saturating_add(threads.1) > budget) else {
+            return layout;
+        };
+        let tighter = within(Some(budget.saturating_sub(layout.bands * size_of::<Band>())));
+        if tighter.bytes() <= budget { tighter } else { within(Some(0)) }
     }
 
     pub fn bytes(&self) -> usize {

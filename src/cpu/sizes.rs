@@ -64,7 +64,10 @@ impl Sizes {
         // The pieces are chosen for one thread, and the threads for those pieces: results must not depend on threads.
         let fits = |sizes: &Self, budget| sizes.bytes::<T>() <= budget;
         let most = WIDE_PANEL_BYTES.ilog2();
-        let shrink = (0..most).find(|&shrink| fits(&sizes(1, (shrink, None)), budget / 2)).unwrap_or(most);
+        let bytes = |&shrink: &u32| sizes(1, (shrink, None)).bytes::<T>();
+        // The smallest pieces need not take the least memory.
+        let leanest = || (0..=most).rev().min_by_key(bytes);
+        let shrink = (0..most).find(|shrink| bytes(shrink) <= budget / 2).or_else(leanest).unwrap_or(most);
         // Every round packs the columns again, so wide rows get what a budget leaves. Narrow ones leave it for pruning.
         // Of the shares that need the fewest rounds, the least leaves most room for threads.
         let for_rows = (1..32).map(|share| (shrink, Some(budget / 32 * share)));

@@ -110,6 +110,12 @@ fn every_rank_gets_the_same_whole_result() {
             jobs.iter().map(run).collect::<Vec<_>>()
         });
         for (number, job) in jobs.iter().enumerate() {
+            if results.iter().all(|results| results[number].is_err()) {
+                // The gradient by a broadcast array of pairs is first made in full, which the budget may not hold.
+                let refused = job.plan(&settings.clone().build().unwrap()).unwrap_err();
+                assert!(refused.to_string().contains("too small") && job.kind == 7, "{}", job.describe());
+                continue;
+            }
             let [first, second, third] = results.each_ref().map(|results| results[number].as_ref().unwrap());
             job.check(first, &settings);
             // As text, NaN equals itself.
