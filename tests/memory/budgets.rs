@@ -63,6 +63,27 @@ fn any_job_keeps_to_any_budget_that_is_accepted() {
 }
 
 #[test]
+fn the_budget_that_a_refusal_names_divides_those_that_work_from_those_that_do_not() {
+    let _turn = take_turn();
+    let Some(_devices) = Devices::large() else { return };
+    for (kind, batch, sizes) in
+        [(LOG_SUM_GRADIENT, &[3, 2][..], [46, 2]), (2, &[], [1, 2]), (SUM, &[], [1, 300])]
+    {
+        for device in [Device::Interpreter, Device::Cpu, Device::Cuda(0)] {
+            let (job, settings) = (Job::new(kind, batch, sizes, 1), on(device.clone()).threads(1));
+            let least = job.least_budget(&settings);
+            let steps = [1, 16, 64, 256, 1024, 4096, least / 2];
+            for budget in
+                steps.into_iter().flat_map(|step| [least.saturating_sub(step).max(1), least + step - 1])
+            {
+                let works = job.plan(&settings.clone().memory(budget).build().unwrap()).is_ok();
+                assert_eq!(works, budget >= least, "{} on {device:?}: {budget} of {least}", job.describe());
+            }
+        }
+    }
+}
+
+#[test]
 fn a_job_ten_times_the_device_streams_through_it_while_it_computes() {
     let _turn = take_turn();
     const DEVICE: usize = 100_000;
