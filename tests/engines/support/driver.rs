@@ -1,8 +1,5 @@
 //! The stand-in CUDA driver.
 
-// Several test programs include this file, and each uses a part.
-#![allow(dead_code)]
-
 use std::ffi::{CString, c_char};
 use std::path::PathBuf;
 use std::process::Command;

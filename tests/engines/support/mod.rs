@@ -2,6 +2,7 @@
 
 pub mod arrays;
 mod compare;
+#[allow(dead_code, reason = "the memory tests include this file too, and use the rest of it")]
 mod driver;
 mod engines;
 pub mod reductions;
