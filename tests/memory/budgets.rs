@@ -7,7 +7,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::books::{LIVE, heap_peak, is_full, take_turn};
 use crate::driver::{counter, reset_peaks, take_memory};
-use crate::jobs::{Devices, Job, LOG_SUM_GRADIENT, SUM, destinations, on, spoiled};
+use crate::jobs::{Devices, Job, LOG_SUM_GRADIENT, NEIGHBOURS, SUM, destinations, on, spoiled};
 
 fn count(name: &str) -> usize {
     counter(name).unwrap() as usize
@@ -67,7 +67,7 @@ fn the_budget_that_a_refusal_names_divides_those_that_work_from_those_that_do_no
     let _turn = take_turn();
     let Some(_devices) = Devices::large() else { return };
     for (kind, batch, sizes) in
-        [(LOG_SUM_GRADIENT, &[3, 2][..], [46, 2]), (2, &[], [1, 2]), (SUM, &[], [1, 300])]
+        [(LOG_SUM_GRADIENT, &[3, 2][..], [46, 2]), (NEIGHBOURS, &[], [1, 2]), (SUM, &[], [1, 300])]
     {
         for device in [Device::Interpreter, Device::Cpu, Device::Cuda(0)] {
             let (job, settings) = (Job::new(kind, batch, sizes, 1), on(device.clone()).threads(1));

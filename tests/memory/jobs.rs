@@ -12,7 +12,9 @@ use crate::driver::{set_memory, stand_in, take_memory};
 
 pub const KINDS: usize = 9;
 pub const SUM: usize = 0;
+pub const NEIGHBOURS: usize = 2;
 pub const LOG_SUM_GRADIENT: usize = 5;
+pub const PAIR_GRADIENT: usize = 7;
 const WIDE: usize = 8;
 
 fn reductions() -> &'static [Reduction; KINDS] {

@@ -9,7 +9,7 @@ use rand::rngs::StdRng;
 
 use crate::books::{is_full, take_turn};
 use crate::driver::counter;
-use crate::jobs::{Devices, Job, KINDS, SUM, destinations, on, spoiled};
+use crate::jobs::{Devices, Job, KINDS, PAIR_GRADIENT, SUM, destinations, on, spoiled};
 
 fn three_gpus() -> EngineBuilder {
     on(Device::Gpus(vec![0, 1, 2]))
@@ -113,7 +113,11 @@ fn every_rank_gets_the_same_whole_result() {
             if results.iter().all(|results| results[number].is_err()) {
                 // The gradient by a broadcast array of pairs is first made in full, which the budget may not hold.
                 let refused = job.plan(&settings.clone().build().unwrap()).unwrap_err();
-                assert!(refused.to_string().contains("too small") && job.kind == 7, "{}", job.describe());
+                assert!(
+                    refused.to_string().contains("too small") && job.kind == PAIR_GRADIENT,
+                    "{}",
+                    job.describe()
+                );
                 continue;
             }
             let [first, second, third] = results.each_ref().map(|results| results[number].as_ref().unwrap());

@@ -340,7 +340,11 @@ fn compare(
     rounded: impl FnOnce() -> Ball,
     place: impl Fn() -> String,
 ) -> Result<(), String> {
-    if expected.admits(got) || Some(rounded()).is_some_and(|ball| ball.is_known() && ball.admits(got)) {
+    if expected.admits(got) {
+        return Ok(());
+    }
+    let rounded = rounded();
+    if rounded.is_known() && rounded.admits(got) {
         return Ok(());
     }
     Err(format!("{}: got {got:e}, expected {:e} ± {:.1e}", place(), expected.value, expected.tolerance()))
