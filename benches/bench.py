@@ -92,18 +92,18 @@ def gpu_name() -> str | None:
 def describe_machine() -> str:
     """Prints the machine, and returns the CPU level that keopsc compiles for."""
     with Keopsc(CASES["gauss3"].job()) as keopsc:
-        level = keopsc.ask("name target", target="host")["target"]
+        target = keopsc.ask("name target", target="host")["target"]
     info = Path("/proc/cpuinfo")
     pattern = r"cpu family\s*: (.*)\nmodel\s*: (.*)\nmodel name\s*: (.*)"
     found = re.search(pattern, info.read_text() if info.exists() else "")
     cpu = found.expand(r"\3 (family \1, model \2)") if found else platform.machine()
     capped = " (KEOPSC_CPU caps keopsc and the C peer only)"
     paragraph(
-        f"Machine: {cpu}, {CORES} cores, level {level}"
+        f"Machine: {cpu}, {CORES} cores, target {target}"
         f"{capped if os.environ.get('KEOPSC_CPU') else ''}."
         f" Load before the run: {os.getloadavg()[0]:.1f}."
     )
-    return level
+    return str(target).removesuffix("-zen").removesuffix("-generic")
 
 
 def parse_options() -> argparse.Namespace:

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use keopsc_cache::{Cache, Origin, Request};
 use keopsc_runtime::Error as RuntimeError;
 use keopsc_runtime::cc::CCompiler;
-use keopsc_runtime::cpu::Level;
+use keopsc_runtime::cpu::{Cpu, Level};
 use keopsc_runtime::cuda::{Gpu, driver_version};
 use keopsc_runtime::native::Kernel;
 use keopsc_runtime::nvrtc::{Compiled, Nvrtc};
@@ -143,15 +143,15 @@ impl Builder<'_> {
         Executable { program, code: Code::Interpreter(code) }
     }
 
-    pub fn native(&self, host: Level) -> Result<Executable> {
-        let load = |level: Level, tool: Option<&Tool>| -> Result<Option<Executable>> {
-            let program = (self.lower)(Machine::Native(level));
-            let is_small = check_size(&program, Machine::Native(level), MOST_AWAITED_INSTRUCTIONS);
+    pub fn native(&self, host: Cpu) -> Result<Executable> {
+        let load = |cpu: Cpu, tool: Option<&Tool>| -> Result<Option<Executable>> {
+            let program = (self.lower)(Machine::Native(cpu));
+            let is_small = check_size(&program, Machine::Native(cpu), MOST_AWAITED_INSTRUCTIONS);
             let units: Vec<Unit> = program
                 .passes
                 .iter()
                 .filter(|pass| pass.columns.is_some())
-                .map(|pass| Unit::native(pass, level))
+                .map(|pass| Unit::native(pass, cpu.level))
                 .collect();
             let Some(mut kernels) = self
                 .obtain(&units, tool.filter(|_| is_small.is_ok()), |_, image| Kernel::load(image))?
@@ -162,7 +162,7 @@ impl Builder<'_> {
             let code = program
                 .passes
                 .iter()
-                .map(|pass| cpu::PassCode::new(pass, pass.columns.and_then(|_| kernels.next()), host))
+                .map(|pass| cpu::PassCode::new(pass, pass.columns.and_then(|_| kernels.next()), host.level))
                 .collect();
             Ok(Some(Executable { program, code: Code::Native(code) }))
         };
@@ -170,11 +170,9 @@ impl Builder<'_> {
             Ok(compiler) => {
                 Ok(load(host, Some(&Tool::C(compiler)))?.expect("the compiler makes what is missing"))
             }
-            Err(missing) => host
-                .compatible()
-                .into_iter()
-                .find_map(|level| load(level, None).transpose())
-                .unwrap_or(Err(missing.into())),
+            Err(missing) => {
+                host.compatible().find_map(|cpu| load(cpu, None).transpose()).unwrap_or(Err(missing.into()))
+            }
         }
     }
 
@@ -226,7 +224,7 @@ impl Builder<'_> {
     }
 
     /// Compiles what the cache lacks for a target that need not be this machine's, and pins it all.
-    pub fn precompile(&self, machine: Machine, architecture: u32) -> Result<()> {
+    pub fn precompile(&self, machines: &[Machine], architecture: u32) -> Result<()> {
         if let Some(problem) = (self.cache)().problem() {
             return Err(Error::new(
                 ErrorKind::Failed,
@@ -234,21 +232,20 @@ impl Builder<'_> {
             )
             .advise("set KEOPSC_CACHE to a folder that only you can write"));
         }
-        let program = (self.lower)(machine);
-        check_size(&program, machine, MOST_COMPILED_INSTRUCTIONS)?;
-        let unit = |pass: &Pass| match machine {
-            Machine::Native(level) => pass.columns.map(|_| Unit::native(pass, level)),
-            _ => Some(Unit::cuda(pass, format!("sm_{architecture}"))),
-        };
-        let mut units: Vec<Unit> = program.passes.iter().filter_map(unit).collect();
-        if machine == Machine::TensorGpu {
-            // A GPU whose tensor cores fail their check needs the plain kernels.
-            let plain: Vec<Unit> = (self.lower)(Machine::Gpu).passes.iter().filter_map(unit).collect();
+        let mut units: Vec<Unit> = Vec::new();
+        for &machine in machines {
+            let program = (self.lower)(machine);
+            check_size(&program, machine, MOST_COMPILED_INSTRUCTIONS)?;
+            let unit = |pass: &Pass| match machine {
+                Machine::Native(cpu) => pass.columns.map(|_| Unit::native(pass, cpu.level)),
+                _ => Some(Unit::cuda(pass, format!("sm_{architecture}"))),
+            };
             let known: Vec<_> = units.iter().map(|unit| unit.request().key()).collect();
-            units.extend(plain.into_iter().filter(|unit| !known.contains(&unit.request().key())));
+            let all = program.passes.iter().filter_map(unit);
+            units.extend(all.filter(|unit| !known.contains(&unit.request().key())));
         }
         if self.obtain(&units, None, |_, _| Ok(()))?.is_none() {
-            let tool = if machine.dialect() == Dialect::Gpu {
+            let tool = if machines[0].dialect() == Dialect::Gpu {
                 Tool::Nvrtc(nvrtc_for(architecture)?)
             } else {
                 Tool::C(CCompiler::find()?)

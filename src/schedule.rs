@@ -2,15 +2,17 @@
 
 use std::fmt;
 
-use keopsc_runtime::cpu::Level;
+use keopsc_runtime::cpu::{Cpu, Level, Tuning};
 
 use crate::body::{Body, Dialect, Instr, Op, Scope, Space};
+use crate::float::Dtype;
+use crate::graph::{Dot, Multiplier};
 
 /// What bodies are written for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Machine {
     Interpreter,
-    Native(Level),
+    Native(Cpu),
     Gpu,
     TensorGpu,
 }
@@ -18,6 +20,19 @@ pub enum Machine {
 impl Machine {
     pub fn for_gpu(architecture: u32) -> Self {
         if architecture >= 80 { Self::TensorGpu } else { Self::Gpu }
+    }
+
+    pub fn multiplier(self, dtype: Dtype) -> Multiplier {
+        let (values, bounds) = match self {
+            Self::TensorGpu if dtype == Dtype::F32 => (Some(Dot::Split), Some(Dot::Split)),
+            Self::Native(Cpu { level: Level::X86V3 | Level::X86V4, tuning: Tuning::Zen }) => {
+                (Some(Dot::Crossed), Some(Dot::Shorts))
+            }
+            Self::Native(cpu) if cpu.level.is_x86() => (None, Some(Dot::Shorts)),
+            _ => (None, None),
+        };
+        // The interpreter has so many lanes in step that one of them would nearly always need the exact term.
+        Multiplier { values, screens: self != Self::Interpreter, bounds }
     }
 
     pub fn dialect(self) -> Dialect {
@@ -43,6 +58,8 @@ pub struct Staging {
     pub held_sums: usize,
     /// The components that such a stage takes at once.
     pub summed: usize,
+    /// How many components of the rows stay in the first-level cache.
+    pub cached_components: usize,
     /// Whether the arguments of exponentials get a stage of their own, for want of registers.
     pub splits_chains: bool,
 }
@@ -57,6 +74,9 @@ pub enum Products {
 
 /// Up to this many components, a warp keeps its rows' side of the products on tensor cores in registers.
 pub const HELD_COMPONENTS: usize = 64;
+
+/// The part of the smallest first-level cache that the columns and the results leave to the rows.
+const CACHED_ROW_BYTES: usize = 24 << 10;
 
 /// What one pair costs, read from a body that takes one column at a time.
 #[derive(Clone, Copy, Debug, Default)]
@@ -145,7 +165,7 @@ impl Schedule {
             (Machine::Interpreter, _) => {
                 (1, if products == Products::None && !costs.branches { 1 } else { 4 }, 2000)
             }
-            (Machine::Native(level), _) => {
+            (Machine::Native(Cpu { level, .. }), _) => {
                 let has_32_registers = registers(level) == 32;
                 match products {
                     // Eight independent chains hide the latency of each. Short bands suit pruning.
@@ -201,6 +221,7 @@ impl Schedule {
             held_sums: registers(level) / 2 / self.rows,
             // Sixteen sums would leave no register for the terms.
             summed: if 4 * self.rows < registers(level) { 4 } else { 2 },
+            cached_components: CACHED_ROW_BYTES / (self.rows * level.vector_bytes()),
             // The chains need about a dozen registers beside what the rows hold.
             splits_chains: registers(level) < (self.rows * costs.held + 12).max(32),
         }

@@ -23,17 +23,82 @@ pub enum Level {
 
 const X86_HIGHEST_FIRST: [Level; 4] = [Level::X86V4, Level::X86V3, Level::X86V2, Level::X86V1];
 
-impl Level {
-    /// The highest level that this CPU has in full, capped by `KEOPSC_CPU`. It is found once.
+/// Which of a level's CPUs a kernel is arranged for. It runs on all of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Tuning {
+    /// Any CPU.
+    Generic,
+    /// AMD's, from Zen 3 on, whose adders work beside their multipliers.
+    Zen,
+}
+
+impl Tuning {
+    /// Every tuning.
+    pub const ALL: [Self; 2] = [Self::Generic, Self::Zen];
+
+    /// What follows a level's name to choose it.
+    pub fn suffix(self) -> &'static str {
+        match self {
+            Self::Generic => "-generic",
+            Self::Zen => "-zen",
+        }
+    }
+
+    /// A name without its suffix, and the tuning if it had one.
+    pub fn split_off(name: &str) -> (&str, Option<Self>) {
+        let split = |tuning: Self| Some((name.strip_suffix(tuning.suffix())?, Some(tuning)));
+        Self::ALL.into_iter().find_map(split).unwrap_or((name, None))
+    }
+}
+
+/// What CPU kernels are written for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Cpu {
+    /// The instructions that they may use.
+    pub level: Level,
+    /// The CPUs that they are fastest on.
+    pub tuning: Tuning,
+}
+
+impl Cpu {
+    /// The highest level that this CPU has in full, and its tuning, unless `KEOPSC_CPU` asks for others. They are
+    /// found once.
     pub fn host() -> Result<Self, Error> {
-        static HOST: OnceLock<Result<Level, Error>> = OnceLock::new();
-        let find = || match environment::setting("KEOPSC_CPU") {
-            Some(cap) => detect().capped(&cap.to_string_lossy()),
-            None => Ok(detect()),
+        static HOST: OnceLock<Result<Cpu, Error>> = OnceLock::new();
+        let find = || {
+            let own = Self { level: detect(), tuning: detect_tuning() };
+            environment::setting("KEOPSC_CPU").map_or(Ok(own), |name| own.adjusted(&name.to_string_lossy()))
         };
         HOST.get_or_init(find).clone()
     }
 
+    /// All whose kernels run on this CPU, the best first.
+    pub fn compatible(self) -> impl Iterator<Item = Self> {
+        let others = Tuning::ALL.into_iter().filter(move |&tuning| tuning != self.tuning);
+        let tunings = [self.tuning].into_iter().chain(others);
+        let of_level = move |level| tunings.clone().map(move |tuning| Self { level, tuning });
+        self.level.compatible().into_iter().flat_map(of_level)
+    }
+
+    /// A cap never raises the level, and one for x86 leaves other CPUs alone, as they may share a profile.
+    fn adjusted(self, name: &str) -> Result<Self, Error> {
+        let (cap, tuning) = Tuning::split_off(name);
+        let level = match Level::from_name(cap) {
+            Some(level) if self.level.compatible().contains(&level) => level,
+            Some(level) if level.is_x86() => self.level,
+            _ => {
+                return Err(Error::BadSetting {
+                    name: "KEOPSC_CPU",
+                    value: name.to_owned(),
+                    expected: "x86-64-v1, x86-64-v2, x86-64-v3 or x86-64-v4, which -generic or -zen may follow",
+                });
+            }
+        };
+        Ok(Self { level, tuning: tuning.unwrap_or(self.tuning) })
+    }
+}
+
+impl Level {
     /// The name used in targets and cache keys.
     pub fn name(self) -> &'static str {
         match self {
@@ -83,18 +148,25 @@ impl Level {
         }
     }
 
-    /// A cap never raises the level, and one for x86 leaves other CPUs alone, as they may share a profile.
-    fn capped(self, cap: &str) -> Result<Self, Error> {
-        match Self::from_name(cap) {
-            Some(level) if self.compatible().contains(&level) => Ok(level),
-            Some(level) if X86_HIGHEST_FIRST.contains(&level) => Ok(self),
-            _ => Err(Error::BadSetting {
-                name: "KEOPSC_CPU",
-                value: cap.to_owned(),
-                expected: "x86-64-v1, x86-64-v2, x86-64-v3 or x86-64-v4",
-            }),
+    /// Whether it is one of the four levels of x86-64.
+    pub fn is_x86(self) -> bool {
+        X86_HIGHEST_FIRST.contains(&self)
+    }
+}
+
+fn detect_tuning() -> Tuning {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::__cpuid;
+        const ZEN_3: u32 = 0x19;
+        let (vendor, signature) = (__cpuid(0), __cpuid(1).eax);
+        let is_amd =
+            [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes).as_flattened() == b"AuthenticAMD";
+        if is_amd && (signature >> 8 & 0xf) + (signature >> 20 & 0xff) >= ZEN_3 {
+            return Tuning::Zen;
         }
     }
+    Tuning::Generic
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -129,6 +201,15 @@ pub fn online() -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use super::Level::{self, *};
+    use super::{Cpu, Tuning};
+
+    fn zen(level: Level) -> Cpu {
+        Cpu { level, tuning: Tuning::Zen }
+    }
+
+    fn generic(level: Level) -> Cpu {
+        Cpu { level, tuning: Tuning::Generic }
+    }
 
     #[test]
     fn names_read_back() {
@@ -146,12 +227,24 @@ mod tests {
     }
 
     #[test]
+    fn a_higher_level_comes_before_the_right_tuning() {
+        let expected = [zen(X86V2), generic(X86V2), zen(X86V1), generic(X86V1)];
+        assert_eq!(zen(X86V2).compatible().collect::<Vec<_>>(), expected);
+    }
+
+    #[test]
     fn a_cap_only_lowers() {
-        assert_eq!(X86V4.capped("x86-64-v2").unwrap(), X86V2);
-        assert_eq!(X86V2.capped("x86-64-v4").unwrap(), X86V2);
-        assert_eq!(Aarch64.capped("x86-64-v3").unwrap(), Aarch64);
-        for invalid in ["avx2", "x86-64-v5", "aarch64"] {
-            assert!(X86V4.capped(invalid).unwrap_err().is_bad_setting(), "{invalid}");
+        assert_eq!(zen(X86V4).adjusted("x86-64-v2").unwrap(), zen(X86V2));
+        assert_eq!(zen(X86V2).adjusted("x86-64-v4").unwrap(), zen(X86V2));
+        assert_eq!(generic(Aarch64).adjusted("x86-64-v3").unwrap(), generic(Aarch64));
+        for invalid in ["avx2", "x86-64-v5", "aarch64", "-zen", "x86-64-v3-zen-zen"] {
+            assert!(zen(X86V4).adjusted(invalid).unwrap_err().is_bad_setting(), "{invalid}");
         }
+    }
+
+    #[test]
+    fn a_suffix_chooses_the_tuning() {
+        assert_eq!(zen(X86V3).adjusted("x86-64-v4-generic").unwrap(), generic(X86V3));
+        assert_eq!(generic(X86V4).adjusted("x86-64-v3-zen").unwrap(), zen(X86V3));
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use keopsc_cache::Cache;
-use keopsc_runtime::cpu::Level;
+use keopsc_runtime::cpu::Cpu;
 use keopsc_runtime::cuda::Gpu;
 use ndarray::ArrayD;
 
@@ -63,7 +63,7 @@ impl EngineBuilder {
         Self { memory: Some(bytes), ..self }
     }
 
-    /// Uses a lower CPU level than this machine's, as `KEOPSC_CPU` does.
+    /// Uses a lower CPU level than this machine's, or another tuning, as `KEOPSC_CPU` does.
     pub fn cpu_target(self, target: Target) -> Self {
         Self { cpu_target: Some(target), ..self }
     }
@@ -86,15 +86,18 @@ impl EngineBuilder {
         if self.peers.rank() >= self.peers.size() {
             return Err(Error::input(format!("there is no {:?}", self.peers)));
         }
-        let host = Level::host()?;
-        let level = match self.cpu_target {
+        let host = Cpu::host()?;
+        let cpu = match self.cpu_target {
             None => host,
-            Some(Target(Architecture::Cpu(level))) if host.compatible().contains(&level) => level,
+            Some(Target(Architecture::Cpu(level, tuning))) if host.level.compatible().contains(&level) => {
+                Cpu { level, tuning: tuning.unwrap_or(host.tuning) }
+            }
             Some(target) => {
-                return Err(Error::input(format!("this CPU, {}, cannot run code for {target}", host.name())));
+                let own = host.level.name();
+                return Err(Error::input(format!("this CPU, {own}, cannot run code for {target}")));
             }
         };
-        Ok(Engine::with(self.device.open()?, level, threads, self))
+        Ok(Engine::with(self.device.open()?, cpu, threads, self))
     }
 }
 
@@ -120,7 +123,7 @@ pub struct Engine(Arc<Shared>);
 
 struct Shared {
     settings: EngineBuilder,
-    level: Level,
+    cpu: Cpu,
     gpus: Vec<Arc<Gpu>>,
     members: OnceLock<Vec<Engine>>,
     pool: Pool,
@@ -146,10 +149,10 @@ impl Engine {
         EngineBuilder::default()
     }
 
-    fn with(gpus: Vec<Arc<Gpu>>, level: Level, threads: usize, settings: EngineBuilder) -> Self {
+    fn with(gpus: Vec<Arc<Gpu>>, cpu: Cpu, threads: usize, settings: EngineBuilder) -> Self {
         Self(Arc::new(Shared {
             settings,
-            level,
+            cpu,
             gpus,
             members: OnceLock::new(),
             pool: Pool::new(threads),
@@ -161,13 +164,13 @@ impl Engine {
 
     /// An engine for each device of this process, which shares its jobs with no other device or rank.
     pub(crate) fn members(&self) -> &[Self] {
-        let Shared { settings, level, gpus, pool, members, .. } = &*self.0;
+        let Shared { settings, cpu, gpus, pool, members, .. } = &*self.0;
         if gpus.len() <= 1 && settings.peers.size() == 1 {
             return std::slice::from_ref(self);
         }
         members.get_or_init(|| {
             let alone = EngineBuilder { peers: Peers::default(), ..settings.clone() };
-            let member = |gpus: &[Arc<Gpu>]| Self::with(gpus.to_vec(), *level, pool.threads(), alone.clone());
+            let member = |gpus: &[Arc<Gpu>]| Self::with(gpus.to_vec(), *cpu, pool.threads(), alone.clone());
             if gpus.is_empty() { vec![member(&[])] } else { gpus.chunks(1).map(member).collect() }
         })
     }
@@ -247,7 +250,7 @@ impl Engine {
         let architecture = if let Architecture::Cuda(number) = target.0 { number } else { 0 };
         Ok(self
             .build(&reduction.as_declared()?, dtype, |builder| {
-                builder.precompile(target.machine(), architecture)
+                builder.precompile(&target.machines(), architecture)
             })?
             .1)
     }
@@ -291,7 +294,7 @@ impl Engine {
 
     /// Builds for the fastest engine that the device setting allows, and that works.
     pub(super) fn load(&self, instance: &Instance, dtype: Dtype) -> Result<(Arc<Executable>, usize)> {
-        let (device, level) = (&self.0.settings.device, self.0.level);
+        let (device, cpu) = (&self.0.settings.device, self.0.cpu);
         let (executable, compiled) = self.build(instance, dtype, |builder| {
             let on_gpus = || match builder.cuda(self.gpus()) {
                 Err(error)
@@ -306,12 +309,12 @@ impl Engine {
                     tracing::warn!("using the CPU instead of the GPU: {error}")
                 }
                 Some(result) => return result,
-                None if *device == Device::Interpreter => return Ok(builder.interpreter(level)),
+                None if *device == Device::Interpreter => return Ok(builder.interpreter(cpu.level)),
                 None => {}
             }
-            Ok(builder.native(level).unwrap_or_else(|error| {
+            Ok(builder.native(cpu).unwrap_or_else(|error| {
                 tracing::warn!("using the interpreter, which is slower: {error}");
-                builder.interpreter(level)
+                builder.interpreter(cpu.level)
             }))
         })?;
         Ok((self.0.loaded.insert((instance.id, dtype), Arc::new(executable)), compiled))

@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 use std::str::FromStr;
 
-use keopsc_runtime::cpu::Level;
+use keopsc_runtime::cpu::{Cpu, Level, Tuning};
 
 use super::Reduction;
 use super::instance::Instance;
@@ -15,12 +15,15 @@ use crate::{compile, emit};
 
 /// A kind of machine to compile for, read from its name: `sm_90` and so on, `x86-64-v1` to `x86-64-v4`, `aarch64`,
 /// or `host` for this machine's CPU.
+///
+/// A CPU's level may be followed by `-zen`, for AMD's from Zen 3 on, or by `-generic`. Kernels for either run on any
+/// CPU of the level. A level alone stands for both, and shows the generic code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Target(pub(super) Architecture);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Architecture {
-    Cpu(Level),
+    Cpu(Level, Option<Tuning>),
     Cuda(u32),
 }
 
@@ -32,8 +35,22 @@ impl Target {
 
     pub(super) fn machine(self) -> Machine {
         match self.0 {
-            Architecture::Cpu(level) => Machine::Native(level),
+            Architecture::Cpu(level, tuning) => {
+                Machine::Native(Cpu { level, tuning: tuning.unwrap_or(Tuning::Generic) })
+            }
             Architecture::Cuda(number) => Machine::for_gpu(number),
+        }
+    }
+
+    /// Every machine whose kernels a run on this target may ask for.
+    pub(super) fn machines(self) -> Vec<Machine> {
+        match (self.0, self.machine()) {
+            (Architecture::Cpu(level, None), _) => {
+                Tuning::ALL.map(|tuning| Machine::Native(Cpu { level, tuning })).into()
+            }
+            // A GPU whose tensor cores fail their check needs the plain kernels.
+            (_, Machine::TensorGpu) => vec![Machine::TensorGpu, Machine::Gpu],
+            (_, machine) => vec![machine],
         }
     }
 }
@@ -42,7 +59,11 @@ impl FromStr for Target {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let level = if name == "host" { Some(Level::host()?) } else { Level::from_name(name) };
+        if name == "host" {
+            return Ok(Cpu::host().map(|cpu| Self(Architecture::Cpu(cpu.level, Some(cpu.tuning))))?);
+        }
+        let (level, tuning) = Tuning::split_off(name);
+        let cpu = Level::from_name(level).map(|level| Architecture::Cpu(level, tuning));
         let gpu = || {
             name.strip_prefix("sm_")?
                 .parse()
@@ -50,7 +71,7 @@ impl FromStr for Target {
                 .filter(|number| (10..1000).contains(number))
                 .map(Architecture::Cuda)
         };
-        level.map(Architecture::Cpu).or_else(gpu).map(Self).ok_or_else(|| {
+        cpu.or_else(gpu).map(Self).ok_or_else(|| {
             Error::input(format!("unknown target `{name}`"))
                 .advise("use `host`, a GPU such as `sm_90`, `x86-64-v1` to `x86-64-v4`, or `aarch64`")
         })
@@ -60,7 +81,9 @@ impl FromStr for Target {
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
-            Architecture::Cpu(level) => f.write_str(level.name()),
+            Architecture::Cpu(level, tuning) => {
+                write!(f, "{}{}", level.name(), tuning.map_or("", Tuning::suffix))
+            }
             Architecture::Cuda(number) => write!(f, "sm_{number}"),
         }
     }
@@ -96,8 +119,8 @@ impl Reduction {
             Error::input("the result does not depend on the pairs, so there is no pair kernel")
         })?;
         match (target.0, stage) {
-            (Architecture::Cpu(level), Emit::Source) => Ok(emit::c::source(pass, level).into()),
-            (Architecture::Cpu(_), _) => {
+            (Architecture::Cpu(level, _), Emit::Source) => Ok(emit::c::source(pass, level).into()),
+            (Architecture::Cpu(..), _) => {
                 Err(Error::input(format!("PTX and cubins are for GPUs, not for {target}"))
                     .advise("choose a target such as `sm_90`"))
             }

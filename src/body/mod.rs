@@ -116,6 +116,14 @@ pub enum Op {
     Exponent,
     /// |a| / 2^⌊log2 |a|⌋ of a normal number.
     Mantissa,
+    /// `MulAdd` into the register of c, in the order written, for a loop that has no register to spare.
+    AddProduct,
+    /// The bits of a, moved up by 16 to make room for b, rounded to a whole number. Any bits if that does not fit.
+    PushShort,
+    /// Takes the bits of a and b as 16-bit whole numbers, and adds their products to the 32-bit ones of c, two to each.
+    AddShortProducts,
+    /// The sum of the 32-bit whole numbers in the bits of a, which must fit in 32 bits.
+    ShortTotal,
 }
 
 /// The memory that a body sees. Indices count slots of the working precision, but in ports, elements.
@@ -189,8 +197,8 @@ pub enum Instr {
     Assign(Reg, Reg),
     Begin(Scope),
     End,
-    /// Marks a column of the group if the mask is set in this lane or a neighbour.
-    Flag(usize, Reg),
+    /// Marks a column if the mask is set in this lane or a neighbour. Each column of a tile has one, in their order.
+    Flag(Reg),
     /// For every column of the group, the dot product on tensor cores of `len` split components of the row and of
     /// the column, from these offsets in their panels.
     Multiply {
@@ -236,7 +244,7 @@ impl Instr {
         match *self {
             Self::Op(_, _, ref args) => args.clone(),
             Self::Scatter(_, at, value) => smallvec::smallvec![at, value],
-            Self::Flag(_, reg)
+            Self::Flag(reg)
             | Self::Store(_, reg)
             | Self::Gather(.., reg)
             | Self::Assign(_, reg)

@@ -57,7 +57,7 @@ impl fmt::Display for Instr {
             Self::Begin(Scope::Sweep) => write!(f, "from the start of the tile"),
             Self::Begin(Scope::Columns(group)) => write!(f, "for columns, {group} at a time"),
             Self::Begin(Scope::Flagged) => write!(f, "for each flagged column"),
-            Self::Flag(column, mask) => write!(f, "flag column {column} if any {mask}"),
+            Self::Flag(mask) => write!(f, "flag the next column if any {mask}"),
             Self::End => Ok(()),
             Self::Multiply { rows, columns, len, product } => {
                 write!(f, "product{product} = {len} from rows[{rows}] times columns[{columns}]")

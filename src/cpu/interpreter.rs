@@ -8,9 +8,9 @@ use std::cell::Cell;
 use keopsc_runtime::cpu::Level;
 
 use super::frame::{Frame, LANES, MAX_GROUPS, TILE};
-use super::heap;
 use super::product::{COLUMNS, Product, Walk};
 use super::tape::{Address, Memory, Slot, Step, Tape};
+use super::{heap, shorts};
 use crate::body::{Index, Op, Ty};
 use crate::float::{Dtype, Float, Lane};
 
@@ -297,7 +297,7 @@ impl<T: Float> Machine<'_, '_, T> {
             }
             Op::Sqrt | Op::LooseSqrt => file.map(result, args, |a, _, _| a.lane_sqrt()),
             Op::Fma => file.map(result, args, T::lane_fma),
-            Op::MulAdd => file.map(result, args, mul_add::<T, FUSED>),
+            Op::MulAdd | Op::AddProduct => file.map(result, args, mul_add::<T, FUSED>),
             Op::Min => file.map(result, args, |a, b, _| if a < b { a } else { b }),
             Op::Max => file.map(result, args, |a, b, _| if a > b { a } else { b }),
             Op::Less => file.map(result, args, |a, b, _| T::mask(a < b)),
@@ -336,6 +336,9 @@ impl<T: Float> Machine<'_, '_, T> {
             }
             Op::Exponent => file.map(result, args, |a, _, _| a.lane_exponent()),
             Op::Mantissa => file.map(result, args, |a, _, _| a.lane_mantissa()),
+            Op::PushShort => file.map(result, args, |a, b, _| shorts::push(a, b)),
+            Op::AddShortProducts => file.map(result, args, shorts::add_products),
+            Op::ShortTotal => file.map(result, args, |a, _, _| shorts::total(a)),
             Op::Widen => unreachable!("its result is a double"),
         }
     }

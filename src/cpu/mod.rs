@@ -10,6 +10,7 @@ mod heap;
 pub mod interpreter;
 mod pass;
 mod product;
+mod shorts;
 mod sizes;
 pub mod tape;
 mod transfer;
@@ -94,29 +95,35 @@ pub struct Layout {
 
 impl Layout {
     /// Takes the smallest pieces there are if the budget is too small for any. Each pass comes with its pairs, and
-    /// with whether its states are merged with those of others. `threads` is as in [`Sizes::choose`].
+    /// with whether its states are merged with those of others. `reserved` is as in [`Sizes::choose`].
     pub fn new<'a, T: Float>(
         passes: impl Iterator<Item = (&'a Pass, &'a Pattern, bool)> + Clone,
         code: &[PassCode],
         geometry: &Geometry,
-        threads: (usize, usize),
+        (threads, reserved): (usize, usize),
         budget: Option<usize>,
     ) -> Self {
-        let within = |room: Option<usize>| {
+        let within = |room: Option<usize>, list: usize| {
             let passes: SmallVec<[Sizes; 1]> = (passes.clone().zip(code))
-                .map(|(work, code)| Sizes::choose::<T>(work, code, geometry, threads, room))
+                .map(|(work, code)| {
+                    Sizes::choose::<T>(work, code, geometry, (threads, reserved + list), room)
+                })
                 .collect();
             let most = |size: fn(&Sizes) -> usize| passes.iter().map(size).max().unwrap_or(0);
             let (arena_bytes, bands) = (most(Sizes::arena_bytes::<T>), most(|sizes| sizes.chunking.bands));
             Self { passes, arena_bytes, bands }
         };
-        let layout = within(budget);
+        let layout = within(budget, 0);
         // The longest list may belong to another pass than the largest arena.
-        let Some(budget) = budget.filter(|&budget| layout.bytes().saturating_add(threads.1) > budget) else {
+        let Some(budget) = budget.filter(|&budget| layout.bytes().saturating_add(reserved) > budget) else {
             return layout;
         };
-        let tighter = within(Some(budget.saturating_sub(layout.bands * size_of::<Band>())));
-        if tighter.bytes() <= budget { tighter } else { within(Some(0)) }
+        // Threads give way first: smaller pieces would change the rounding.
+        let list = layout.bands * size_of::<Band>();
+        let mut leaner = [(budget, list), (budget.saturating_sub(list), 0)]
+            .into_iter()
+            .map(|(room, list)| within(Some(room), list));
+        leaner.find(|layout| layout.bytes() <= budget).unwrap_or_else(|| within(Some(0), 0))
     }
 
     pub fn bytes(&self) -> usize {

@@ -3,7 +3,7 @@
 use keopsc_runtime::cpu::Level;
 
 use super::statements::{self, Nest, Text, panel_name};
-use crate::body::{Body, Counter, Instr, Panels, Place, Port, Scope, Space, Ty};
+use crate::body::{Body, Counter, Instr, Op, Panels, Place, Port, Scope, Space, Ty};
 use crate::cpu::frame::{LANES, TILE};
 use crate::lower::{Pass, Points};
 
@@ -72,7 +72,7 @@ impl Nest for VectorNest<'_> {
             ),
             Scope::Flagged => format!(
                 "LOOP for (; flags_{row}; flags_{row} &= flags_{row} - 1) {{
-                const long j = start + __builtin_ctzl(flags_{row});
+                const long j = end - 1 - __builtin_ctzl(flags_{row});
                 const scalar *column = all_columns + j*{};",
                 self.panels.columns
             ),
@@ -96,9 +96,13 @@ pub fn source(pass: &Pass, level: Level) -> String {
     ));
     text.push_verbatim(include_str!("cpu.h"));
     let points: Vec<Points> = Points::ALL.into_iter().filter(|&which| pass.compiles(which)).collect();
-    if statements::has_heap(body)
-        || points.iter().any(|&which| statements::has_heap(&pass.points(which).0.body))
-    {
+    let bodies = || [body].into_iter().chain(points.iter().map(|&which| &pass.points(which).0.body));
+    let is_of_dot =
+        |instr: &Instr| matches!(instr, Instr::Op(_, Op::AddProduct | Op::PushShort | Op::ShortTotal, _));
+    if bodies().flat_map(|body| &body.instrs).any(is_of_dot) {
+        text.push_verbatim(include_str!("dots.h"));
+    }
+    if bodies().any(statements::has_heap) {
         text.push_verbatim(include_str!("heap.h"));
         text.push_verbatim(include_str!("sorted.h"));
     }

@@ -126,6 +126,8 @@ INLINE real scale(real a, real b) { return a * (real)((word)(round_down(in_range
 #define SIGN ((word)splat(-0.0f))
 #define loose_root root
 #define any_lane set_lanes
+/* 0 or 1, in fewer instructions than a comparison takes. */
+#define any_lane_bit(m) ((set_lanes(m) + 0xffff) >> 16)
 #define EACH_SET_LANE(m, statement) \
   for (unsigned set = set_lanes(m), lane; set && (lane = __builtin_ctz(set), 1); set &= set - 1) statement
 INLINE real loose_divide(real a, real b) { return a / b; }

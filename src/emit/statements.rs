@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crate::body::{Body, Counter, Instr, Op, Place, Reg, Scope, Space, Ty};
 use crate::float::Dtype;
+use crate::graph::CROSSED_STEP;
 
 /// Indented lines of source.
 #[derive(Default)]
@@ -160,6 +161,10 @@ fn expression(op: Op, args: &[String], ty: Ty, dtype: Dtype) -> String {
         Op::Scale => call("scale"),
         Op::Exponent => call("exponent"),
         Op::Mantissa => call("mantissa"),
+        Op::AddProduct => call("add_product"),
+        Op::PushShort => call("push_short"),
+        Op::AddShortProducts => call("add_short_products"),
+        Op::ShortTotal => call("short_total"),
         Op::Call(function) => {
             format!("CALL({}{}, {})", function.name(), dtype.pick("f", ""), args.join(", "))
         }
@@ -174,6 +179,8 @@ fn expression(op: Op, args: &[String], ty: Ty, dtype: Dtype) -> String {
 
 /// An innermost loop of up to this many statements may be unrolled.
 const MOST_UNROLLED: usize = 128;
+
+const NOTICED_WALK_BYTES: usize = 768;
 
 /// Whether these scopes are on the usual path of a group of several columns.
 fn runs_for_each_pair(open: &[Scope]) -> bool {
@@ -254,11 +261,11 @@ impl<N: Nest> Printer<'_, N> {
             }
             _ => self.nest.open(scope, rows.start),
         });
-        if let Scope::Count(counter, _) = scope
+        if let Scope::Count(counter, extent) = scope
             && runs_for_each_pair(&self.open)
             && !inside.contains(&Instr::End)
         {
-            self.prefetch(counter, inside);
+            self.prefetch(counter, extent, inside);
         }
         self.open.push(scope);
         self.block(inside, rows);
@@ -266,14 +273,19 @@ impl<N: Nest> Printer<'_, N> {
         self.text.push("}");
     }
 
-    fn prefetch(&mut self, counter: Counter, inside: &[Instr]) {
+    fn prefetch(&mut self, counter: Counter, extent: usize, inside: &[Instr]) {
         let group = self
             .open
             .iter()
             .find_map(|scope| if let &Scope::Columns(group) = scope { Some(group) } else { None });
+        // A crossed product has no time to spare for it where the walk is long enough for the CPU to notice.
+        let is_short = |step| extent * step * self.body.dtype.bytes() < NOTICED_WALK_BYTES;
+        let is_walked = |&(own, step): &(Counter, isize)| {
+            own == counter && (step == 1 || step == CROSSED_STEP as isize && is_short(CROSSED_STEP))
+        };
         let walked = inside.iter().find_map(|instr| match instr {
             Instr::Load(_, place)
-                if place.space == Space::Columns && place.index.terms.contains(&(counter, 1)) =>
+                if place.space == Space::Columns && place.index.terms.iter().any(is_walked) =>
             {
                 Some(place)
             }
@@ -327,9 +339,7 @@ impl<N: Nest> Printer<'_, N> {
                 let (heap, _) = nest.address(&Place::new(Space::State, heap.clone()), row);
                 format!("{guard}{}({heap}, {len}, {args});", if sorted { "insert" } else { "offer" })
             }
-            Instr::Flag(column, _) => {
-                format!("flags_{row} |= (unsigned long)(any_lane({args}) != 0) << (j - start + {column});")
-            }
+            Instr::Flag(_) => format!("flags_{row} = 2*flags_{row} + any_lane_bit({args});"),
             // The nest does a `Multiply` as it opens the group, while all of a warp's threads are still together.
             _ => return,
         });

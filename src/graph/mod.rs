@@ -4,8 +4,10 @@
 
 mod bounds;
 mod derivative;
+mod dots;
 mod flow;
 mod map;
+mod metric;
 mod op;
 mod print;
 mod products;
@@ -20,9 +22,10 @@ use std::cell::RefCell;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use derivative::{Sweep, Through};
+pub use dots::CROSSED_STEP;
 pub use map::{Map, MapAxis};
 pub use op::{
-    Axis, Binary, Compare, Domain, Fold, Guards, Node, NodeId, Op, Part, Reduce, Unary, VarId, Varies,
+    Axis, Binary, Compare, Domain, Dot, Fold, Guards, Node, NodeId, Op, Part, Reduce, Unary, VarId, Varies,
 };
 pub use print::listing;
 pub use products::{Multiplier, find_products};

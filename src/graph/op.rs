@@ -119,6 +119,19 @@ pub enum Binary {
     Pow,
     /// Made by `simplify`.
     LooseDiv,
+    /// Made by `find_products`: [`crate::body::Op::PushShort`].
+    PushShort,
+}
+
+/// A way to take the dot product of a row and a column. `dots` puts the points into the form that each needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Dot {
+    /// On tensor cores, of components that are each split into a high and a low part.
+    Split,
+    /// With (a₀ + b₁)·(a₁ + b₀) in place of a₀·b₀ + a₁·b₁, at the start of every few components.
+    Crossed,
+    /// Of the 16-bit whole numbers in the components.
+    Shorts,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -234,8 +247,7 @@ pub enum Op {
     // `find_products` makes these.
     /// A select between scalars, whose second operand is computed only where the mask is set.
     Redo(NodeId, NodeId, NodeId),
-    /// The dot product, on tensor cores, of two vectors whose components are each split into a high and a low part.
-    SplitDot(NodeId, NodeId),
+    Dot(Dot, NodeId, NodeId),
 }
 
 impl Op {
@@ -247,7 +259,7 @@ impl Op {
             | Self::Compare(_, a, b)
             | Self::Contract(_, _, a, b)
             | Self::Pick(a, b)
-            | Self::SplitDot(a, b) => smallvec![a, b],
+            | Self::Dot(_, a, b) => smallvec![a, b],
             Self::MulAdd(a, b, c) | Self::Select(a, b, c) | Self::Redo(a, b, c) => smallvec![a, b, c],
             Self::Reduce(reduce, _) => {
                 [Some(reduce.value), reduce.weight, reduce.domain.support()].into_iter().flatten().collect()
@@ -268,7 +280,7 @@ impl Op {
             Self::Smallest(a) => Self::Smallest(new(a)),
             Self::Pick(a, places) => Self::Pick(new(a), new(places)),
             Self::Redo(mask, a, b) => Self::Redo(new(mask), new(a), new(b)),
-            Self::SplitDot(a, b) => Self::SplitDot(new(a), new(b)),
+            Self::Dot(dot, a, b) => Self::Dot(dot, new(a), new(b)),
             Self::Reduce(Reduce { fold, domain, value, weight }, part) => {
                 let domain = match domain {
                     Domain::Pairs { over, support } => Domain::Pairs { over, support: support.map(&new) },

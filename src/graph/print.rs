@@ -48,7 +48,7 @@ fn describe(graph: &Graph, op: Op, name_of: impl Fn(VarId) -> String) -> String 
         Op::Contract(map, guards, ..) => format!("{}contract {}", guarded(guards), nest(&graph.map(map), 3)),
         Op::Pick(..) => "pick".into(),
         Op::Redo(..) => "redo".into(),
-        Op::SplitDot(..) => "split dot".into(),
+        Op::Dot(dot, ..) => format!("{} dot", lower(&dot)),
         Op::Smallest(_) => "smallest".into(),
         Op::Reduce(reduce, part) => {
             let fold = match reduce.fold {

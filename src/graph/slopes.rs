@@ -43,6 +43,7 @@ pub fn scaled<'g>(flow: Flow<'g>, y: Term<'g>, operand: usize) -> Option<Flow<'g
                 (Binary::Atan2, _) => times(&[-a / (a.square() + b.square())]),
                 (Binary::Pow, 0) => times(&[b.guarding(a.binary(Binary::Pow, b - 1.0))]),
                 (Binary::Pow, _) => times(&[y.guarding(a.log())]),
+                (Binary::PushShort, _) => unreachable!("products are found after derivatives"),
             }
         }
         Op::Select(mask, ..) => {

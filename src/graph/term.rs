@@ -148,6 +148,11 @@ impl<'g> Term<'g> {
         result.repeat(self.dim().max(other.dim()))
     }
 
+    /// `self·factor + addend`, for scalars. Unlike the other methods, it may save a rounding.
+    pub fn mul_add(self, factor: Self, addend: Self) -> Self {
+        self.graph.combine(Op::MulAdd(self.id, factor.id, addend.id), 1, Ty::Real)
+    }
+
     /// The product, which is 0 where `self` is 0, whatever the other factor is.
     pub fn guarding(self, other: Self) -> Self {
         self.binary(Binary::Mul(Guards::FIRST), other)

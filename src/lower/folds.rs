@@ -9,7 +9,7 @@ use super::passes::FoldUse;
 use super::ranking::{Ranking, Waiting};
 use super::sums::{Cells, Sums};
 use super::values::{Value, Values, call, sweep};
-use crate::body::{Builder, Index, Instr, Op, Reg, Scope, Space};
+use crate::body::{Builder, Index, Op, Reg, Scope, Space};
 use crate::float::Ty;
 use crate::function::Function;
 use crate::graph::{Fold, Graph, NodeId, Part, Reduce};
@@ -178,7 +178,7 @@ impl FoldState {
         Self { kind, ..*self }
     }
 
-    /// As [`Self::hold`], for a body that uses [`Self::flag`].
+    /// As [`Self::hold`], for a body that uses [`Self::flags`].
     pub fn hold_for_flags(&self, b: &Builder) -> Self {
         let list =
             self.ranks_scalars().then(|| self.worst()).map(|(len, worst)| ranking(b, len, worst, &0.into()));
@@ -329,13 +329,11 @@ impl FoldState {
         self.ranks() && self.dim == 1
     }
 
-    /// The step of such a fold in compiled CPU code. It only marks the columns that may enter, since a branch on each
-    /// would often be mispredicted.
-    pub fn flag(&self, values: &Values<'_>) {
+    /// Where such a fold may take in each column. Compiled CPU code only marks those, since a branch on each would
+    /// often be mispredicted.
+    pub fn flags(&self, values: &Values<'_>) -> Vec<Reg> {
         let (b, only) = (values.builder, &Index::from(0));
-        for (column, term) in self.terms(values, only).into_iter().enumerate() {
-            b.push(Instr::Flag(column, self.any_may_enter(b, only, &[term])));
-        }
+        self.terms(values, only).into_iter().map(|term| self.any_may_enter(b, only, &[term])).collect()
     }
 
     /// Computes the term of a flagged column anew, and offers it.

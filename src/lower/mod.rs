@@ -3,6 +3,7 @@
 //! `passes` sorts the folds into passes. `hoist` decides which body computes each node. `values` and `nests` write
 //! vectors as registers or loops, and `folds` writes the reductions.
 
+mod dots;
 mod folds;
 mod forms;
 mod hoist;
@@ -16,6 +17,8 @@ mod values;
 
 pub use sums::SumScheme;
 
+use keopsc_runtime::cpu::Cpu;
+
 use folds::FoldState;
 use forms::Forms;
 use hoist::{Class, Hoisting, Origin};
@@ -25,7 +28,7 @@ use values::Values;
 
 use crate::body::{Body, Builder, Dialect, Panels, Place, Port, Scope, Space};
 use crate::float::Dtype;
-use crate::graph::{self, Array, Axis, Graph, Multiplier, NodeId, Op, Root, Varies};
+use crate::graph::{self, Array, Axis, Dot, Graph, NodeId, Op, Root, Varies};
 use crate::schedule::{Costs, Machine, Schedule};
 use crate::screen::{self, Screen};
 
@@ -82,6 +85,8 @@ pub struct Pass {
     pub schedule: Schedule,
     /// Whether it keeps the least terms with their indices. Each split must then find its own from scratch.
     pub ranks: bool,
+    /// Whether it folds in no other way. Its results then do not depend on how the columns are split.
+    pub only_ranks: bool,
     /// Operations for each pair.
     pub cost: usize,
     /// How to tell the pairs that cannot matter, if the terms can be bounded.
@@ -136,11 +141,7 @@ pub struct Options {
 }
 
 pub fn lower(graph: &Graph, roots: &[Root], options: Options) -> Program {
-    let multiplier = match (options.machine, options.dtype) {
-        (Machine::Interpreter, _) => Multiplier::Interpreter,
-        (Machine::TensorGpu, Dtype::F32) => Multiplier::TensorCores,
-        _ => Multiplier::Registers,
-    };
+    let multiplier = options.machine.multiplier(options.dtype);
     let (graph, roots) = &graph::find_products(graph, roots, multiplier, options.dtype);
     // Later passes go first: they say which results the earlier ones must keep.
     let mut kept = Vec::new();
@@ -182,7 +183,9 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
     let has_short_bands = outline.rows.is_none() || outline.support.is_some();
     let schedule = Schedule::choose(options.machine, costs, has_short_bands);
     let mut staged = None;
-    if let (Machine::Native(level), false, Some(_)) = (options.machine, has_short_bands, outline.columns) {
+    if let (Machine::Native(Cpu { level, .. }), false, Some(_)) =
+        (options.machine, has_short_bands, outline.columns)
+    {
         let (builder, work) = (builder(), Work { folds: &folds, emitted: &outline.emitted });
         let has_stages = stages::write(&builder, &mut hoisting, work, schedule.staging(level, costs));
         staged = has_stages.then(|| builder.finish(Vec::new(), pairs.body.outputs.clone()));
@@ -226,6 +229,7 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
         finish,
         schedule,
         ranks: costs.ranks,
+        only_ranks: costs.ranks && folds.iter().all(FoldState::ranks),
         cost: costs.executed.max(1),
         screen: None,
     }
@@ -304,7 +308,8 @@ fn pack_stage(builder: Builder, hoisting: &mut Hoisting<'_>, class: Class) -> St
 /// shared memory. Returns its length.
 fn place_hot_columns(hoisting: &mut Hoisting<'_>, forms: &Forms, options: Options) -> usize {
     let graph = hoisting.graph;
-    let splits = forms.order.iter().map(|&id| graph.node(id).op).filter(|op| matches!(op, Op::SplitDot(..)));
+    let splits =
+        forms.order.iter().map(|&id| graph.node(id).op).filter(|op| matches!(op, Op::Dot(Dot::Split, ..)));
     // Split operands go first, where they are aligned.
     let mut nodes: Vec<NodeId> = splits.flat_map(Op::operands).collect();
     let has_tensors = !nodes.is_empty();

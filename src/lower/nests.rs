@@ -2,7 +2,7 @@
 
 use super::forms::{Form, unrolls};
 use super::values::{Value, Values, guarded_factors, sweep};
-use crate::body::{Builder, Index, Instr, Place, Reg, Space};
+use crate::body::{Builder, Index, Reg};
 use crate::float::Ty;
 use crate::graph::{Guards, MapAxis, NARROW, NodeId, Op};
 
@@ -20,7 +20,6 @@ pub fn define(values: &Values<'_>, id: NodeId) -> Vec<Value> {
     let (map, guards) = match node.op {
         Op::Linear(map, _) => (values.graph.map(map), Guards::NONE),
         Op::Contract(map, guards, ..) => (values.graph.map(map), guards),
-        Op::SplitDot(x, y) => return on_tensor_cores(values, id, [x, y]),
         _ => return smallest(values, node.op.operands()[0]),
     };
     let (summed, kept): (Vec<MapAxis>, Vec<MapAxis>) = map.axes.iter().partition(|axis| axis.is_summed());
@@ -55,24 +54,6 @@ pub fn define(values: &Values<'_>, id: NodeId) -> Vec<Value> {
         results.iter().zip(sums).for_each(|(result, sum)| b.store(result.place(&at[0]), sum));
     });
     results
-}
-
-fn on_tensor_cores(values: &Values<'_>, id: NodeId, operands: [NodeId; 2]) -> Vec<Value> {
-    let mut places = operands.map(|operand| values.value(operand, 0).place(&0.into()));
-    places.sort_by_key(|place| place.space != Space::Rows);
-    let [rows, columns] = places.map(|place| place.index.offset as usize);
-    let product = values.forms.order.iter().take_while(|&&earlier| earlier != id);
-    let product =
-        product.filter(|&&earlier| matches!(values.graph.node(earlier).op, Op::SplitDot(..))).count() as u32;
-    values.builder.push(Instr::Multiply {
-        rows,
-        columns,
-        len: values.graph.node(operands[0]).dim / 2,
-        product,
-    });
-    let result =
-        |column| values.builder.load(Place { column, ..Place::new(Space::Product(product), 0) }, Ty::Real);
-    (0..values.columns).map(|column| Value::Registers(vec![result(column)])).collect()
 }
 
 /// An operand in a form that a loop can index.

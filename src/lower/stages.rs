@@ -11,14 +11,15 @@
 
 use rustc_hash::FxHashSet;
 
+use super::dots;
 use super::folds::FoldState;
 use super::forms::{Form, Forms};
 use super::hoist::{Class, Hoisting, Origin};
 use super::values::Values;
-use crate::body::{Builder, Index, Place, Reg, Scope, Space};
+use crate::body::{Builder, Index, Instr, Place, Reg, Scope, Space};
 use crate::float::Ty;
 use crate::function::Function;
-use crate::graph::{Array, Binary, NARROW, NodeId, Op, Unary};
+use crate::graph::{Array, Binary, Dot, NARROW, NodeId, Op, Unary};
 use crate::schedule::Staging;
 
 /// Columns in the register tile of a product.
@@ -128,18 +129,41 @@ impl Stages<'_, '_> {
         let (graph, whole) = (self.hoisting.graph, self.work.forms(self.hoisting));
         for &id in &whole.order {
             let op = graph.node(id).op;
-            let (Op::Linear(map, _) | Op::Contract(map, ..)) = op else { continue };
-            let [axis] = graph.map(map).axes[..] else { continue };
-            let is_product = self.is_scalar(id)
-                && axis.extent > NARROW
+            let is_wide = match op {
+                Op::Linear(map, _) | Op::Contract(map, ..) => {
+                    matches!(graph.map(map).axes[..], [axis] if axis.extent > NARROW)
+                }
+                _ => matches!(op, Op::Dot(..)),
+            };
+            let is_product = is_wide
+                && self.is_scalar(id)
                 && self.streamed_from(&whole, &op.operands()).is_some_and(|scalars| scalars.is_empty());
             if !is_product || self.slots == MOST_HANDED_ON {
                 continue;
             }
-            let (forms, slot) = (Forms::fused(self.hoisting, &[id]), self.take_slot());
-            self.sweep(&forms, TILE_WIDTH, |values, _| values.write(id, staged(slot, 0), 1));
+            let slot = self.take_slot();
+            if let Op::Dot(Dot::Crossed, a, b) = op {
+                self.crossed_product([a, b], slot);
+            } else {
+                let forms = Forms::fused(self.hoisting, &[id]);
+                self.sweep(&forms, TILE_WIDTH, |values, _| values.write(id, staged(slot, 0), 1));
+            }
             self.hoisting.staged.insert(id, slot);
         }
+    }
+
+    /// It loads so much that each block of the rows must stay in the first-level cache while the columns go by.
+    fn crossed_product(&mut self, operands: [NodeId; 2], slot: usize) {
+        let (b, forms) = (self.b, Forms::fused(self.hoisting, &operands));
+        let dim = self.hoisting.graph.node(operands[0]).dim;
+        dots::for_each_block(b, dim, self.staging.cached_components, |block, is_first| {
+            self.sweep(&forms, TILE_WIDTH, |values, _| {
+                for (column, sum) in dots::crossed_block(values, operands, block).into_iter().enumerate() {
+                    let total = staged(slot, column);
+                    b.store(total.clone(), if is_first { sum } else { b.add(b.load(total, Ty::Real), sum) });
+                }
+            });
+        });
     }
 
     /// The scalars that must be handed on for these nodes to be computed ahead, if they are few and all else that
@@ -223,12 +247,17 @@ impl Stages<'_, '_> {
             .chain(slots.iter().map(|&(id, _)| id))
             .chain(wide.iter().filter_map(|wide| wide.0.exponent()));
         self.sweep(&work.forms_of(self.hoisting, roots), self.staging.columns, |values, hoisting| {
+            let mut flags = Vec::new();
             for &(fold, is_shifted) in &narrow {
                 match is_shifted {
                     true => fold.step_within_shift(values),
-                    false if fold.ranks_scalars() => fold.flag(values),
+                    false if fold.ranks_scalars() => flags.push(fold.flags(values)),
                     false => fold.step(values, hoisting),
                 }
+            }
+            for column in 0..values.columns {
+                let any = flags.iter().map(|masks| masks[column]).reduce(|any, mask| b.or(any, mask));
+                any.into_iter().for_each(|any| b.push(Instr::Flag(any)));
             }
             values.write_ports(work.emitted);
             slots.iter().for_each(|&(id, slot)| values.write(id, staged(slot, 0), 1));

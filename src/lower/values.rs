@@ -183,6 +183,7 @@ impl<'a> Values<'a> {
                 let step = map.axes.first().map_or(0, |axis| axis.strides[1]);
                 Value::Memory { first: whole.place(&map.offsets[1].into()), stride: stride * step }
             }),
+            (_, Op::Dot(dot, a, b)) => super::dots::define(self, id, dot, [a, b]),
             (_, op) if !op.is_elementwise() && !matches!(op, Op::Pick(..)) => super::nests::define(self, id),
             (Form::Fused, _) => each_column(&|_| Value::Fused),
             (Form::Registers, _) => each_column(&|column| {
@@ -262,6 +263,7 @@ impl<'a> Values<'a> {
             }
             Op::Binary(Binary::Div, ..) => body::Op::Div,
             Op::Binary(Binary::LooseDiv, ..) => body::Op::LooseDiv,
+            Op::Binary(Binary::PushShort, ..) => body::Op::PushShort,
             Op::MulAdd(..) => body::Op::MulAdd,
             Op::Select(..) => body::Op::Select,
             Op::Compare(compare, a, _) => {

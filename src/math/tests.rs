@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_PI_2, LN_2, SQRT_2};
 
 use astro_float_num::{BigFloat, Consts, RoundingMode};
-use keopsc_runtime::cpu::Level;
+use keopsc_runtime::cpu::{Cpu, Level};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -24,7 +24,7 @@ type Point = [f64; 2];
 
 /// The level of this machine, and one that does not fuse.
 fn levels() -> [Level; 2] {
-    [Level::host().unwrap(), Level::Generic]
+    [Cpu::host().unwrap().level, Level::Generic]
 }
 
 fn body(function: Function, dtype: Dtype) -> Body {

@@ -77,6 +77,32 @@ fn kernels_for_a_lower_level_serve_where_there_is_no_compiler() {
     assert_eq!(sandbox.gaussian(20, 30, ""), ("native".to_owned(), 0));
 }
 
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn a_level_is_compiled_in_both_tunings_and_either_serves_where_there_is_no_compiler() {
+    if !is_x86_feature_detected!("avx2") {
+        return eprintln!("skipped: the tunings differ only from AVX2 on");
+    }
+    for (target, has_compiler) in
+        [("x86-64-v3", true), ("x86-64-v3-zen", false), ("x86-64-v3-generic", false)]
+    {
+        let mut sandbox = Sandbox::new();
+        sandbox.save("x.npy", &[2, 20], (0..40).map(|k| f64::from(k / 20)));
+        let line = format!("compile SqDist(x,y) --var x=Vi(20) --var y=Vj(20) --dtype f64 --target {target}");
+        sandbox.keopsc(&line).succeeds();
+        if !has_compiler {
+            sandbox.hide_compilers();
+        }
+        for cpu in ["x86-64-v3-zen", "x86-64-v3-generic"] {
+            sandbox.set("KEOPSC_CPU", cpu);
+            let outcome = sandbox.keopsc("run SqDist(x,y) --i x=x.npy --j y=x.npy --report report.json");
+            assert_eq!(outcome.numbers(), [20.0; 2]);
+            let report = sandbox.json("report.json");
+            assert!(report["engine"] == "native" && report["kernels_compiled"] == 0, "{target} on {cpu}");
+        }
+    }
+}
+
 #[test]
 fn each_stage_can_be_emitted() {
     let sandbox = Sandbox::new();

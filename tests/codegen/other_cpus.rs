@@ -29,6 +29,7 @@ fn samples() -> Vec<Reduction> {
         sum(GAUSSIAN, 20),
         reduce(Reduce::LogSumExp, "b-SqDist(x,y)/l"),
         reduce(Reduce::KMin(3), "SqDist(x,y)"),
+        declared(Reduction::new(Reduce::ArgKMin(3), "SqDist(x,y)").unwrap(), 20, 1),
     ]
 }
 
@@ -80,14 +81,16 @@ fn avx512_code_builds_and_its_loop_nest_agrees_with_that_for_avx2() {
     let folder = tempfile::tempdir().unwrap();
     for (reduction, dtype) in samples().iter().flat_map(|sample| [(sample, Dtype::F32), (sample, Dtype::F64)])
     {
-        build(folder.path(), &emit(reduction, Emit::Source, "x86-64-v4", dtype), "cc", &["-march=x86-64-v4"]);
+        let source = emit(reduction, Emit::Source, "x86-64-v4-zen", dtype);
+        build(folder.path(), &source, "cc", &["-march=x86-64-v4"]);
     }
     // Built for the baseline, both take the portable forms of the vector operations, and so run anywhere.
-    for reduction in [sum(GAUSSIAN, 3), sum(GAUSSIAN, 20)] {
-        let [wide, narrow] = ["x86-64-v4", "x86-64-v3"].map(|target| {
+    for (dim, tuning) in [(3, "generic"), (20, "generic"), (20, "zen")] {
+        let reduction = sum(GAUSSIAN, dim);
+        let [wide, narrow] = [4, 3].map(|level| {
             printed(&mut Command::new(build(
                 folder.path(),
-                &emit(&reduction, Emit::Source, target, Dtype::F32),
+                &emit(&reduction, Emit::Source, &format!("x86-64-v{level}-{tuning}"), Dtype::F32),
                 "cc",
                 &[],
             )))

@@ -180,7 +180,7 @@ mod lower_levels {
 
     fn check_level(level: u64) {
         let (target, host) = (format!("x86-64-v{level}"), "host".parse::<Target>().unwrap().to_string());
-        if target >= host {
+        if target >= host || host.starts_with(&target) {
             return eprintln!("skipped: {target} is not below this CPU's level, {host}");
         }
         let engines = [EngineKind::Interpreter, EngineKind::Native]

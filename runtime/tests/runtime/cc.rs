@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use keopsc_runtime::Error;
 use keopsc_runtime::cc::CCompiler;
-use keopsc_runtime::cpu::Level;
+use keopsc_runtime::cpu::Cpu;
 use tempfile::tempdir;
 
 use crate::support::{Probe, assert_mentions, shared_library, strings, write, write_script};
@@ -30,7 +30,7 @@ fn the_setting_comes_before_the_path_and_has_no_fallback() {
 
 #[test]
 fn the_cpu_setting_caps_the_level_or_is_refused() {
-    let probe = Probe::new(|| Level::host().map(|level| level.name().to_owned()));
+    let probe = Probe::new(|| Cpu::host().map(|cpu| cpu.level.name().to_owned()));
     let root = std::env::temp_dir();
     assert_eq!(probe.ask(&root, &[("KEOPSC_CPU", &"x86-64-v4")]), probe.ask(&root, &[]));
     if cfg!(target_arch = "x86_64") {

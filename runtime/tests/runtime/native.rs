@@ -1,7 +1,7 @@
 use std::hint::black_box;
 
 use keopsc_runtime::cc::CCompiler;
-use keopsc_runtime::cpu::Level;
+use keopsc_runtime::cpu::Cpu;
 use keopsc_runtime::native::Kernel;
 
 use crate::support::{Probe, assert_mentions, shared_library, strings};
@@ -14,7 +14,7 @@ fn source(body: &str) -> String {
 }
 
 fn image(body: &str) -> Vec<u8> {
-    shared_library(&source(body), Level::host().unwrap().march_flag().as_slice())
+    shared_library(&source(body), Cpu::host().unwrap().level.march_flag().as_slice())
 }
 
 fn apply(kernel: &Kernel, a: f32, b: f32) -> f32 {

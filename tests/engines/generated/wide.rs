@@ -6,7 +6,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::check::{round_to, run};
-use crate::support::{KINDS, is_full};
+use crate::support::{KINDS, is_full, other_native_engines, plan_on, widened};
 
 const NEIGHBOURS: usize = 4;
 
@@ -18,6 +18,11 @@ enum Cloud {
     Clustered,
     /// Points that come several times, on both sides.
     Duplicates,
+    /// Neighbouring components are opposite, which makes the terms of a crossed product largest. The distances within
+    /// a group are just too long to be redone.
+    Alternating,
+    /// The norms are finite, and twice them is not.
+    Large,
     /// The norms overflow, and the distances do not.
     Huge,
     Tiny,
@@ -26,15 +31,16 @@ enum Cloud {
     NotFinite,
 }
 
-const CLOUDS: [Cloud; 8] = {
+const CLOUDS: [Cloud; 10] = {
     use Cloud::*;
-    [Plain, FarFromOrigin, Clustered, Duplicates, Huge, Tiny, Outlier, NotFinite]
+    [Plain, FarFromOrigin, Clustered, Duplicates, Huge, Tiny, Outlier, NotFinite, Alternating, Large]
 };
 
 fn points(cloud: Cloud, dtype: Dtype, [n, m, dim]: [usize; 3]) -> [Array2<f64>; 2] {
     let rng = &mut StdRng::seed_from_u64((n + m + dim) as u64);
     let (far, huge) = if dtype == Dtype::F32 { (1e4, 1e19) } else { (1e9, 1e154) };
     let centres = Array2::from_shape_simple_fn((5, dim), || rng.random_range(-1.0..1.0));
+    let sign = |k: usize| if k.is_multiple_of(2) { 1.0 } else { -1.0 };
     [n, m].map(|count| {
         let groups: Vec<_> = (0..count).map(|_| rng.random_range(0..5)).collect();
         Array2::from_shape_fn((count, dim), |(point, k)| {
@@ -44,6 +50,11 @@ fn points(cloud: Cloud, dtype: Dtype, [n, m, dim]: [usize; 3]) -> [Array2<f64>; 
                 // From groups that cancel a little to groups that cancel almost everything.
                 Cloud::Clustered => centre + noise * far.powf(-(groups[point] as f64 + 1.0) / 5.0),
                 Cloud::Duplicates if point % 4 > 0 => centre + 3.0,
+                Cloud::Alternating => sign(point + k) + noise * 0.75,
+                Cloud::Large if point == 0 => {
+                    huge * (2.0 / dim as f64).sqrt() * sign(k) * (0.9 + noise / 2.0).min(1.0)
+                }
+                Cloud::Large => noise * huge / dim as f64,
                 Cloud::Huge => huge * (1.0 + noise / 100.0),
                 Cloud::Tiny => noise * 1e5 / huge,
                 Cloud::Outlier if point == 0 => noise * huge * 1e3,
@@ -92,10 +103,15 @@ impl<T: Float> Trial<T> {
     }
 
     fn results(&self, reduction: &Reduction, args: &Args<'_, T>) -> Vec<(String, Vec<ArrayD<f64>>)> {
-        let result = |&kind| {
-            (format!("{reduction:?} on {kind}, {}", self.label), run(kind, reduction, args, 1).unwrap())
+        let label = |engine: String| format!("{reduction:?} on {engine}, {}", self.label);
+        let shared =
+            self.kinds.iter().map(|&kind| (label(kind.to_string()), run(kind, reduction, args, 1).unwrap()));
+        let others = other_native_engines().iter().filter(|_| self.kinds.contains(&EngineKind::Native));
+        let result = |engine| {
+            let outputs = plan_on(EngineKind::Native, engine, reduction, args).unwrap().run(args).unwrap();
+            (label(format!("{engine:?}")), outputs.iter().map(widened).collect())
         };
-        self.kinds.iter().map(result).collect()
+        shared.chain(others.map(result)).collect()
     }
 
     fn assert_close(label: &str, got: &ArrayD<f64>, expected: &[Sized]) {
@@ -121,6 +137,19 @@ impl<T: Float> Trial<T> {
     fn check_distances(&self) {
         let expected = self.squares.iter().map(|square| (square.sqrt(), square.sqrt())).collect();
         self.check(&Reduction::new(Reduce::None, "Sqrt(SqDist(x,y))").unwrap(), &self.args(), &[expected]);
+    }
+
+    /// The weights have both signs and many sizes.
+    fn check_weighted_distances(&self) {
+        let weights =
+            Array1::from_shape_fn(self.x.ncols(), |k| [0.5, 3e-4, -0.75, 0.0, 0.3][k % 5]).mapv(T::from_f64);
+        let pair = |x: ArrayView1<'_, f64>, y: ArrayView1<'_, f64>| {
+            total(((&x - &y).pow2() * weights.mapv(T::to_f64)).into_iter())
+        };
+        let row = |x| Vec::from_iter(self.y.rows().into_iter().map(|y| pair(x, y)));
+        let expected = self.x.rows().into_iter().flat_map(row).collect();
+        let reduction = Reduction::new(Reduce::None, "WeightedSqDist(w,x,y)").unwrap();
+        self.check(&reduction, &self.args().param("w", &weights), &[expected]);
     }
 
     fn check_products(&self) {
@@ -194,7 +223,7 @@ impl<T: Float> Trial<T> {
 
 /// The compiling engines take the widths in `compiled`.
 fn sweep<T: Float>(compiled: &[usize]) {
-    for dim in [17, 32, 33, 64, 100, 129, 256, 300] {
+    for dim in [17, 32, 33, 64, 100, 129, 259, 300] {
         let kinds = if is_full() || compiled.contains(&dim) { &KINDS[..] } else { &KINDS[..1] };
         for (number, cloud) in CLOUDS.into_iter().enumerate() {
             let [n, m] = [[67, 35], [17, 131], [3, 270], [130, 9]][(number + dim) % 4];
@@ -203,8 +232,12 @@ fn sweep<T: Float>(compiled: &[usize]) {
             trial.check_neighbours();
             trial.check_kernel_sums();
             // Where terms overflow, the result depends on the order of the operations.
-            if !matches!(cloud, Cloud::Huge | Cloud::Outlier) {
+            if !matches!(cloud, Cloud::Huge | Cloud::Large | Cloud::Outlier) {
                 trial.check_products();
+                // A small weight would make a tiny term subnormal, and those may be flushed.
+                if cloud != Cloud::Tiny {
+                    trial.check_weighted_distances();
+                }
             }
             if !matches!(cloud, Cloud::Outlier | Cloud::NotFinite) {
                 trial.check_gradients();
@@ -215,7 +248,7 @@ fn sweep<T: Float>(compiled: &[usize]) {
 
 #[test]
 fn wide_points_in_f32() {
-    sweep::<f32>(&[129]);
+    sweep::<f32>(&[259]);
 }
 
 #[test]

@@ -1,11 +1,11 @@
 //! Wide neighbours, where a matrix product rules out pairs. The indices are those of exact differences.
 
 use keopsc::ndarray::{Array1, Array2, s};
-use keopsc::{Args, Float, Reduce};
+use keopsc::{Args, EngineKind, Float, Reduce, Reduction};
 
 use crate::support::arrays::{random, squared_distances};
 use crate::support::reductions::reduce;
-use crate::support::{assert_gives, is_full};
+use crate::support::{assert_gives, other_native_engines, plan_on, settings, widened};
 
 const DIM: usize = 19;
 const K: usize = 5;
@@ -28,16 +28,26 @@ fn least(keys: &Array2<f64>) -> Vec<f64> {
     keys.outer_iter().flat_map(|row| of_row(&row.to_vec())).collect()
 }
 
+fn assert_ranks<T: Float>(reduction: &Reduction, args: &Args<'_, T>, expected: &[f64]) {
+    assert_gives(reduction, args, &[expected], 0.0);
+    for engine in other_native_engines() {
+        let outputs = plan_on(EngineKind::Native, engine, reduction, args).unwrap().run(args).unwrap();
+        assert_eq!(Vec::from_iter(widened(&outputs[0])), expected, "{reduction:?} on {engine:?}");
+    }
+}
+
+fn assert_ranks_points<T: Float>(reduction: &Reduction, points: [&Array2<f64>; 2], keys: &Array2<f64>) {
+    let [x, y] = points.map(|points| points.mapv(T::from_f64));
+    assert_ranks(reduction, &Args::new().i("x", &x).j("y", &y), &least(keys));
+}
+
 fn check<T: Float>(offset: f64, scale: f64) {
     let (mut x, mut y) = (lattice(37, offset, 1) * scale, lattice(150, offset, 2) * scale);
     (x[[5, 3]], y[[2, 0]], y[[7, 1]]) = (f64::NAN, f64::NAN, f64::INFINITY);
-    let expected = least(&squared_distances(&x, &y));
-    let [x, y] = [x, y].map(|points| points.mapv(T::from_f64));
-    assert_gives(
+    assert_ranks_points::<T>(
         &reduce(Reduce::ArgKMin(K), "SqDist(x,y)"),
-        &Args::new().i("x", &x).j("y", &y),
-        &[&expected],
-        0.0,
+        [&x, &y],
+        &squared_distances(&x, &y),
     );
 }
 
@@ -49,10 +59,59 @@ fn neighbours_are_exact_where_a_product_cancels_overflows_or_underflows() {
     {
         check::<f32>(offset, scale);
     }
-    if is_full() {
-        for (offset, scale) in [(0.0, 1.0), (1e7, 1.0), (1e12, 2f64.powi(480)), (1e7, 2f64.powi(-510))] {
-            check::<f64>(offset, scale);
-        }
+    for (offset, scale) in [(0.0, 1.0), (1e7, 1.0), (1e12, 2f64.powi(480)), (1e7, 2f64.powi(-510))] {
+        check::<f64>(offset, scale);
+    }
+}
+
+#[test]
+fn dot_products_are_ranked_exactly() {
+    for (offset, scale) in [(0.0, 1.0), (300.0, 1.0), (300.0, 2f64.powi(45)), (300.0, 2f64.powi(-60))] {
+        let (mut x, mut y) =
+            (lattice(37, offset, 1) * scale, (lattice(150, offset / 3.0, 2) + offset) * scale);
+        (x[[5, 3]], y[[2, 0]], y[[7, 1]]) = (f64::NAN, f64::NAN, f64::INFINITY);
+        x.row_mut(8).fill(0.0);
+        let products = x.dot(&y.t());
+        assert_ranks_points::<f32>(&reduce(Reduce::ArgKMin(K), "(x|y)"), [&x, &y], &products);
+        assert_ranks_points::<f64>(&reduce(Reduce::ArgKMax(K), "(x|y)"), [&x, &y], &-products);
+    }
+}
+
+/// Every component of these points rounds to 16 bits in the same direction, and by almost half a unit.
+#[test]
+fn a_bound_holds_where_all_its_roundings_add_up() {
+    // A point of length 32000 keeps its scale. The first component makes up that length.
+    let mut x = Array2::from_elem((1, DIM), 7341.49f64);
+    x[[0, 0]] = (32000f64.powi(2) - x.slice(s![0, 1..]).pow2().sum()).sqrt();
+    // The first columns put the centre at 0. Each later one then beats those before it by a little.
+    let mut y = Array2::zeros((400, DIM));
+    for (j, mut column) in y.rows_mut().into_iter().enumerate().skip(64) {
+        column.assign(&(&x.row(0) * (1.0 - (400 - j) as f64 * 1e-8)));
+    }
+    assert_ranks_points::<f64>(
+        &reduce(Reduce::ArgKMin(K), "SqDist(x,y)"),
+        [&x, &y],
+        &squared_distances(&x, &y),
+    );
+    assert_ranks_points::<f64>(&reduce(Reduce::ArgKMax(K), "(x|y)"), [&x, &y], &-x.dot(&y.t()));
+}
+
+#[test]
+fn one_row_is_ranked_exactly_with_the_columns_in_the_lanes() {
+    let (x, y) = (lattice(1, 30.0, 1), lattice(17_000, 30.0, 2));
+    let (nearest, distances) = (reduce(Reduce::ArgKMin(K), "SqDist(x,y)"), squared_distances(&x, &y));
+    assert_ranks_points::<f32>(&nearest, [&x, &y], &distances);
+    assert_ranks_points::<f64>(&nearest, [&x, &y], &distances);
+}
+
+#[test]
+fn ranks_do_not_depend_on_the_threads_that_their_splits_are_made_for() {
+    let (x, y) = (lattice(70, 0.0, 1), lattice(9000, 0.0, 2));
+    let (nearest, args) = (reduce(Reduce::ArgKMin(K), "SqDist(x,y)"), Args::new().i("x", &x).j("y", &y));
+    let expected = least(&squared_distances(&x, &y));
+    for threads in [1, 3, 40] {
+        let engine = settings(EngineKind::Native).threads(threads).build().unwrap();
+        assert_eq!(Vec::from_iter(widened(&engine.run_all(&nearest, &args).unwrap()[0])), expected);
     }
 }
 
@@ -66,7 +125,7 @@ fn a_monotonic_function_of_a_weighted_distance_is_ranked_exactly() {
     let [x, y] = [x, y].map(|points| points.mapv(|value| value as f32));
     let [weights, signs] = [weights, signs].map(|values| values.mapv(|value| value as f32));
     let args = Args::new().i("x", &x).j("y", &y).param("w", &weights).i("a", &signs);
-    assert_gives(&reduce(Reduce::ArgKMax(K), "1-Sqrt(WeightedSqDist(w,x,y))/a"), &args, &[&expected], 0.0);
+    assert_ranks(&reduce(Reduce::ArgKMax(K), "1-Sqrt(WeightedSqDist(w,x,y))/a"), &args, &expected);
 }
 
 #[test]

@@ -3,7 +3,9 @@
 use std::sync::OnceLock;
 
 use keopsc::ndarray::ArrayD;
-use keopsc::{Args, Device, Engine, EngineBuilder, EngineKind, Float, Output, Plan, Reduction, Result};
+use keopsc::{
+    Args, Device, Engine, EngineBuilder, EngineKind, Float, Output, Plan, Reduction, Result, Target,
+};
 
 use super::stand_in;
 
@@ -33,6 +35,21 @@ pub fn engines() -> &'static [(EngineKind, Engine); 3] {
 /// The shared engine of this kind.
 pub fn engine(kind: EngineKind) -> &'static Engine {
     &engines().iter().find(|(known, _)| *known == kind).unwrap().1
+}
+
+/// Native engines that multiply in other ways than the shared one: this CPU's other tuning, and 128-bit vectors.
+pub fn other_native_engines() -> &'static [Engine] {
+    static ENGINES: OnceLock<Vec<Engine>> = OnceLock::new();
+    ENGINES.get_or_init(|| {
+        let host = "host".parse::<Target>().unwrap().to_string();
+        let retuned = match host.strip_suffix("-zen") {
+            Some(level) => format!("{level}-generic"),
+            None => host.replace("-generic", "-zen"),
+        };
+        let targets = [retuned.as_str(), "x86-64-v1"].into_iter().filter(|_| cfg!(target_arch = "x86_64"));
+        let engine = |target: &str| settings(EngineKind::Native).cpu_target(target.parse().unwrap()).build();
+        targets.map(|target| engine(target).unwrap()).collect()
+    })
 }
 
 /// Plans on an engine that should be of this kind. `Device::Cpu` can fall back, which would hide a fault.

@@ -10,7 +10,6 @@ use indicatif::BinaryBytes;
 use keopsc::Device;
 use keopsc_cache::Cache;
 use keopsc_runtime::cc::CCompiler;
-use keopsc_runtime::cpu::Level;
 use keopsc_runtime::cuda::{self, Gpu, Version};
 use keopsc_runtime::nvrtc::Nvrtc;
 
@@ -21,7 +20,7 @@ use crate::write::destination::print;
 pub fn execute(verify: bool) -> Result<()> {
     say("keopsc", env!("CARGO_PKG_VERSION"))?;
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    say("CPU", format!("{}, {}", Level::host()?.name(), counted(cores, "core")))?;
+    say("CPU", format!("{}, {}", "host".parse::<keopsc::Target>()?, counted(cores, "core")))?;
     let native = c_compiler()?;
     let mut engines = gpus()?;
     engines.extend(native);
