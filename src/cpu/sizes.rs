@@ -14,6 +14,11 @@ const NATIVE_BAND: usize = 192;
 const BAND_BYTES: usize = 512 << 10;
 /// Enough tasks for a large machine. It is fixed, so that results do not depend on the number of threads.
 const TASKS: usize = 256;
+/// A ranking makes most of its insertions again in each split. Where its results allow, it has this many tasks for
+/// each thread.
+const RANKING_TASKS: usize = 8;
+/// And it shortens its bands, down to this, before it splits them.
+const RANKING_BAND: usize = 32;
 const SPLIT_COLUMNS: usize = 1024;
 /// The panels of a round and of a window, each. Repacking then costs next to nothing.
 const PANEL_BYTES: usize = 16 << 20;
@@ -59,7 +64,13 @@ impl Sizes {
         (threads, reserved): (usize, usize),
         budget: Option<usize>,
     ) -> Self {
-        let sizes = |threads, squeeze| Self::new::<T>(work, code, geometry, threads, squeeze);
+        let tasks = match work.0 {
+            Pass { only_ranks: true, .. } if threads == 1 => 1,
+            Pass { only_ranks: true, .. } => (RANKING_TASKS * threads).min(TASKS),
+            Pass { ranks: true, .. } => TASKS / 8,
+            _ => TASKS,
+        };
+        let sizes = |threads, squeeze| Self::new::<T>(work, code, geometry, (threads, tasks), squeeze);
         let Some(budget) = budget else { return sizes(threads, (0, None)) };
         // The pieces are chosen for one thread, and the threads for those pieces: results must not depend on threads.
         let fits = |sizes: &Self, budget| sizes.bytes::<T>() <= budget;
@@ -88,7 +99,7 @@ impl Sizes {
         (pass, pattern, merges): (&Pass, &Pattern, bool),
         code: &PassCode,
         geometry: &Geometry,
-        threads: usize,
+        (threads, tasks): (usize, usize),
         (shrink, row_bytes): (u32, Option<usize>),
     ) -> Self {
         let (panels, pairs) = (pass.panels, &code.pairs);
@@ -106,7 +117,10 @@ impl Sizes {
             (Some(_), _) => LANES,
             (None, Some(_)) => {
                 let tile = pass.schedule.rows * code.level.vector_bytes() / size_of::<T>();
-                let fits = |&band: &usize| band * panels.rows * size_of::<T>() <= BAND_BYTES;
+                let share = if pass.ranks { geometry.points(pass.rows) / tasks } else { NATIVE_BAND };
+                let fits = |&band: &usize| {
+                    band <= share.max(RANKING_BAND) && band * panels.rows * size_of::<T>() <= BAND_BYTES
+                };
                 let mut bands =
                     (1..=NATIVE_BAND / LANES).map(|groups| groups * LANES).filter(|band| band % tile == 0);
                 bands.clone().rfind(fits).or_else(|| bands.next()).unwrap_or(NATIVE_BAND)
@@ -122,7 +136,7 @@ impl Sizes {
         let mut limits = Limits {
             band,
             alignment: LANES,
-            tasks: if pass.ranks { TASKS / 8 } else { TASKS },
+            tasks,
             split_columns: (SPLIT_COLUMNS * 32 / pass.cost.max(32)).max(TILE),
             row_slots: panel(panels.rows + panels.state + 1, [4096, TASKS * NATIVE_BAND]),
             column_slots: panel(panels.columns, [1024, DENSE_WINDOW]),
