@@ -20,6 +20,7 @@ TARGETS = {
     "lse3": 11.5,
     "knn3": 9,
     "gauss64": 20,
+    "attention64": None,
 }
 GROUPS = {
     "FP32": ("FADD", "FMUL", "FFMA"),

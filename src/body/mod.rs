@@ -174,6 +174,8 @@ pub enum Scope {
     Any(Reg),
     /// Runs for each tile of columns. A tile is short enough for a plain sum.
     Tiles,
+    /// Runs for each piece of the tile that a GPU's shared memory holds. Within it, that piece is the tile.
+    Pieces,
     /// Goes back to the first column of the tile.
     Sweep,
     /// Takes this many columns at a time from the tile, as long as it has them.

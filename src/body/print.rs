@@ -54,6 +54,7 @@ impl fmt::Display for Instr {
             Self::Begin(Scope::Count(counter, extent)) => write!(f, "for {counter} < {extent}"),
             Self::Begin(Scope::Any(mask)) => write!(f, "if any {mask}"),
             Self::Begin(Scope::Tiles) => write!(f, "for each tile"),
+            Self::Begin(Scope::Pieces) => write!(f, "for each piece in shared memory"),
             Self::Begin(Scope::Sweep) => write!(f, "from the start of the tile"),
             Self::Begin(Scope::Columns(group)) => write!(f, "for columns, {group} at a time"),
             Self::Begin(Scope::Flagged) => write!(f, "for each flagged column"),

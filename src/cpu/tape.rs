@@ -171,6 +171,7 @@ impl Tape {
             }
             Scope::Any(mask) => (Step::SkipUnlessAny(slots[mask.index()], after - 1), None),
             Scope::Tiles => (Step::NextTile(after), Some(Step::Advance(0, start))),
+            Scope::Pieces => unreachable!("a CPU has no shared memory"),
             Scope::Sweep | Scope::Flagged => unreachable!("only compiled code has stages"),
             Scope::Columns(group) => (Step::NeedColumns(group, after), Some(Step::Advance(group, start))),
         };

@@ -7,7 +7,7 @@ use super::statements::{self, Nest, Text, load_from_panel, panel_name, store_to_
 use crate::body::{Body, Instr, Place, Port, Scope, Space, Ty};
 use crate::graph::Array;
 use crate::lower::{Pass, Stage};
-use crate::schedule::{HELD_COMPONENTS, Products};
+use crate::schedule::{HELD_COMPONENTS, Products, WideSums};
 
 /// Lanes in a group of a panel: one warp.
 pub const LANES: usize = 32;
@@ -162,7 +162,21 @@ impl ThreadNest<'_> {
         if tile(self.pass).1 { self.pass.hot_columns } else { self.pass.panels.columns }
     }
 
+    /// The columns of a plain sum: as many whole pieces as give each thread no more terms than it may add up.
+    fn summed_columns(&self) -> usize {
+        let piece = tile(self.pass).0;
+        TILE * self.pass.schedule.spread() / piece * piece
+    }
+
     fn open_tile(&self) -> String {
+        format!(
+            "for (long long interval = item[4]; interval < item[5]; interval++)
+            for (long long first = intervals[2*interval], end = intervals[2*interval + 1]; first < end; first += {}) {{",
+            self.summed_columns()
+        )
+    }
+
+    fn open_piece(&self) -> String {
         let (record, hot, (tile, shared)) =
             (self.pass.panels.columns, self.pass.hot_columns, tile(self.pass));
         let for_each_word = 16 / self.pass.pairs.body.dtype.bytes();
@@ -178,9 +192,15 @@ impl ThreadNest<'_> {
             ),
             false => "const real *tile = records;".into(),
         };
+        let head = match self.summed_columns() {
+            columns if columns == tile => "{\nconst long long start = first;".into(),
+            columns => format!(
+                "#pragma unroll 1
+                for (long long start = first; start < min(end, first + {columns}); start += {tile}) {{"
+            ),
+        };
         format!(
-            "for (long long interval = item[4]; interval < item[5]; interval++)
-            for (long long start = intervals[2*interval], end = intervals[2*interval + 1]; start < end; start += {tile}) {{
+            "{head}
             const int count = min(end - start, {tile}LL);
             const long long first_column = start + item[8];
             const real *records = all_columns + start*{record};
@@ -255,6 +275,7 @@ impl Nest for ThreadNest<'_> {
     fn open(&self, scope: Scope, _: usize) -> String {
         match scope {
             Scope::Columns(group) => self.open_group(group),
+            Scope::Pieces => self.open_piece(),
             _ => self.open_tile(),
         }
     }
@@ -342,8 +363,8 @@ fn pair_kernel(text: &mut Text, pass: &Pass, variant: Variant) {
         {places}",
         name = variant.name(),
         threads = variant.threads(),
-        // Around the calls of an insertion, the compiler would spill to fit one more block on a multiprocessor.
-        blocks = if pass.ranks { ", 1" } else { "" },
+        // Around calls and many sums, the compiler would spill to fit one more block on a multiprocessor.
+        blocks = if pass.ranks || pass.schedule.sums != WideSums::None { ", 1" } else { "" },
         places = match pass.schedule.products {
             Products::TensorCores => "const int own = threadIdx.x%4, first_row = threadIdx.x/32*8*ROWS + threadIdx.x%32/4, ROW_STEP = 8;",
             _ => "const int own = 0, first_row = threadIdx.x, ROW_STEP = THREADS;",

@@ -178,7 +178,7 @@ fn expression(op: Op, args: &[String], ty: Ty, dtype: Dtype) -> String {
 }
 
 /// An innermost loop of up to this many statements may be unrolled.
-const MOST_UNROLLED: usize = 128;
+const MOST_UNROLLED: usize = 144;
 
 const NOTICED_WALK_BYTES: usize = 768;
 

@@ -116,6 +116,21 @@ impl FoldState {
         self.position.is_some()
     }
 
+    /// How many sums it keeps in memory that [`Self::in_registers`] would not.
+    pub fn stored_sums(&self) -> usize {
+        let is_simple = self.reduce.fold == Fold::Sum || self.exponent().is_some();
+        if is_simple && self.sums().is_stored() { self.sums().dim } else { 0 }
+    }
+
+    /// The same fold, with the same state, whose steps keep even a wide sum in registers.
+    pub fn in_registers(&self) -> Self {
+        let mut fold = self.clone();
+        if let (1.., Kind::Sum(sums) | Kind::ShiftedExp { sums, .. }) = (self.stored_sums(), &mut fold.kind) {
+            (*sums, fold.unrolled) = (sums.in_registers(), true);
+        }
+        fold
+    }
+
     /// Takes its slots at the end of the state.
     pub fn new(graph: &Graph, fold: &FoldUse, forms: &Forms, options: Options, state: &mut usize) -> Self {
         let (reduce, dtype, position) = (fold.reduce, options.dtype, position(graph, fold));
@@ -270,7 +285,11 @@ impl FoldState {
         let (sums, old) = (self.sums(), self.shift().get(b, component));
         let new = b.select(rises, b.min(top, b.real(b.dtype().max_finite())), old);
         let factor = exp(b, b.sub(old, new));
-        self.sums_of(b, sums, sums.unrolled, component, |index| sums.rescale(b, index, factor));
+        if self.dim == sums.dim {
+            sums.rescale(b, component, factor)
+        } else {
+            sums.rescale_all(b, factor)
+        }
         self.shift().set(b, component, new);
         new
     }

@@ -28,7 +28,7 @@ use values::Values;
 
 use crate::body::{Body, Builder, Dialect, Panels, Place, Port, Scope, Space};
 use crate::float::Dtype;
-use crate::graph::{self, Array, Axis, Dot, Graph, NodeId, Op, Root, Varies};
+use crate::graph::{self, Array, Axis, Dot, Graph, NARROW, NodeId, Op, Root, Varies};
 use crate::schedule::{Costs, Machine, Schedule};
 use crate::screen::{self, Screen};
 
@@ -174,13 +174,25 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
         outline.folds.iter().filter_map(|fold| folds::screened(fold.reduce)).collect();
     let forms = Forms::with_rare(&hoisting, Class::Pair, &roots, &screened);
     let hot_columns = place_hot_columns(&mut hoisting, &forms, options);
-    let mut state = 0;
-    let folds: Vec<FoldState> =
-        outline.folds.iter().map(|fold| FoldState::new(graph, fold, &forms, options, &mut state)).collect();
-
-    let mut pairs = pair_stage(builder(), &mut hoisting, &forms, &folds, &outline.emitted, 1);
-    let costs = Costs { ranks: folds.iter().any(FoldState::ranks), ..Costs::of(&pairs.body) };
     let has_short_bands = outline.rows.is_none() || outline.support.is_some();
+    let mut state = 0;
+    let mut folds: Vec<FoldState> =
+        outline.folds.iter().map(|fold| FoldState::new(graph, fold, &forms, options, &mut state)).collect();
+    let stored_sums = folds.iter().map(FoldState::stored_sums).sum();
+    let mut draft = |folds: &[FoldState], held_sums| {
+        let pairs = pair_stage(builder(), &mut hoisting, &forms, folds, &outline.emitted, 1);
+        let (ranks, stored_sums) = (folds.iter().any(FoldState::ranks), stored_sums - held_sums);
+        let costs = Costs { ranks, held_sums, stored_sums, ..Costs::of(&pairs.body) };
+        (pairs, costs)
+    };
+    let (mut pairs, mut costs) = draft(&folds, 0);
+    if !has_short_bands && options.machine.may_hold(stored_sums) {
+        let holding: Vec<FoldState> = folds.iter().map(FoldState::in_registers).collect();
+        let drafted = draft(&holding, stored_sums);
+        if drafted.1.fit_a_gpu_thread() {
+            (folds, (pairs, costs)) = (holding, drafted);
+        }
+    }
     let schedule = Schedule::choose(options.machine, costs, has_short_bands);
     let mut staged = None;
     if let (Machine::Native(Cpu { level, .. }), false, Some(_)) =
@@ -254,12 +266,19 @@ fn pair_stage(
 ) -> Stage {
     let held: Vec<FoldState> = folds.iter().map(|fold| fold.hold(&builder)).collect();
     builder.scope(Scope::Tiles, || {
-        for &columns in &[group, 1][usize::from(group == 1)..] {
-            builder.scope(Scope::Columns(columns), || {
-                let values = Values::compute(&builder, hoisting, forms, columns, &[]);
-                held.iter().for_each(|fold| fold.step(&values, hoisting));
-                values.write_ports(emitted);
-            });
+        let mut sweep = || {
+            for &columns in &[group, 1][usize::from(group == 1)..] {
+                builder.scope(Scope::Columns(columns), || {
+                    let values = Values::compute(&builder, hoisting, forms, columns, &[]);
+                    held.iter().for_each(|fold| fold.step(&values, hoisting));
+                    values.write_ports(emitted);
+                });
+            }
+        };
+        if builder.dialect() == Dialect::Gpu {
+            builder.scope(Scope::Pieces, sweep)
+        } else {
+            sweep()
         }
         held.iter().for_each(|fold| fold.end_tile(&builder));
     });
@@ -319,6 +338,10 @@ fn place_hot_columns(hoisting: &mut Hoisting<'_>, forms: &Forms, options: Option
     nodes.extend(forms.order.iter().filter(|id| !lists.contains(id)));
     for id in nodes {
         if hoisting.class(id) == Class::Column && hoisting.origin(id, Class::Pair) == Origin::Memory {
+            let is_placed = hoisting.packed(Class::Column).iter().any(|&(placed, _)| placed == id);
+            if graph.node(id).dim > NARROW && !is_placed {
+                align_columns(hoisting, options, false);
+            }
             hoisting.locate(id, Class::Pair);
         }
     }

@@ -134,6 +134,8 @@ pub struct Sums {
     error: Option<Cells>,
     /// The plain sum of the current tile. A short one exists only while it is held.
     partial: Option<Cells>,
+    /// Where a wide plain sum that is held goes at the end of a tile, so that a loop can add it to the total.
+    parked: Option<Cells>,
 }
 
 impl Sums {
@@ -144,7 +146,16 @@ impl Sums {
         let error = (scheme != SumScheme::F64).then(|| Cells::new(dim, Ty::Real, dtype, state));
         let partial =
             (scheme == SumScheme::Block && !unrolled).then(|| Cells::new(dim, Ty::Real, dtype, state));
-        Self { dim, unrolled, scheme, total, error, partial }
+        Self { dim, unrolled, scheme, total, error, partial, parked: None }
+    }
+
+    /// Whether a plain sum is in memory, which [`Self::in_registers`] would change.
+    pub fn is_stored(&self) -> bool {
+        self.partial.as_ref().is_some_and(|partial| partial.held.is_none())
+    }
+
+    pub fn in_registers(&self) -> Self {
+        Self { unrolled: true, partial: None, parked: self.partial.clone(), ..self.clone() }
     }
 
     fn cells(&self) -> impl Iterator<Item = &Cells> {
@@ -156,7 +167,7 @@ impl Sums {
     }
 
     pub fn start(&self, b: &Builder) {
-        self.cells().for_each(|cells| cells.fill(b, 0.0));
+        self.cells().chain(&self.parked).for_each(|cells| cells.fill(b, 0.0));
     }
 
     pub fn hold(&self, b: &Builder) -> Self {
@@ -197,9 +208,15 @@ impl Sums {
     pub fn end_tile(&self, b: &Builder) {
         let Some(partial) = &self.partial else { return };
         sweep(b, self.dim, self.unrolled, |index| {
-            self.add_exactly(b, index, partial.get(b, index), b.real(0.0));
+            match &self.parked {
+                Some(parked) => parked.set(b, index, partial.get(b, index)),
+                None => self.add_exactly(b, index, partial.get(b, index), b.real(0.0)),
+            }
             partial.set(b, index, b.real(0.0));
         });
+        if let Some(parked) = &self.parked {
+            b.repeat(self.dim, |index| self.add_exactly(b, &index, parked.get(b, &index), b.real(0.0)));
+        }
     }
 
     /// What rounding has left out so far. A tile's plain sum that starts from it can end with [`Self::add_carried`].
@@ -238,6 +255,15 @@ impl Sums {
     pub fn rescale(&self, b: &Builder, index: &Index, factor: Reg) {
         self.cells()
             .for_each(|cells| cells.set(b, index, Self::times(cells, b, cells.get(b, index), factor)));
+    }
+
+    pub fn rescale_all(&self, b: &Builder, factor: Reg) {
+        if let (Some(partial), Some(_)) = (&self.partial, &self.parked) {
+            sweep(b, self.dim, true, |index| partial.set(b, index, b.mul(partial.get(b, index), factor)));
+            let stored = Self { partial: None, ..self.clone() };
+            return b.repeat(self.dim, |index| stored.rescale(b, &index, factor));
+        }
+        sweep(b, self.dim, self.unrolled, |index| self.rescale(b, index, factor));
     }
 
     /// Adds the other state's sum, times a factor.

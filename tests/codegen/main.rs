@@ -93,6 +93,31 @@ fn a_product_that_is_summed_in_blocks_keeps_its_register_tile() {
 }
 
 #[test]
+fn a_gpu_holds_wide_sums_in_registers_as_far_as_they_fit() {
+    for (dim, width, place) in
+        [(3, 150, "registers"), (3, 170, "memory"), (64, 64, "registers"), (64, 80, "memory")]
+    {
+        let text = explain(&declared(Reduction::sum(GAUSSIAN).unwrap(), dim, width), "sm_90");
+        assert!(text.contains(&format!("wide sums in {place}")), "{text}");
+    }
+}
+
+#[test]
+fn only_the_cpus_that_gain_by_a_special_product_use_it() {
+    let neighbours = declared(Reduction::new(Reduce::ArgKMin(3), "SqDist(x,y)").unwrap(), 40, 1);
+    for (target, is_crossed, is_short) in [
+        ("x86-64-v4-zen", true, true),
+        ("x86-64-v4", false, true),
+        ("x86-64-v2-zen", false, true),
+        ("aarch64", false, false),
+    ] {
+        assert_eq!(explain(&sum(GAUSSIAN, 40), target).contains("Winograd"), is_crossed, "{target}");
+        assert_eq!(explain(&neighbours, target).contains("16 bits"), is_short, "{target}");
+        assert!(!explain(&sum("(x|y)", 40), target).contains("Winograd"), "{target}");
+    }
+}
+
+#[test]
 fn source_does_not_grow_with_the_dimension() {
     for formula in
         ["(x|y)*b", GAUSSIAN, "Max(Normalize(x)*Sin(y))*b", "Concat(x*y,b)", "TensorProd(Extract(x,1,2),b)"]

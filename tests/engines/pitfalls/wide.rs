@@ -71,6 +71,30 @@ fn reductions_and_their_gradients_are_right_around_each_width_switch() {
     }
 }
 
+/// A GPU's plain sum spans several pieces of shared memory, in registers or in memory by its width.
+#[test]
+fn wide_sums_take_in_every_piece_of_their_intervals() {
+    let blocks = [[0, 9, 0, 1100], [0, 9, 1101, 1104], [9, 21, 30, 95], [9, 21, 600, 1200]];
+    let is_kept =
+        |i, j| blocks.iter().any(|&[i0, i1, j0, j1]| (i0..i1).contains(&i) && (j0..j1).contains(&j));
+    let softmax = Reduction::weighted(Reduce::SumSoftMaxWeight, "(x|y)+a", "v").unwrap();
+    let widths = [(3, 70), (24, 33), (24, 110), (3, 170), (80, 40)];
+    for (dim, width) in widths.into_iter().take(if is_full() { 5 } else { 3 }) {
+        let single = |array: Array2<f64>| array.mapv(|value| value as f32);
+        let [x, y, v] = [((21, dim), 1), ((1200, dim), 2), ((1200, width), 3)]
+            .map(|(shape, seed)| single(random(shape, seed) / 2.0));
+        // The scores rise, so the shift keeps moving.
+        let a = Array1::from_shape_fn(1200, |j| j as f32 / 64.0);
+        let args = Args::new().i("x", &x).j("y", &y).j("v", &v).j("a", &a).ranges(&blocks);
+        let [x, y, v] = [&x, &y, &v].map(|array| array.mapv(f64::from));
+        let kept = Array2::from_shape_fn((21, 1200), |(i, j)| f64::from(is_kept(i, j)));
+        let powers = (x.dot(&y.t()) + a.mapv(f64::from)).exp() * &kept;
+        let means = powers.dot(&v) / powers.sum_axis(Axis(1)).insert_axis(Axis(1));
+        assert_gives(&softmax, &args, &[&flat(&means)], 1e-5);
+        assert_gives(&sum("(x|y)*v+0*a"), &args, &[&flat(&(x.dot(&y.t()) * &kept).dot(&v))], 1e-5);
+    }
+}
+
 #[test]
 fn wide_points_keep_their_indices_through_packing_and_finishing() {
     let (x, y, k) = (random((21, 1), 1).mapv(|x| x as f32), random((90, 1), 2).mapv(|y| y as f32), 60);

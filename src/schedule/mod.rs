@@ -1,10 +1,16 @@
 //! How a pair body is tiled into registers. A schedule changes speed, and at most the rounding of sums.
 
+mod costs;
+mod gpu;
+
+pub use costs::Costs;
+pub use gpu::HELD_COMPONENTS;
+
 use std::fmt;
 
 use keopsc_runtime::cpu::{Cpu, Level, Tuning};
 
-use crate::body::{Body, Dialect, Instr, Op, Scope, Space};
+use crate::body::Dialect;
 use crate::float::Dtype;
 use crate::graph::{Dot, Multiplier};
 
@@ -47,6 +53,17 @@ pub struct Schedule {
     /// Columns that are taken at once.
     pub columns: usize,
     pub products: Products,
+    /// How a CPU takes its special products.
+    pub dot: Option<Dot>,
+    pub sums: WideSums,
+}
+
+/// Where a GPU has the plain sums of a wide term, from one group of columns to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WideSums {
+    None,
+    Registers,
+    Memory,
 }
 
 /// How compiled CPU code takes a tile in stages.
@@ -72,80 +89,8 @@ pub enum Products {
     TensorCores,
 }
 
-/// Up to this many components, a warp keeps its rows' side of the products on tensor cores in registers.
-pub const HELD_COMPONENTS: usize = 64;
-
 /// The part of the smallest first-level cache that the columns and the results leave to the rows.
 const CACHED_ROW_BYTES: usize = 24 << 10;
-
-/// What one pair costs, read from a body that takes one column at a time.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Costs {
-    /// Operations that are executed, rare branches aside.
-    pub executed: usize,
-    /// Operations that are written, rare branches aside.
-    pub written: usize,
-    /// Registers that each row holds from column to column.
-    pub held: usize,
-    /// The most operations in a loop over components, or 0 if there is none.
-    pub loop_operations: usize,
-    pub tensor_components: usize,
-    pub branches: bool,
-    /// Whether the rare branch has an insertion for each column.
-    pub ranks: bool,
-}
-
-impl Costs {
-    pub fn of(body: &Body) -> Self {
-        let mut costs = Self::default();
-        // For each open scope: how often it runs for a pair, and the operations in it and in no deeper one.
-        let mut open: Vec<(Option<usize>, usize)> = Vec::new();
-        for instr in &body.instrs {
-            let current = open.last().and_then(|&(times, _)| times);
-            match instr {
-                Instr::Begin(Scope::Columns(_)) => open.push((Some(1), 0)),
-                Instr::Begin(Scope::Tiles | Scope::Sweep) => open.push((None, 0)),
-                Instr::Begin(Scope::Count(_, extent)) => {
-                    open.push((current.map(|times| times.saturating_mul(*extent)), 0));
-                }
-                Instr::Begin(Scope::Any(_) | Scope::Flagged) => {
-                    costs.branches = true;
-                    open.push((current.map(|_| 0), 0));
-                }
-                Instr::Multiply { len, .. } => {
-                    costs.tensor_components += len;
-                    costs.executed += len / 8;
-                }
-                Instr::End => drop(open.pop()),
-                Instr::Assign(..) if open.is_empty() => costs.held += 1,
-                Instr::Load(_, place) if open.is_empty() && place.space == Space::Rows => costs.held += 1,
-                _ => {
-                    let size = match instr {
-                        Instr::Op(_, Op::Poly(coefficients) | Op::SquaredPoly(coefficients), _) => {
-                            coefficients.0.len()
-                        }
-                        Instr::Op(_, Op::Call(crate::function::Function::Exp2), _)
-                            if body.dtype.bytes() == 4 =>
-                        {
-                            1
-                        }
-                        Instr::Op(_, Op::Call(_), _) => 30,
-                        Instr::Op(_, Op::Div | Op::Sqrt, _) => 8,
-                        Instr::Assign(..) => 0,
-                        _ => 1,
-                    };
-                    if let Some((Some(2..), own)) = open.last_mut() {
-                        *own += usize::from(matches!(instr, Instr::Op(..)));
-                        costs.loop_operations = costs.loop_operations.max(*own);
-                    }
-                    costs.written += if current.is_some_and(|times| times > 0) { size } else { 0 };
-                    costs.executed = costs.executed.saturating_add(current.unwrap_or(0).saturating_mul(size));
-                }
-            }
-        }
-        costs
-    }
-}
 
 fn registers(level: Level) -> usize {
     if matches!(level, Level::X86V4 | Level::Aarch64) { 32 } else { 16 }
@@ -179,28 +124,20 @@ impl Schedule {
                     _ => (if costs.loop_operations == 1 { 3 } else { 2 }, 4, 1600),
                 }
             }
-            // A warp holds its rows' operands if they are short. Otherwise it reads them again for more columns.
-            (_, Products::TensorCores)
-                if costs.tensor_components <= HELD_COMPONENTS && costs.loop_operations == 0 =>
-            {
-                (4, 4, 1200)
-            }
-            (_, Products::TensorCores) => {
-                (if costs.tensor_components <= HELD_COMPONENTS { 2 } else { 4 }, 8, 1200)
-            }
-            _ => {
-                let rows = [4, 2].into_iter().find(|rows| rows * costs.held <= 96).unwrap_or(1);
-                (
-                    rows,
-                    if products == Products::None && costs.branches && !costs.ranks { 16 } else { 8 },
-                    1200,
-                )
-            }
+            (_, Products::TensorCores) => costs.tensor_tile(),
+            _ => costs.gpu_tile(products),
         };
-        let mut schedule = Self { rows, columns, products };
+        // A load and a multiply-add for each held sum are what unrolling is for.
+        let written = costs.written.saturating_sub(2 * costs.held_sums);
+        let sums = match costs {
+            Costs { held_sums: 1.., .. } => WideSums::Registers,
+            Costs { stored_sums: 1.., .. } if machine.dialect() == Dialect::Gpu => WideSums::Memory,
+            _ => WideSums::None,
+        };
+        let mut schedule = Self { rows, columns, products, dot: costs.dot, sums };
         // Unrolling a large body gains nothing, and costs compile time.
         let smallest = if products == Products::TensorCores { 4 } else { 1 };
-        while schedule.rows * schedule.columns * costs.written > code_budget
+        while schedule.rows * schedule.columns * written > code_budget
             && schedule.rows * schedule.columns > smallest
         {
             // In compiled CPU code a product has a stage of its own, in which only the rows are shared with the rest.
@@ -240,6 +177,16 @@ impl fmt::Display for Schedule {
             Products::None => "",
             Products::Registers => ", which loops over components as a matrix product does",
             Products::TensorCores => ", with matrix products on tensor cores",
+        })?;
+        f.write_str(match self.dot {
+            Some(Dot::Crossed) => ", by Winograd's identity",
+            Some(Dot::Shorts) => ", in 16 bits for a bound",
+            _ => "",
+        })?;
+        f.write_str(match self.sums {
+            WideSums::None => "",
+            WideSums::Registers => ", and wide sums in registers",
+            WideSums::Memory => ", and wide sums in memory",
         })
     }
 }

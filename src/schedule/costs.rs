@@ -1,0 +1,84 @@
+//! What a schedule is chosen from.
+
+use crate::body::{Body, Instr, Op, Scope, Space};
+use crate::graph::Dot;
+
+/// What one pair costs, read from a body that takes one column at a time.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Costs {
+    /// Operations that are executed, rare branches aside.
+    pub executed: usize,
+    /// Operations that are written, rare branches aside.
+    pub written: usize,
+    /// Registers that each row holds from column to column.
+    pub held: usize,
+    /// The 32-bit words in each of them.
+    pub words: usize,
+    /// The components of wide sums that are among them, and those that are in memory.
+    pub held_sums: usize,
+    pub stored_sums: usize,
+    /// The most operations in a loop over components, or 0 if there is none.
+    pub loop_operations: usize,
+    pub tensor_components: usize,
+    pub dot: Option<Dot>,
+    pub branches: bool,
+    /// Whether the rare branch has an insertion for each column.
+    pub ranks: bool,
+}
+
+impl Costs {
+    pub fn of(body: &Body) -> Self {
+        let mut costs = Self { words: body.dtype.bytes() / 4, ..Self::default() };
+        // For each open scope: how often it runs for a pair, and the operations in it and in no deeper one.
+        let mut open: Vec<(Option<usize>, usize)> = Vec::new();
+        for instr in &body.instrs {
+            let current = open.last().and_then(|&(times, _)| times);
+            match instr {
+                Instr::Begin(Scope::Columns(_)) => open.push((Some(1), 0)),
+                Instr::Begin(Scope::Tiles | Scope::Pieces | Scope::Sweep) => open.push((None, 0)),
+                Instr::Begin(Scope::Count(_, extent)) => {
+                    open.push((current.map(|times| times.saturating_mul(*extent)), 0));
+                }
+                Instr::Begin(Scope::Any(_) | Scope::Flagged) => {
+                    costs.branches = true;
+                    open.push((current.map(|_| 0), 0));
+                }
+                Instr::Multiply { len, .. } => {
+                    costs.tensor_components += len;
+                    costs.executed += len / 8;
+                }
+                Instr::End => drop(open.pop()),
+                Instr::Assign(..) if open.is_empty() => costs.held += 1,
+                Instr::Load(_, place) if open.is_empty() && place.space == Space::Rows => costs.held += 1,
+                _ => {
+                    let size = match instr {
+                        Instr::Op(_, Op::Poly(coefficients) | Op::SquaredPoly(coefficients), _) => {
+                            coefficients.0.len()
+                        }
+                        Instr::Op(_, Op::Call(crate::function::Function::Exp2), _)
+                            if body.dtype.bytes() == 4 =>
+                        {
+                            1
+                        }
+                        Instr::Op(_, Op::Call(_), _) => 30,
+                        Instr::Op(_, Op::Div | Op::Sqrt, _) => 8,
+                        Instr::Assign(..) => 0,
+                        _ => 1,
+                    };
+                    costs.dot = match instr {
+                        Instr::Op(_, Op::AddProduct, _) => Some(Dot::Crossed),
+                        Instr::Op(_, Op::AddShortProducts, _) => Some(Dot::Shorts),
+                        _ => costs.dot,
+                    };
+                    if let Some((Some(2..), own)) = open.last_mut() {
+                        *own += usize::from(matches!(instr, Instr::Op(..)));
+                        costs.loop_operations = costs.loop_operations.max(*own);
+                    }
+                    costs.written += if current.is_some_and(|times| times > 0) { size } else { 0 };
+                    costs.executed = costs.executed.saturating_add(current.unwrap_or(0).saturating_mul(size));
+                }
+            }
+        }
+        costs
+    }
+}
