@@ -5,7 +5,7 @@
 //!
 //! 1. each wide product, as the bare kernel of a matrix product;
 //! 2. the terms of a log-sum, whose largest settles its shift for the whole tile; or where registers are few, the
-//!    arguments of any exponentials;
+//!    arguments of any exponentials, or of a root before them;
 //! 3. the rest of the formula, and the narrow folds, after which rankings take in the columns that they flagged;
 //! 4. each wide sum, as a second product that keeps a few components in registers while the columns go by.
 
@@ -179,19 +179,27 @@ impl Stages<'_, '_> {
         (is_worth_it && !heads.is_empty()).then_some(cut)
     }
 
-    /// The arguments of the exponentials, if no product has a stage and a contraction comes before them.
-    fn arguments(&self) -> Vec<NodeId> {
-        let op = |id| self.hoisting.graph.node(id).op;
-        let argument = |&id: &NodeId| match op(id) {
-            Op::Unary(Unary::Call(Function::Exp2 | Function::Exp), x) if self.is_scalar(id) => Some(x),
-            _ => None,
+    /// The argument of the exponentials or of a root before them, if no product has a stage and a contraction comes
+    /// before it.
+    fn cut_at_argument(&self) -> Option<Vec<NodeId>> {
+        let (op, order) = (|id| self.hoisting.graph.node(id).op, self.work.forms(self.hoisting).order);
+        let arguments = |nodes: &[NodeId], is_wanted: fn(Unary) -> bool| -> Vec<NodeId> {
+            let argument = |&id: &NodeId| match op(id) {
+                Op::Unary(unary, x) if is_wanted(unary) && self.is_scalar(id) => Some(x),
+                _ => None,
+            };
+            nodes.iter().filter_map(argument).collect()
         };
-        let arguments: Vec<NodeId> =
-            self.work.forms(self.hoisting).order.iter().filter_map(argument).collect();
-        let ahead = self.below(&arguments, |_| false).0;
-        let pays = ahead.iter().any(|&id| matches!(op(id), Op::Contract(..)))
-            && ahead.iter().all(|id| argument(id).is_none());
-        if pays && self.slots == 0 && self.staging.splits_chains { arguments } else { Vec::new() }
+        let is_exponential = |unary| matches!(unary, Unary::Call(Function::Exp2 | Function::Exp));
+        let cut = |heads: &[NodeId]| {
+            let ahead = self.below(heads, |_| false).0;
+            let pays = ahead.iter().any(|&id| matches!(op(id), Op::Contract(..)))
+                && arguments(&ahead, is_exponential).is_empty();
+            self.cut_at(heads, 1).filter(|_| pays && self.slots == 0 && self.staging.splits_chains)
+        };
+        let exponents = arguments(&order, is_exponential);
+        let squares = arguments(&self.below(&exponents, |_| false).0, |unary| unary == Unary::LooseSqrt);
+        cut(&squares).filter(|_| self.staging.splits_at_roots).or_else(|| cut(&exponents))
     }
 
     /// Returns, for each fold, whether its shift now holds for the whole tile.
@@ -201,7 +209,7 @@ impl Stages<'_, '_> {
         let shifts = self.cut_at(&terms, MOST_HANDED_ON);
         let exponent = |fold: &FoldState| fold.exponent().filter(|_| shifts.is_some());
         let exponents: Vec<Option<NodeId>> = folds.iter().map(exponent).collect();
-        if let Some(cut) = shifts.or_else(|| self.cut_at(&self.arguments(), 1)) {
+        if let Some(cut) = shifts.or_else(|| self.cut_at_argument()) {
             let slots: Vec<(NodeId, usize)> = cut.iter().map(|&id| (id, self.take_slot())).collect();
             let top = |(fold, term): (_, &Option<NodeId>)| {
                 Some((fold, (*term)?, b.variable(b.real(f64::NEG_INFINITY))))

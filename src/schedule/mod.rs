@@ -79,6 +79,8 @@ pub struct Staging {
     pub cached_components: usize,
     /// Whether the arguments of exponentials get a stage of their own, for want of registers.
     pub splits_chains: bool,
+    /// Whether that stage ends before a root. One of 512 bits takes too long for the rest to hide it.
+    pub splits_at_roots: bool,
 }
 
 /// How the wide parts of a pair are computed.
@@ -161,6 +163,7 @@ impl Schedule {
             cached_components: CACHED_ROW_BYTES / (self.rows * level.vector_bytes()),
             // The chains need about a dozen registers beside what the rows hold.
             splits_chains: registers(level) < (self.rows * costs.held + 12).max(32),
+            splits_at_roots: registers(level) < 32,
         }
     }
 
