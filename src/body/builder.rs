@@ -31,7 +31,8 @@ struct Draft {
     regs: Vec<RegInfo>,
     constants: FxHashMap<Reg, f64>,
     settled: FxHashSet<Reg>,
-    products: FxHashMap<Reg, [Reg; 2]>,
+    /// For each product, the operation that adds it to a sum as well, and its factors.
+    products: FxHashMap<Reg, (Op, [Reg; 2])>,
     /// Constants and invariant loads, which go before everything else.
     prelude: Vec<Instr>,
     hoisted_loads: usize,
@@ -146,9 +147,11 @@ impl Builder {
         draft.constants.extend(truth.map(|truth| (reg, f64::from(truth))));
         if !args.iter().any(|&arg| draft.may_change(arg)) {
             draft.remember_in_scope(key, reg);
-            if op == Op::Mul {
-                draft.products.insert(reg, [args[0], args[1]]);
-            }
+            match op {
+                Op::Mul => draft.products.insert(reg, (Op::MulAdd, [args[0], args[1]])),
+                Op::Scale => draft.products.insert(reg, (Op::ScaleAdd, [args[0], args[1]])),
+                _ => None,
+            };
         }
         reg
     }
@@ -157,7 +160,7 @@ impl Builder {
     pub fn accumulate(&self, sum: Reg, term: Reg) -> Reg {
         let factors = self.draft.borrow().products.get(&term).copied();
         match factors {
-            Some([a, b]) => self.mul_add(a, b, sum),
+            Some((op, [a, b])) => self.op(op, &[a, b, sum]),
             None => self.add(sum, term),
         }
     }

@@ -112,6 +112,8 @@ pub enum Op {
     /// a·2^⌊b⌋ where 2^⌊b⌋ is a normal number. For a in [1, 2], a larger b gives infinity and a smaller b zero or
     /// a subnormal number. If b is NaN, a must be too.
     Scale,
+    /// The same, plus c.
+    ScaleAdd,
     /// ⌊log2 |a|⌋ of a normal number.
     Exponent,
     /// |a| / 2^⌊log2 |a|⌋ of a normal number.

@@ -47,6 +47,7 @@ INLINE real greater(real a, real b) { return AVX512(max, a, b, a, -1, 4); }
 INLINE real root(real a) { return AVX512(sqrt, a, a, -1, 4); }
 INLINE real fraction(real a) { return AVX512(reduce, a, 9, a, -1); }
 INLINE real scale(real a, real b) { return AVX512(scalef, a, b, a, -1, 4); }
+INLINE real scale_add(real a, real b, real c) { return scale(a, b) + c; }
 INLINE real round_down(real a) { return BY_TYPE(__builtin_ia32_rndscaleps_mask, __builtin_ia32_rndscalepd_mask)(a, 9, a, -1, 4); }
 /* One bit for each lane. From masks that are vectors, GCC makes several instructions where one would do. */
 #define HAS_BIT_MASKS
@@ -120,7 +121,9 @@ INLINE real square_add(real a, real b) { return mul_add(a, a, b); }
 #ifndef HAS_SCALE
 INLINE real in_range(real a) { return lesser(splat(BIAS + 1), greater(splat(-BIAS), a)); }
 INLINE real fraction(real a) { return in_range(a) - round_down(in_range(a)); }
-INLINE real scale(real a, real b) { return a * (real)((word)(round_down(in_range(b)) + (WHOLE + BIAS)) << FRACTION_BITS); }
+INLINE real power_of_two(real a) { return (real)((word)(round_down(in_range(a)) + (WHOLE + BIAS)) << FRACTION_BITS); }
+INLINE real scale(real a, real b) { return a * power_of_two(b); }
+INLINE real scale_add(real a, real b, real c) { return mul_add(a, power_of_two(b), c); }
 #endif
 
 #define SIGN ((word)splat(-0.0f))

@@ -159,6 +159,7 @@ fn expression(op: Op, args: &[String], ty: Ty, dtype: Dtype) -> String {
         Op::CopySign => call("with_sign"),
         Op::Fract => call("fraction"),
         Op::Scale => call("scale"),
+        Op::ScaleAdd => call("scale_add"),
         Op::Exponent => call("exponent"),
         Op::Mantissa => call("mantissa"),
         Op::AddProduct => call("add_product"),
