@@ -110,7 +110,7 @@ pub fn source(pass: &Pass, level: Level) -> String {
     for &rows in &[pass.schedule.rows, 1][usize::from(pass.schedule.rows == 1)..] {
         band(&mut text, (body, 0), pass.panels, rows);
     }
-    text.push("}");
+    text.push("LEAVE;\n}");
     if !points.is_empty() {
         text.push(format!(
             "\nvoid points(long lanes, long body, {ARGUMENTS}) {{
@@ -124,7 +124,7 @@ pub fn source(pass: &Pass, level: Level) -> String {
             band(&mut text, (&stage.body, packed), pass.panels, 1);
             text.push("}");
         }
-        text.push("}");
+        text.push("LEAVE;\n}");
     }
     text.finish()
 }

@@ -3,6 +3,12 @@
 #define OUTLINE static __attribute__((noinline))
 #define LOOP _Pragma("GCC unroll 1")
 #define INNER_LOOP LOOP
+/* GCC leaves this out after some calls, and the caller's next SSE instruction then stalls. */
+#ifdef __AVX__
+#define LEAVE __builtin_ia32_vzeroupper()
+#else
+#define LEAVE
+#endif
 #define INFINITE __builtin_inff()
 #define NOT_A_NUMBER __builtin_nanf("")
 #define WIDTH (BYTES * WORDS / 8)

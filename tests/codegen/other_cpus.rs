@@ -98,3 +98,17 @@ fn avx512_code_builds_and_its_loop_nest_agrees_with_that_for_avx2() {
         assert!(wide == narrow, "{reduction:?}");
     }
 }
+
+/// GCC would not clear them here, after its calls of the insertion.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_ranking_clears_the_upper_halves_of_the_registers_as_it_returns() {
+    let folder = tempfile::tempdir().unwrap();
+    let (file, neighbours) =
+        (folder.path().join("kernel.c"), Reduction::new(Reduce::ArgKMin(10), "SqDist(x,y)"));
+    std::fs::write(&file, emit(&declared(neighbours.unwrap(), 3, 1), Emit::Source, "x86-64-v3", Dtype::F32))
+        .unwrap();
+    let assembly =
+        printed(Command::new("cc").args(["-O2", "-w", "-march=x86-64-v3", "-S", "-o", "-"]).arg(file));
+    assert!(assembly.contains("vzeroupper"));
+}
