@@ -26,13 +26,11 @@ impl Costs {
         self.held * self.words + operands
     }
 
-    /// The rows and columns of a thread's tile, and the most code for it. Sums in memory are read and written once for
-    /// each group of columns, so those get long groups.
+    /// The rows and columns of a thread's tile, and the most code for it.
     pub(super) fn tensor_tile(self) -> (usize, usize, usize) {
         // A warp holds its rows' operands if they are short. Otherwise it reads them again for more columns.
         let (most_for_four_rows, columns) = match self {
             _ if self.tensor_components > HELD_COMPONENTS => (20, 8),
-            Self { stored_sums: 1.., .. } => (0, 16),
             Self { loop_operations: 1.., .. } => (0, 8),
             _ => (45, 4),
         };
@@ -49,6 +47,7 @@ impl Costs {
             (Self { held_sums: 1.., .. }, _) => {
                 (rows(self.row_words(), GPU_HELD_WORDS - 16 * self.words), 8, 1200)
             }
+            // Sums in memory are read and written once for each group of columns.
             (Self { stored_sums: 1.., words: 1, .. }, _) => (2, 32, 2400),
             (Self { branches: true, ranks: false, .. }, Products::None) => (rows(self.held, 96), 16, 1200),
             _ => (rows(self.held, 96), 8, 1200),
