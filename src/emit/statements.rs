@@ -280,9 +280,9 @@ impl<N: Nest> Printer<'_, N> {
             .iter()
             .find_map(|scope| if let &Scope::Columns(group) = scope { Some(group) } else { None });
         // A crossed product has no time to spare for it where the walk is long enough for the CPU to notice.
-        let is_short = |step| extent * step * self.body.dtype.bytes() < NOTICED_WALK_BYTES;
+        let is_short = extent * CROSSED_STEP * self.body.dtype.bytes() < NOTICED_WALK_BYTES;
         let is_walked = |&(own, step): &(Counter, isize)| {
-            own == counter && (step == 1 || step == CROSSED_STEP as isize && is_short(CROSSED_STEP))
+            own == counter && (step == 1 || step == CROSSED_STEP as isize && is_short)
         };
         let walked = inside.iter().find_map(|instr| match instr {
             Instr::Load(_, place)

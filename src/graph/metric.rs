@@ -3,8 +3,7 @@
 //! That difference cancels where two points are much closer to each other than to the origin. So the origin moves to
 //! the middle of the data, and each expansion says how far it can be trusted.
 
-use super::dots::{self, Shorts, plain};
-use super::products::row_and_column;
+use super::dots::{self, Shorts, plain, row_and_column};
 use super::{Axis, Binary, Compare, Domain, Dot, Fold, Guards, Map, Op, Part, Reduce, Term, Varies};
 use crate::float::Dtype;
 
@@ -138,14 +137,13 @@ impl<'g> Distance<'g> {
         let (dim, largest) = (a.dim(), largest_size(dtype));
         // The norms and the product cost one such error each, and the exact distance two. Tensor cores, which
         // truncate three products, cost five more.
-        let mut share = summing_error(dim, dtype) * if dot == Some(Dot::Split) { 9.0 } else { 4.0 };
-        let add_product: Box<dyn Fn(Term<'g>) -> Term<'g>> = if dot == Some(Dot::Shorts) {
-            share += Shorts::error(dim);
-            let [a, b] = [(a, sizes[0]), (b, sizes[1])]
-                .map(|(point, size)| Shorts::new(point, safe_length(size, dim, dtype), dtype));
-            Box::new(move |norms| (a.dot(b) * (2.0 * a.unit)).mul_add(b.unit, norms))
-        } else {
-            Box::new(move |norms| norms + self.product(dot))
+        let summed = summing_error(dim, dtype) * if dot == Some(Dot::Split) { 9.0 } else { 4.0 };
+        let round = |(point, size)| Shorts::new(point, safe_length(size, dim, dtype), dtype);
+        let shorts = (dot == Some(Dot::Shorts)).then(|| [(a, sizes[0]), (b, sizes[1])].map(round));
+        let share = summed + shorts.map_or(0.0, |_| Shorts::error(dim));
+        let add_product = |norms: Term<'g>| match shorts {
+            Some([a, b]) => (a.dot(b) * (2.0 * a.unit)).mul_add(b.unit, norms),
+            None => norms + self.product(dot),
         };
         let [row, column] =
             sizes.map(|size| size.less(largest).select(size * share + dim as f64 / largest, f64::NAN));

@@ -3,7 +3,7 @@
 //! A dot product of a row and a column is one already. A squared distance is expanded into one, which halves its work,
 //! and lets tensor cores do it. The pairs that the expansion would spoil are redone.
 
-use super::dots::{self, Shorts, plain};
+use super::dots::{self, Shorts, plain, row_and_column};
 use super::metric::{Distance, centre_of, safe_length, summing_error};
 use super::rebuild::{Care, rebuild};
 use super::{
@@ -89,13 +89,4 @@ fn as_dot(term: Term<'_>) -> Option<(Term<'_>, Term<'_>)> {
     let Op::Contract(map, Guards::NONE, a, b) = term.node().op else { return None };
     let (a, b) = (term.graph.term(a), term.graph.term(b));
     (term.dim() == 1 && a.dim() == b.dim() && term.graph.map(map).is(a.dim(), [0, 1, 1])).then_some((a, b))
-}
-
-pub fn row_and_column<'g>(a: Term<'g>, b: Term<'g>) -> Option<(Term<'g>, Term<'g>)> {
-    match (a.varies(), b.varies()) {
-        _ if a.dim() != b.dim() || a.unrepeated() != a || b.unrepeated() != b => None,
-        (Varies::I, Varies::J) => Some((a, b)),
-        (Varies::J, Varies::I) => Some((b, a)),
-        _ => None,
-    }
 }

@@ -7,7 +7,6 @@ use std::f64::consts::LOG2_E;
 
 use super::rebuild::{Care, Context, rebuild};
 use super::{Binary, Graph, Guards, Node, NodeId, Op, Root, Term, Unary, Varies};
-use crate::float::Ty;
 use crate::function::Function;
 
 /// Powers up to this are within 4 ulp by multiplication.
@@ -193,5 +192,5 @@ fn fuse<'g>(context: &Context<'_>, id: NodeId, graph: &'g Graph, node: Node) -> 
         (Some((x, y)), None) => (x, y, signed(graph.term(b))),
         (None, None) => return None,
     };
-    Some(graph.combine(Op::MulAdd(x.id, y.id, addend.id), node.dim, Ty::Real))
+    Some(x.mul_add(y, addend))
 }

@@ -148,9 +148,13 @@ impl<'g> Term<'g> {
         result.repeat(self.dim().max(other.dim()))
     }
 
-    /// `self·factor + addend`, for scalars. Unlike the other methods, it may save a rounding.
+    /// `self·factor + addend`. Unlike the other methods, it may save a rounding.
     pub fn mul_add(self, factor: Self, addend: Self) -> Self {
-        self.graph.combine(Op::MulAdd(self.id, factor.id, addend.id), 1, Ty::Real)
+        self.graph.combine(
+            Op::MulAdd(self.id, factor.id, addend.id),
+            self.dim().max(factor.dim()).max(addend.dim()),
+            Ty::Real,
+        )
     }
 
     /// The product, which is 0 where `self` is 0, whatever the other factor is.

@@ -182,6 +182,9 @@ impl Stages<'_, '_> {
     /// The argument of the exponentials or of a root before them, if no product has a stage and a contraction comes
     /// before it.
     fn cut_at_argument(&self) -> Option<Vec<NodeId>> {
+        if self.slots > 0 || !self.staging.splits_chains {
+            return None;
+        }
         let (op, order) = (|id| self.hoisting.graph.node(id).op, self.work.forms(self.hoisting).order);
         let arguments = |nodes: &[NodeId], is_wanted: fn(Unary) -> bool| -> Vec<NodeId> {
             let argument = |&id: &NodeId| match op(id) {
@@ -195,7 +198,7 @@ impl Stages<'_, '_> {
             let ahead = self.below(heads, |_| false).0;
             let pays = ahead.iter().any(|&id| matches!(op(id), Op::Contract(..)))
                 && arguments(&ahead, is_exponential).is_empty();
-            self.cut_at(heads, 1).filter(|_| pays && self.slots == 0 && self.staging.splits_chains)
+            self.cut_at(heads, 1).filter(|_| pays)
         };
         let exponents = arguments(&order, is_exponential);
         let squares = arguments(&self.below(&exponents, |_| false).0, |unary| unary == Unary::LooseSqrt);
