@@ -81,8 +81,13 @@ fn avx512_code_builds_and_its_loop_nest_agrees_with_that_for_avx2() {
     let folder = tempfile::tempdir().unwrap();
     for (reduction, dtype) in samples().iter().flat_map(|sample| [(sample, Dtype::F32), (sample, Dtype::F64)])
     {
-        let source = emit(reduction, Emit::Source, "x86-64-v4-zen", dtype);
-        build(folder.path(), &source, "cc", &["-march=x86-64-v4"]);
+        let mut sources = Vec::from(
+            ["x86-64-v4", "x86-64-v4-zen"].map(|target| emit(reduction, Emit::Source, target, dtype)),
+        );
+        sources.dedup();
+        for source in sources {
+            build(folder.path(), &source, "cc", &["-march=x86-64-v4"]);
+        }
     }
     // Built for the baseline, both take the portable forms of the vector operations, and so run anywhere.
     for (dim, tuning) in [(3, "generic"), (20, "generic"), (20, "zen")] {

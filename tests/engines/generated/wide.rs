@@ -226,7 +226,7 @@ impl<T: Float> Trial<T> {
 
 /// The compiling engines take the widths in `compiled`.
 fn sweep<T: Float>(compiled: &[usize]) {
-    for dim in [17, 32, 33, 64, 100, 129, 259, 300] {
+    for dim in [17, 32, 33, 64, 100, 129, 256, 259, 300] {
         let kinds = if is_full() || compiled.contains(&dim) { &KINDS[..] } else { &KINDS[..1] };
         for (number, cloud) in CLOUDS.into_iter().enumerate() {
             let [n, m] = [[67, 35], [17, 131], [3, 270], [130, 9]][(number + dim) % 4];
@@ -251,7 +251,7 @@ fn sweep<T: Float>(compiled: &[usize]) {
 
 #[test]
 fn wide_points_in_f32() {
-    sweep::<f32>(&[259]);
+    sweep::<f32>(&[129, 259]);
 }
 
 #[test]
