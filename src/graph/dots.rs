@@ -1,7 +1,7 @@
 //! The ways in which a machine takes the dot product of a row and a column faster than by one multiply-add for each
 //! component. Each needs the points in a form of its own, which hoisting then leaves to the packing.
 
-use super::{Binary, Dot, Map, Op, Term, Varies};
+use super::{Binary, Dot, Map, Op, Term};
 use crate::float::{Dtype, Ty};
 
 /// Veltkamp's constant for the 11 bits of TF32.
@@ -11,15 +11,6 @@ const TENSOR_STEP: usize = 8;
 /// [`Dot::Crossed`] crosses the first two components of every this many. That keeps the adders and the multipliers
 /// both busy.
 pub const CROSSED_STEP: usize = 4;
-
-pub fn row_and_column<'g>(a: Term<'g>, b: Term<'g>) -> Option<(Term<'g>, Term<'g>)> {
-    match (a.varies(), b.varies()) {
-        _ if a.dim() != b.dim() || a.unrepeated() != a || b.unrepeated() != b => None,
-        (Varies::I, Varies::J) => Some((a, b)),
-        (Varies::J, Varies::I) => Some((b, a)),
-        _ => None,
-    }
-}
 
 pub fn plain<'g>(a: Term<'g>, b: Term<'g>) -> Term<'g> {
     (a * b).sum()

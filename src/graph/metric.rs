@@ -3,8 +3,9 @@
 //! That difference cancels where two points are much closer to each other than to the origin. So the origin moves to
 //! the middle of the data, and each expansion says how far it can be trusted.
 
-use super::dots::{self, Shorts, plain, row_and_column};
-use super::{Axis, Binary, Compare, Domain, Dot, Fold, Guards, Map, Op, Part, Reduce, Term, Varies};
+use super::dots::{self, Shorts, plain};
+use super::factors::{Factors, Weights, apply};
+use super::{Axis, Binary, Compare, Domain, Dot, Fold, Op, Part, Reduce, Term, Varies};
 use crate::float::Dtype;
 
 /// The error of an expanded distance is a few roundings of |x|² + |y|². It is kept if it is at least this share of
@@ -14,7 +15,7 @@ const SMALLEST_SHARE: f64 = 0.125;
 const LARGEST_FOR_CENTRE: f64 = 1e30;
 
 /// Nothing overflows below this squared norm, and underflows lose less than its reciprocal for each component.
-fn largest_size(dtype: Dtype) -> f64 {
+pub fn largest_size(dtype: Dtype) -> f64 {
     dtype.pick(1e30, 1e290)
 }
 
@@ -30,74 +31,42 @@ pub fn safe_length(size: Term<'_>, dim: usize, dtype: Dtype) -> Term<'_> {
     size.less(largest).select(size + dim as f64 / largest, f64::NAN).sqrt()
 }
 
-/// The weights of a squared distance. They vary with the parameters alone.
-#[derive(Clone, Copy)]
-enum Metric<'g> {
-    Euclidean,
-    Diagonal(Term<'g>),
-    Full(Term<'g>),
-}
-
 /// The squared distance of a row from a column, both centred.
 #[derive(Clone, Copy)]
 pub struct Distance<'g> {
-    metric: Metric<'g>,
+    weights: Weights<'g>,
     points: [Term<'g>; 2],
 }
 
-fn matrix_map(dim: usize, transposed: bool) -> Map {
-    let (outer, inner) = if transposed { (1, dim as isize) } else { (dim as isize, 1) };
-    Map::new([0; 3], [(dim, [1, outer, 0]), (dim, [0, inner, 1])])
-}
-
-fn apply<'g>(matrix: Term<'g>, vector: Term<'g>, transposed: bool) -> Term<'g> {
-    matrix.contract(vector, Guards::NONE, matrix_map(vector.dim(), transposed), vector.dim())
-}
-
 impl<'g> Distance<'g> {
-    /// The distance that `a·b` is, if it is one.
-    pub fn of(a: Term<'g>, b: Term<'g>) -> Option<Self> {
-        const MOST_FACTORS: usize = 16;
-        let graph = a.graph;
-        let (mut metric, mut differences, mut factors) = (Metric::Euclidean, Vec::new(), vec![a, b]);
-        for _ in 0..MOST_FACTORS {
-            let Some(factor) = factors.pop() else { break };
-            match (factor.node().op, metric) {
-                (_, Metric::Euclidean) if factor.varies() <= Varies::ONCE => {
-                    metric = Metric::Diagonal(factor)
-                }
-                (_, Metric::Diagonal(weights)) if factor.varies() <= Varies::ONCE => {
-                    metric = Metric::Diagonal(weights * factor)
-                }
-                (Op::Binary(Binary::Mul(Guards::NONE), x, y), _) => {
-                    factors.extend([graph.term(x), graph.term(y)])
-                }
-                (Op::Contract(map, Guards::NONE, matrix, vector), Metric::Euclidean)
-                    if graph.node(matrix).varies <= Varies::ONCE
-                        && graph.node(matrix).dim == a.dim() * a.dim()
-                        && graph.map(map) == matrix_map(a.dim(), false) =>
-                {
-                    metric = Metric::Full(graph.term(matrix));
-                    factors.push(graph.term(vector));
-                }
-                (Op::Binary(Binary::Sub, x, y), _) if factor.dim() == a.dim() => differences.push((x, y)),
-                _ => return None,
-            }
-        }
-        let [first, second] = differences[..] else { return None };
-        let (x, y) = row_and_column(graph.term(first.0), graph.term(first.1))?;
-        (first == second && factors.is_empty()).then(|| {
-            let centre = centre_of(y);
-            Self { metric, points: [x - centre, y - centre] }
-        })
+    /// The distance that a sum is but for its scales, if it is one.
+    pub fn of(factors: &Factors<'g>) -> Option<Self> {
+        let [difference, other] = factors.vectors[..] else { return None };
+        let term = |id| difference.graph.term(id);
+        let (a, b) = match difference.node().op {
+            Op::Binary(Binary::Sub, a, b) => (term(a), term(b)),
+            Op::Binary(Binary::Add, a, b) => (term(a), -term(b)),
+            _ => return None,
+        };
+        let (x, y) = match (a.varies(), b.varies()) {
+            (Varies::I, Varies::J) => (a, b),
+            (Varies::J, Varies::I) => (b, a),
+            _ => return None,
+        };
+        (difference == other && [x, y].iter().all(|point| point.unrepeated().dim() == factors.dim)).then(
+            || {
+                let centre = centre_of(y);
+                Self { weights: factors.weights, points: [x - centre, y - centre] }
+            },
+        )
     }
 
     /// Each point's squared norm, and the sizes that the roundings in them go by.
     fn norms(self) -> [[Term<'g>; 2]; 2] {
-        let [row, column] = self.points.map(|x| match self.metric {
-            Metric::Euclidean => [plain(x, x); 2],
-            Metric::Diagonal(weights) => [plain(weights * x, x), plain((weights * x).abs(), x.abs())],
-            Metric::Full(matrix) => {
+        let [row, column] = self.points.map(|x| match self.weights {
+            Weights::None => [plain(x, x); 2],
+            Weights::Diagonal(weights) => [plain(weights * x, x), plain((weights * x).abs(), x.abs())],
+            Weights::Full(matrix) => {
                 let image = apply(matrix, x, false);
                 // The roundings of the matrix product have mixed signs, and grow as the root of their number.
                 let rounded = apply(matrix.abs(), x.abs(), false) * (x.dim() as f64).sqrt().recip();
@@ -110,10 +79,10 @@ impl<'g> Distance<'g> {
     /// What the distance has besides the norms.
     fn product(self, dot: Option<Dot>) -> Term<'g> {
         let [x, y] = self.points;
-        let row = match self.metric {
-            Metric::Euclidean => -2.0 * x,
-            Metric::Diagonal(weights) => -2.0 * (weights * x),
-            Metric::Full(matrix) => -(apply(matrix, x, false) + apply(matrix, x, true)),
+        let row = match self.weights {
+            Weights::None => -2.0 * x,
+            Weights::Diagonal(weights) => -2.0 * (weights * x),
+            Weights::Full(matrix) => -(apply(matrix, x, false) + apply(matrix, x, true)),
         };
         if dot == Some(Dot::Split) { dots::split(row, y) } else { plain(row, y) }
     }
@@ -121,13 +90,13 @@ impl<'g> Distance<'g> {
     /// Two vectors whose product is half of [`Self::product`], and whose squared norms are the sizes.
     fn balanced(self) -> Option<[Term<'g>; 2]> {
         let [x, y] = self.points;
-        match self.metric {
-            Metric::Euclidean => Some([-x, y]),
-            Metric::Diagonal(weights) => {
+        match self.weights {
+            Weights::None => Some([-x, y]),
+            Weights::Diagonal(weights) => {
                 let root = weights.abs().sqrt();
                 Some([weights.less(0.0).select(root, -root) * x, root * y])
             }
-            Metric::Full(_) => None,
+            Weights::Full(_) => None,
         }
     }
 
@@ -166,7 +135,7 @@ impl<'g> Distance<'g> {
             }
             None => ((norms[0] + norms[1]) + self.product(dot), (sizes[0] + sizes[1]) * SMALLEST_SHARE),
         };
-        let size = if let Metric::Euclidean = self.metric { estimate } else { estimate.abs() };
+        let size = if let Weights::None = self.weights { estimate } else { estimate.abs() };
         (estimate, floor.compare(Compare::NotLess, size))
     }
 }

@@ -5,6 +5,7 @@
 mod bounds;
 mod derivative;
 mod dots;
+mod factors;
 mod flow;
 mod map;
 mod metric;

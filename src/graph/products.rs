@@ -1,14 +1,13 @@
 //! Finds the wide contractions that are matrix products of the rows by the columns.
 //!
-//! A dot product of a row and a column is one already. A squared distance is expanded into one, which halves its work,
-//! and lets tensor cores do it. The pairs that the expansion would spoil are redone.
+//! A dot product of a row and a column is one once its weights have joined the row. A squared distance is expanded into
+//! one, which halves its work, and lets tensor cores do it. The pairs that the expansion would spoil are redone.
 
-use super::dots::{self, Shorts, plain, row_and_column};
-use super::metric::{Distance, centre_of, safe_length, summing_error};
+use super::dots::{self, Shorts, plain};
+use super::factors::Factors;
+use super::metric::{Distance, centre_of, largest_size, safe_length, summing_error};
 use super::rebuild::{Care, rebuild};
-use super::{
-    Compare, Domain, Dot, Fold, Graph, Guards, NARROW, Node, Op, Reduce, Root, Term, Varies, bounds,
-};
+use super::{Compare, Domain, Dot, Fold, Graph, Node, Op, Reduce, Root, Term, bounds};
 use crate::float::{Dtype, Ty};
 
 /// How a machine computes products. `None` is one multiply-add for each component.
@@ -30,35 +29,47 @@ pub fn find_products(
 ) -> (Graph, Vec<Root>) {
     // A bound needs the centre first, which would take its fold out of a pass that others share.
     let screens = multiplier.screens && has_one_fold_of_pairs(graph, roots);
-    rebuild(graph, roots, |context, id, graph, node: Node| {
+    rebuild(graph, roots, Care::Free, |context, id, graph, node: Node| {
         if let Op::Reduce(reduce @ Reduce { fold: Fold::Least(_), .. }, part) = node.op {
             let is_exact = context.facts[&context.old.node(id).op.operands()[0]].care == Care::Exact;
             let enclose = |term| {
-                let (a, b) = as_dot(term).filter(|(a, _)| screens && is_exact && a.dim() > NARROW)?;
-                match (row_and_column(a, b), multiplier.bounds) {
+                let factors =
+                    Factors::of(term).filter(|factors| screens && is_exact && factors.scales.is_empty())?;
+                match (factors.row_and_column().filter(|_| factors.is_bare()), multiplier.bounds) {
                     (Some((x, y)), Some(Dot::Shorts)) => Some(enclose_dot(x, y, dtype)),
-                    _ => Distance::of(a, b)?.enclose(multiplier.bounds, dtype),
+                    _ => Distance::of(&factors)?.enclose(multiplier.bounds, dtype),
                 }
             };
             let lower = bounds::lower(graph.term(reduce.value), &enclose)?;
             return Some(graph.reduce(Reduce { weight: Some(lower.id), ..reduce }, part));
         }
         let exact = graph.insert(node);
-        let (a, b) = as_dot(exact).filter(|(a, _)| a.dim() > NARROW)?;
-        if node.varies != Varies::PAIR || context.facts[&id].care == Care::Exact {
-            return None;
-        }
-        let (estimate, spoiled) = match Distance::of(a, b) {
-            Some(distance) => distance.expand(multiplier.values, dtype),
-            None if multiplier.values == Some(Dot::Split) && row_and_column(a, b).is_some() => {
-                // Splitting turns infinities, and the largest finite numbers, into NaN.
-                let estimate = dots::split(a, b);
-                (estimate, estimate.abs().compare(Compare::NotLess, f64::INFINITY))
-            }
-            None => return None,
-        };
+        let factors = Factors::of(exact).filter(|_| context.facts[&id].care != Care::Exact)?;
+        let (estimate, spoiled) = estimate(&factors, multiplier.values, dtype)?;
         Some(graph.combine(Op::Redo(spoiled.id, exact.id, estimate.id), 1, Ty::Real))
     })
+}
+
+/// The sum by a matrix product, and the mask of the pairs where that cannot be trusted.
+fn estimate<'g>(factors: &Factors<'g>, dot: Option<Dot>, dtype: Dtype) -> Option<(Term<'g>, Term<'g>)> {
+    let (product, spoiled) = match (Distance::of(factors), dot) {
+        (Some(distance), _) => distance.expand(dot, dtype),
+        (None, None | Some(Dot::Crossed)) if factors.is_bare() => return None,
+        (None, _) => {
+            let (x, y) = factors.row_and_column()?;
+            let product = if dot == Some(Dot::Split) { dots::split(x, y) } else { plain(x, y) };
+            // Splitting turns infinities, and the largest finite numbers, into NaN. Gathered factors may overflow.
+            (product, product.abs().compare(Compare::NotLess, f64::INFINITY))
+        }
+    };
+    if factors.scales.is_empty() {
+        return Some((product, spoiled));
+    }
+    // The scales may be what keeps the terms from overflowing or underflowing.
+    let largest = largest_size(dtype);
+    let size = spoiled.select(0.0, product.abs().less(largest).select(product.abs(), 0.0));
+    let scaled = factors.scales.iter().fold(product, |product, &(op, scale)| product.binary(op, scale));
+    Some((scaled, size.less(1.0 / largest)))
 }
 
 /// Bounds on the product of a row and a column as multiply-adds would compute it, or NaN. It is x·c + x·(y - c) for
@@ -83,10 +94,4 @@ fn has_one_fold_of_pairs(graph: &Graph, roots: &[Root]) -> bool {
         _ => None,
     });
     folds.next().is_some_and(|first| folds.all(|other| other == first))
-}
-
-fn as_dot(term: Term<'_>) -> Option<(Term<'_>, Term<'_>)> {
-    let Op::Contract(map, Guards::NONE, a, b) = term.node().op else { return None };
-    let (a, b) = (term.graph.term(a), term.graph.term(b));
-    (term.dim() == 1 && a.dim() == b.dim() && term.graph.map(map).is(a.dim(), [0, 1, 1])).then_some((a, b))
 }

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Binary, Fold, Graph, Node, NodeId, Op, Part, Root, Term, Unary};
+use super::{Binary, Compare, Fold, Graph, Node, NodeId, Op, Part, Root, Term, Unary};
 use crate::float::Ty;
 use crate::function::Function;
 
@@ -30,7 +30,7 @@ pub struct Context<'a> {
     pub facts: FxHashMap<NodeId, Facts>,
 }
 
-fn analyse<'a>(old: &'a Graph, order: &[NodeId], roots: &[Root]) -> Context<'a> {
+fn analyse<'a>(old: &'a Graph, order: &[NodeId], roots: &[Root], at_kinks: Care) -> Context<'a> {
     let mut facts: FxHashMap<NodeId, Facts> = FxHashMap::default();
     let is_difference = |id| matches!(old.node(id).op, Op::Binary(Binary::Sub, ..));
     for &id in order {
@@ -53,6 +53,8 @@ fn analyse<'a>(old: &'a Graph, order: &[NodeId], roots: &[Root]) -> Context<'a> 
         let op = old.node(id).op;
         let care = care_of_operands(old, op, facts[&id].care);
         for operand in op.operands() {
+            let is_mask = matches!(op, Op::Select(mask, ..) if mask == operand);
+            let care = if is_mask { care.max(care_of_mask(old, op, at_kinks)) } else { care };
             let operand = facts.entry(operand).or_default();
             operand.care = operand.care.max(care);
             operand.uses += 1;
@@ -67,11 +69,15 @@ fn care_of_operands(graph: &Graph, op: Op, own: Care) -> Care {
         Op::Unary(Unary::Neg, _) => true,
         _ => graph.term(id).as_constant().is_some_and(|value| value < 0.0),
     };
+    let is_never_negative = |id| match graph.node(id).op {
+        Op::Contract(map, _, a, b) => a == b && graph.map(map).is(graph.node(a).dim, [0, 1, 1]),
+        op => matches!(op, Op::Unary(Unary::Call(Function::Exp | Function::Exp2), _)),
+    };
     match op {
+        Op::Unary(Unary::Call(Function::Log1p), a) if is_never_negative(a) => own,
         Op::Reduce(reduce, Part::Indices) if matches!(reduce.fold, Fold::Least(_)) => Care::Exact,
         Op::Reduce(..) => Care::Free,
-        Op::Compare(..)
-        | Op::Unary(Unary::Floor | Unary::Call(Function::Asin | Function::Acos | Function::Log1p), _) => {
+        Op::Unary(Unary::Floor | Unary::Call(Function::Asin | Function::Acos | Function::Log1p), _) => {
             Care::Exact
         }
         Op::Unary(Unary::Sqrt | Unary::Rsqrt | Unary::Call(Function::Log | Function::Rsqrt), _)
@@ -90,14 +96,50 @@ fn care_of_operands(graph: &Graph, op: Op, own: Care) -> Care {
     }
 }
 
+/// Whether a select has no jump: it is the lesser or the greater of what it compares, or a clamp.
+fn is_kink(graph: &Graph, select: Op) -> bool {
+    let parts = |op| match op {
+        Op::Select(mask, set, clear) => match graph.node(mask).op {
+            Op::Compare(Compare::Less, a, b) => Some(([a, b], [set, clear])),
+            _ => None,
+        },
+        _ => None,
+    };
+    let is_extreme = |(compared, [set, clear]): ([NodeId; 2], [NodeId; 2])| {
+        compared == [set, clear] || compared == [clear, set]
+    };
+    let is_clamp = |([value, low], [set, clear]): ([NodeId; 2], [NodeId; 2])| {
+        set == low
+            && parts(graph.node(clear).op).is_some_and(|inner| is_extreme(inner) && inner.1[1] == value)
+    };
+    parts(select).is_some_and(|parts| is_extreme(parts) || is_clamp(parts))
+}
+
+/// What a select asks of the values that it compares.
+fn care_of_mask(graph: &Graph, select: Op, at_kinks: Care) -> Care {
+    let Op::Select(mask, _, clear) = select else { return Care::Exact };
+    match (graph.node(mask).op, graph.node(clear).op) {
+        _ if is_kink(graph, select) => at_kinks,
+        // A test for NaN.
+        (Op::Compare(Compare::NotEqual, a, b), _) if a == b => at_kinks,
+        // `simplify` made it, to give this function a value at the edge of its domain.
+        (Op::Compare(Compare::Equal, a, _), Op::Unary(Unary::Call(Function::Rsqrt), b)) if a == b => {
+            Care::Sign
+        }
+        _ => Care::Exact,
+    }
+}
+
 /// Copies what the roots need into a new graph, offering each node to `rule`, with its operands already copied.
+/// `at_kinks` is the care for what a continuous function such as `ReLU` compares.
 pub fn rebuild(
     old: &Graph,
     roots: &[Root],
+    at_kinks: Care,
     rule: impl for<'g> Fn(&Context<'_>, NodeId, &'g Graph, Node) -> Option<Term<'g>>,
 ) -> (Graph, Vec<Root>) {
     let order = old.needed(roots.iter().map(|root| root.node), |_| true);
-    let context = analyse(old, &order, roots);
+    let context = analyse(old, &order, roots, at_kinks);
     let new = Graph::default();
     let mut copies: FxHashMap<NodeId, NodeId> = FxHashMap::default();
     for id in order {

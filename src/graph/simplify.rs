@@ -16,8 +16,8 @@ const ACCURATE_POWER: u32 = 4;
 const CHEAP_POWER: u32 = 1 << 12;
 
 pub fn simplify(graph: &Graph, roots: &[Root]) -> (Graph, Vec<Root>) {
-    let (graph, roots) = rebuild(graph, roots, rewrite);
-    rebuild(&graph, &roots, fuse)
+    let (graph, roots) = rebuild(graph, roots, Care::Exact, rewrite);
+    rebuild(&graph, &roots, Care::Exact, fuse)
 }
 
 fn rewrite<'g>(context: &Context<'_>, id: NodeId, graph: &'g Graph, node: Node) -> Option<Term<'g>> {

@@ -67,20 +67,43 @@ fn tensor_cores_take_every_wide_product_that_may_be_rounded() {
     let uses_them = |reduction: &Reduction, target, dtype| {
         emit(reduction, Emit::Source, target, dtype).contains("mma.sync")
     };
-    for formula in
-        [GAUSSIAN, "Tanh(x|y)", "Exp(-SqDist(x/l,y/l))", "Exp(-SqNorm2((x-y)/l))", "Norm2(x-y)*(Sin(x)|y)"]
-    {
+    let smooth = [
+        GAUSSIAN,
+        "Tanh(x|y)",
+        "Exp(-SqDist(x/l,y/l))",
+        "Exp(-SqNorm2((x-y)/l))",
+        "Exp(-SqNorm2((x-y)/b))",
+        "Exp(Sum(-Square(x-y)/2))",
+        "Exp(Sum(x*y/l))",
+        "Norm2(x-y)*(Sin(x)|y)",
+        "Exp(-Norm2(x+y))",
+        "Rsqrt(1+SqDist(x,y)/l)",
+        "Log1p(SqDist(x,y))",
+        "Softplus(x|y)",
+    ];
+    for formula in smooth {
         assert!(uses_them(&sum(formula, 40), "sm_80", Dtype::F32), "{formula}");
+        assert!(uses_them(&sum(formula, 40).gradient(["y"], "e").unwrap(), "sm_80", Dtype::F32), "{formula}");
+    }
+    for formula in ["ReLU(1-SqDist(x,y)/l)", "Sqrt(Maximum(SqDist(x,y),l))", "Clamp(x|y,0,l)"] {
+        assert!(uses_them(&sum(formula, 40), "sm_80", Dtype::F32), "{formula} has no jump");
+        assert!(
+            !uses_them(&sum(formula, 40).gradient(["y"], "e").unwrap(), "sm_80", Dtype::F32),
+            "its slope has"
+        );
     }
     for weights in [40, 1600] {
         let weighted = sum("Exp(-WeightedSqDist(s,x,y))", 40).declare([format!("s=Pm({weights})")]).unwrap();
         assert!(uses_them(&weighted, "sm_80", Dtype::F32), "{weights} weights");
     }
-    assert!(uses_them(&sum(GAUSSIAN, 40).gradient(["y"], "e").unwrap(), "sm_80", Dtype::F32));
 
     assert!(!uses_them(&sum(GAUSSIAN, 40), "sm_75", Dtype::F32));
     assert!(!uses_them(&sum(GAUSSIAN, 40), "sm_90", Dtype::F64));
-    assert!(!uses_them(&sum("SqDist(x,y)<l", 40), "sm_90", Dtype::F32));
+    for formula in
+        ["SqDist(x,y)<l", "Sign(ReLU(x|y))", "IfElse(x|y,b,0)", "Rsqrt(x|y)*((x|y)==0)", "Log1p(x|y)"]
+    {
+        assert!(!uses_them(&sum(formula, 40), "sm_90", Dtype::F32), "{formula}");
+    }
     let neighbours = declared(Reduction::new(Reduce::ArgKMin(3), "SqDist(x,y)").unwrap(), 40, 1);
     assert!(uses_them(&neighbours, "sm_90", Dtype::F32), "a product rules out most neighbours");
 }

@@ -163,6 +163,33 @@ impl<T: Float> Trial<T> {
         self.check(&Reduction::new(Reduce::None, "(x|y)").unwrap(), &self.args(), &[expected]);
     }
 
+    /// Each formula adds up a term of x, y, a weight and the column's scale. The scales undo the points' size.
+    fn check_spellings(&self, size: f64) {
+        type Term = fn(f64, f64, f64, f64) -> f64;
+        let spellings: [(&str, Term); 6] = [
+            ("SqNorm2((x-y)/s)", |x, y, _, s| ((x - y) / s).powi(2)),
+            ("Sum(-Square((y-x)/s)/w)", |x, y, w, s| -((y - x) / s).powi(2) / w),
+            ("SqNorm2((x+y)*Inv(s))", |x, y, _, s| ((x + y) / s).powi(2)),
+            ("Sum(x/s*(y/s)*w)", |x, y, w, s| x / s * (y / s) * w),
+            ("Sum(x/s*Sign(y)*Sign(x)/3)", |x, y, _, s| {
+                x.abs() / s * f64::from(i8::from(y > 0.0) - i8::from(y < 0.0)) / 3.0
+            }),
+            ("Sum(w*Square(x/s))", |x, _, w, s| w * (x / s).powi(2)),
+        ];
+        let w = Array1::from_shape_fn(self.x.ncols(), |k| T::from_f64([0.5, 3.0, -0.75][k % 3]));
+        let s = Array1::from_shape_fn(self.y.nrows(), |j| T::from_f64(size * [1.0, -0.3, 2.0][j % 3]));
+        // One reduction for them all keeps the compiles few.
+        let formulas = spellings.map(|(formula, _)| formula.to_owned());
+        let formula = formulas.into_iter().reduce(|all, next| format!("Concat({all},{next})")).unwrap();
+        let pair = |((i, j), _)| {
+            let (x, y, s) = (self.x.row(i), self.y.row(j), s[j].to_f64());
+            spellings.map(|(_, term)| total((0..w.len()).map(|k| term(x[k], y[k], w[k].to_f64(), s))))
+        };
+        let expected = self.squares.indexed_iter().flat_map(pair).collect();
+        let args = self.args().param("w", &w).j("s", &s);
+        self.check(&Reduction::new(Reduce::None, &formula).unwrap(), &args, &[expected]);
+    }
+
     /// The bandwidth is that of each point's near neighbours, whose distances then decide the sum.
     fn check_kernel_sums(&self) {
         let nearest = |row: ArrayView1<'_, f64>| {
@@ -257,4 +284,22 @@ fn wide_points_in_f32() {
 #[test]
 fn wide_points_in_f64() {
     sweep::<f64>(&[33]);
+}
+
+fn sweep_spellings<T: Float>() {
+    let huge = if T::DTYPE == Dtype::F32 { 1e19 } else { 1e154 };
+    for cloud in CLOUDS.into_iter().filter(|&cloud| cloud != Cloud::Outlier) {
+        let size = match cloud {
+            Cloud::Huge | Cloud::Large => huge,
+            Cloud::Tiny => 1e5 / huge,
+            _ => 1.0,
+        };
+        Trial::<T>::new(cloud, [19, 70, 21], &KINDS).check_spellings(size);
+    }
+}
+
+#[test]
+fn weights_and_scales_may_stand_anywhere_in_a_wide_sum() {
+    sweep_spellings::<f32>();
+    sweep_spellings::<f64>();
 }

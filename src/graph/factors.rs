@@ -1,0 +1,116 @@
+//! A wide sum of products, taken apart into its factors, so that it is recognised however the formula spells it.
+
+use std::ops::Mul;
+
+use super::{Binary, Guards, Map, NARROW, Op, Term, Unary, Varies};
+
+const MOST_STEPS: usize = 16;
+
+/// The weights of the terms. They vary with the parameters alone.
+#[derive(Clone, Copy)]
+pub enum Weights<'g> {
+    None,
+    Diagonal(Term<'g>),
+    /// A matrix, which applies to one of the two other factors.
+    Full(Term<'g>),
+}
+
+pub struct Factors<'g> {
+    pub dim: usize,
+    pub weights: Weights<'g>,
+    /// The vectors that vary with the points.
+    pub vectors: Vec<Term<'g>>,
+    /// The scalars that do, each with the operation that applies it.
+    pub scales: Vec<(Binary, Term<'g>)>,
+}
+
+fn matrix_map(dim: usize, transposed: bool) -> Map {
+    let (outer, inner) = if transposed { (1, dim as isize) } else { (dim as isize, 1) };
+    Map::new([0; 3], [(dim, [1, outer, 0]), (dim, [0, inner, 1])])
+}
+
+pub fn apply<'g>(matrix: Term<'g>, vector: Term<'g>, transposed: bool) -> Term<'g> {
+    matrix.contract(vector, Guards::NONE, matrix_map(vector.dim(), transposed), vector.dim())
+}
+
+/// The matrix and the vector of a product of a square matrix of parameters by a vector of the pair.
+fn as_applied(term: Term<'_>) -> Option<(Term<'_>, Term<'_>)> {
+    let Op::Contract(map, Guards::NONE, matrix, vector) = term.node().op else { return None };
+    let (graph, dim) = (term.graph, term.dim());
+    let (matrix, vector) = (graph.term(matrix), graph.term(vector));
+    let is_square =
+        (matrix.dim(), vector.dim()) == (dim * dim, dim) && graph.map(map) == matrix_map(dim, false);
+    (is_square && matrix.varies() <= Varies::ONCE && vector.varies() == Varies::PAIR)
+        .then_some((matrix, vector))
+}
+
+impl<'g> Factors<'g> {
+    /// Those of a sum over all the components of a wide vector of the pair.
+    pub fn of(sum: Term<'g>) -> Option<Self> {
+        let (graph, op) = (sum.graph, sum.node().op);
+        let (map, strides) = match op {
+            Op::Contract(map, Guards::NONE, ..) => (map, [0, 1, 1]),
+            Op::Linear(map, _) => (map, [0, 1, 0]),
+            _ => return None,
+        };
+        let mut pending: Vec<Term<'g>> = op.operands().into_iter().map(|id| graph.term(id)).collect();
+        let dim = pending[0].dim();
+        let is_whole = graph.map(map).is(dim, strides) && pending.iter().all(|factor| factor.dim() == dim);
+        if !is_whole || dim <= NARROW || sum.dim() > 1 || sum.varies() != Varies::PAIR {
+            return None;
+        }
+        let mut factors = Self { dim, weights: Weights::None, vectors: Vec::new(), scales: Vec::new() };
+        if let [a, b] = pending[..]
+            && let Some(((matrix, vector), other)) =
+                [(a, b), (b, a)].into_iter().find_map(|(one, other)| Some((as_applied(one)?, other)))
+        {
+            return Some(Self { weights: Weights::Full(matrix), vectors: vec![vector, other], ..factors });
+        }
+        for _ in 0..MOST_STEPS {
+            let Some(factor) = pending.pop() else { break };
+            pending.extend(factors.take(factor.unrepeated()));
+        }
+        pending.is_empty().then_some(factors)
+    }
+
+    /// Files a factor, or returns its own factors.
+    fn take(&mut self, factor: Term<'g>) -> Vec<Term<'g>> {
+        let term = |id| factor.graph.term(id);
+        match factor.node().op {
+            _ if factor.varies() <= Varies::ONCE => {
+                self.weights = Weights::Diagonal(match self.weights {
+                    Weights::Diagonal(weights) => weights * factor,
+                    _ => factor,
+                })
+            }
+            _ if factor.dim() == 1 => self.scales.push((Binary::Mul(Guards::NONE), factor)),
+            _ if factor.varies() != Varies::PAIR => self.vectors.push(factor),
+            Op::Binary(Binary::Mul(Guards::NONE), a, b) => return vec![term(a), term(b)],
+            Op::Binary(Binary::LooseDiv, a, b) if term(b).dim() == 1 => {
+                self.scales.push((Binary::LooseDiv, term(b)));
+                return vec![term(a)];
+            }
+            Op::Unary(Unary::Neg, a) => return vec![term(a), factor.graph.constant(-1.0)],
+            _ => self.vectors.push(factor),
+        }
+        Vec::new()
+    }
+
+    /// The vectors of the row and of the column whose dot product this is, but for the scales.
+    pub fn row_and_column(&self) -> Option<(Term<'g>, Term<'g>)> {
+        let side =
+            |varies| self.vectors.iter().copied().filter(|vector| vector.varies() == varies).reduce(Mul::mul);
+        let (row, column) = (side(Varies::I)?, side(Varies::J)?);
+        match self.weights {
+            _ if self.vectors.iter().any(|vector| vector.varies() == Varies::PAIR) => None,
+            Weights::None => Some((row, column)),
+            Weights::Diagonal(weights) => Some((weights * row, column)),
+            Weights::Full(_) => None,
+        }
+    }
+
+    /// Whether there is nothing to gather: two vectors are multiplied as they are.
+    pub fn is_bare(&self) -> bool {
+        matches!((self.weights, &self.vectors[..], &self.scales[..]), (Weights::None, [_, _], []))
+    }
+}
