@@ -20,6 +20,12 @@ pub fn offer<T: Float>(slots: &mut [[T; LANES]], lane: usize, is_sorted: bool, c
     };
     if candidate < entry(slots, 0) {
         let mut hole = 0;
+        // Most of a sorted list is passed without a look at its indices.
+        while is_sorted && hole + 1 < len && candidate.0 < slots[(hole + 1) * (1 + words)][lane] {
+            let entries = &mut slots[hole * (1 + words)..][..2 * (1 + words)];
+            (0..=words).for_each(|word| entries[word][lane] = entries[1 + words + word][lane]);
+            hole += 1;
+        }
         while children * hole + 1 < len {
             let left = children * hole + 1;
             let child = left

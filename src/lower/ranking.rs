@@ -7,7 +7,8 @@ use super::values::{Value, sweep};
 use crate::body::{Builder, Dialect, Index, Instr, Op, Place, Reg, Scope, Space};
 use crate::float::Ty;
 
-const LONGEST_SORTED: usize = 16;
+/// It is the same on every CPU, since ranks merge each other's states.
+const LONGEST_SORTED: usize = 64;
 /// The index of a value that is still the empty one.
 const NO_INDEX: f64 = -1.0;
 

@@ -19,7 +19,7 @@ fn seeds(first: u64, count: u64) -> Range<u64> {
 
 fn clause(generator: &mut Generator, over: Axis, depth: usize, needs_values: bool) -> Clause {
     use Reduce::*;
-    let k = generator.pick(&[1, 2, 3, 5, 17, 40]);
+    let k = generator.pick(&[1, 2, 3, 5, 17, 70]);
     let reduce = match generator.below(if needs_values { 10 } else { 11 }) {
         0..=3 => Sum,
         4 => None,

@@ -156,11 +156,13 @@ const SPECIALS: [f64; 3] = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY];
 #[test]
 fn any_k_with_ties_and_specials() {
     let mut tally = Tally::default();
-    for (turn, (k, dim)) in [(1, 2), (2, 1), (10, 3), (100, 1), (1000, 1)].into_iter().enumerate() {
+    for (turn, (k, dim)) in
+        [(1, 2), (2, 1), (10, 3), (100, 1), (1000, 1), (64, 1), (65, 1)].into_iter().enumerate()
+    {
         let f = squared_distance(1) + Expr::variable("h", Role::Pair, dim);
         let clauses = [Reduce::KMinArgKMin(k), Reduce::KMaxArgKMax(k)].map(|reduce| clause(reduce, &f, None));
         for (dtype, mut kinds) in precisions(turn) {
-            if k != 10 && k != 1000 && !is_full() {
+            if ![10, 64, 1000].contains(&k) && !is_full() {
                 kinds.truncate(1);
             }
             for (number, m) in [0, k - 1, k, k + 1, 2 * k + 3, 2100].into_iter().enumerate() {

@@ -37,8 +37,8 @@ fn check<T: Float>(tolerance: f64) {
             (reduce(Reduce::ArgMin, FORMULA), for_rows(1, &|row| ranked(row, 1)), 0.0),
             (reduce(Reduce::ArgKMin(12), FORMULA), for_rows(12, &|row| ranked(row, 12)), 0.0),
         ];
-        let heap = [(reduce(Reduce::ArgKMin(20), FORMULA), for_rows(20, &|row| ranked(row, 20)), 0.0)];
-        for cases in [&cases[..], &heap[..]] {
+        let long = [(reduce(Reduce::ArgKMin(20), FORMULA), for_rows(20, &|row| ranked(row, 20)), 0.0)];
+        for cases in [&cases[..], &long[..]] {
             let all = joined(cases.iter().map(|case| case.0.clone()));
             for kind in [EngineKind::Interpreter, EngineKind::Native] {
                 for (output, (reduction, expected, tolerance)) in run_all(kind, &all, &args).iter().zip(cases)

@@ -97,7 +97,7 @@ fn wide_sums_take_in_every_piece_of_their_intervals() {
 
 #[test]
 fn wide_points_keep_their_indices_through_packing_and_finishing() {
-    let (x, y, k) = (random((21, 1), 1).mapv(|x| x as f32), random((90, 1), 2).mapv(|y| y as f32), 60);
+    let (x, y, k) = (random((21, 1), 1).mapv(|x| x as f32), random((90, 1), 2).mapv(|y| y as f32), 70);
     let mut order: Vec<usize> = (0..90).collect();
     order.sort_by(|&a, &b| y[[a, 0]].total_cmp(&y[[b, 0]]));
     let (ranked, args) = (reduce(Reduce::KMinArgKMin(k), "y+0*x"), Args::new().i("x", &x).j("y", &y));
