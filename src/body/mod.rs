@@ -83,7 +83,7 @@ pub enum Op {
     Fma,
     /// a·b + c, rounded once where the machine has the instruction, and twice elsewhere.
     MulAdd,
-    /// Gives b if a is NaN. Unspecified if b is NaN.
+    /// Gives b if a is NaN. If b is NaN, a CPU gives b and a GPU a.
     Min,
     Max,
     Less,
@@ -114,6 +114,8 @@ pub enum Op {
     Scale,
     /// The same, plus c.
     ScaleAdd,
+    /// 2^a, for a whole number up to the largest exponent. It is 0 for the one below the smallest.
+    PowerOfTwo,
     /// ⌊log2 |a|⌋ of a normal number.
     Exponent,
     /// |a| / 2^⌊log2 |a|⌋ of a normal number.

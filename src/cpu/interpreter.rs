@@ -337,6 +337,7 @@ impl<T: Float> Machine<'_, '_, T> {
             Op::ScaleAdd => file.map(result, args, |a, b, c| {
                 mul_add::<T, FUSED>(a, clamp_exponent(b).lane_floor().lane_power_of_two(), c)
             }),
+            Op::PowerOfTwo => file.map(result, args, |a, _, _| a.lane_power_of_two()),
             Op::Exponent => file.map(result, args, |a, _, _| a.lane_exponent()),
             Op::Mantissa => file.map(result, args, |a, _, _| a.lane_mantissa()),
             Op::PushShort => file.map(result, args, |a, b, _| shorts::push(a, b)),

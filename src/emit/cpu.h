@@ -123,13 +123,13 @@ INLINE real square_add(real a, real b) { return mul_add(a, a, b); }
 
 /* Adding this to a small whole number leaves that number in the low bits. */
 #define WHOLE ((scalar)(1ULL << FRACTION_BITS))
+INLINE real power_of_two(real a) { return (real)((word)(a + (WHOLE + BIAS)) << FRACTION_BITS); }
 
 #ifndef HAS_SCALE
 INLINE real in_range(real a) { return lesser(splat(BIAS + 1), greater(splat(-BIAS), a)); }
 INLINE real fraction(real a) { return in_range(a) - round_down(in_range(a)); }
-INLINE real power_of_two(real a) { return (real)((word)(round_down(in_range(a)) + (WHOLE + BIAS)) << FRACTION_BITS); }
-INLINE real scale(real a, real b) { return a * power_of_two(b); }
-INLINE real scale_add(real a, real b, real c) { return mul_add(a, power_of_two(b), c); }
+INLINE real scale(real a, real b) { return a * power_of_two(round_down(in_range(b))); }
+INLINE real scale_add(real a, real b, real c) { return mul_add(a, power_of_two(round_down(in_range(b))), c); }
 #endif
 
 #define SIGN ((word)splat(-0.0f))

@@ -160,6 +160,7 @@ fn expression(op: Op, args: &[String], ty: Ty, dtype: Dtype) -> String {
         Op::Fract => call("fraction"),
         Op::Scale => call("scale"),
         Op::ScaleAdd => call("scale_add"),
+        Op::PowerOfTwo => call("power_of_two"),
         Op::Exponent => call("exponent"),
         Op::Mantissa => call("mantissa"),
         Op::AddProduct => call("add_product"),

@@ -112,6 +112,11 @@ impl FoldState {
         shift
     }
 
+    /// Of a fold that has an [`Self::exponent`].
+    pub fn only_shift(&self, b: &Builder) -> Reg {
+        self.shift().get(b, &0.into())
+    }
+
     pub fn ranks(&self) -> bool {
         self.position.is_some()
     }
@@ -236,7 +241,7 @@ impl FoldState {
     }
 
     /// One component of each column's term, or of its lower bound.
-    fn terms(&self, values: &Values<'_>, component: &Index) -> Vec<Reg> {
+    pub fn terms(&self, values: &Values<'_>, component: &Index) -> Vec<Reg> {
         let id = self.screened().and(self.reduce.weight).unwrap_or(self.reduce.value);
         (0..values.columns).map(|column| values.element(id, column, component)).collect()
     }
@@ -296,22 +301,24 @@ impl FoldState {
 
     /// Settles the one shift for terms up to `top`.
     pub fn make_room_for(&self, b: &Builder, top: Reg) {
-        let rises = b.less(b.real(libm::log(LARGEST_POWERS)), b.sub(top, self.shift().get(b, &0.into())));
+        let rises = b.less(b.real(libm::log(LARGEST_POWERS)), b.sub(top, self.only_shift(b)));
         b.scope(Scope::Any(rises), || _ = self.raise_shift(b, &0.into(), rises, top));
     }
 
     /// The power of each column, for a shift that is settled.
     pub fn powers(&self, values: &Values<'_>) -> Vec<Reg> {
-        let (b, only) = (values.builder, &Index::from(0));
-        let term = |column| values.element(self.reduce.value, column, only);
-        (0..values.columns).map(|column| exp(b, b.sub(term(column), self.shift().get(b, only)))).collect()
+        let b = values.builder;
+        self.terms(values, &0.into())
+            .into_iter()
+            .map(|term| exp(b, b.sub(term, self.only_shift(b))))
+            .collect()
     }
 
     pub fn step_within_shift(&self, values: &Values<'_>) {
         self.add_powers(values, &0.into(), &self.powers(values));
     }
 
-    fn add_powers(&self, values: &Values<'_>, component: &Index, powers: &[Reg]) {
+    pub fn add_powers(&self, values: &Values<'_>, component: &Index, powers: &[Reg]) {
         let (b, sums) = (values.builder, self.sums());
         self.sums_of(b, sums, sums.unrolled, component, |index| match self.reduce.weight {
             None => sums.add(b, index, powers.iter().copied()),

@@ -9,6 +9,7 @@ mod forms;
 mod hoist;
 mod nests;
 mod passes;
+mod powers;
 mod print;
 mod ranking;
 mod stages;

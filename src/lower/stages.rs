@@ -15,6 +15,7 @@ use super::dots;
 use super::folds::FoldState;
 use super::forms::{Form, Forms};
 use super::hoist::{Class, Hoisting, Origin};
+use super::powers::FusedPowers;
 use super::values::Values;
 use crate::body::{Builder, Index, Instr, Place, Reg, Scope, Space};
 use crate::float::Ty;
@@ -242,7 +243,10 @@ impl Stages<'_, '_> {
             let Some((vector, scalars)) =
                 vector.and_then(|id| Some((id, self.streamed_from(&whole, &[id])?)))
             else {
-                narrow.push((fold, is_shifted));
+                // The plain sweep that may follow would compute a weight again.
+                let fuses = is_shifted && self.staging.fuses_powers;
+                let fuses = fuses && fold.operands().all(|id| !self.is_computed(id));
+                narrow.push((fold, is_shifted, fuses.then(|| FusedPowers::new(b, fold)).flatten()));
                 continue;
             };
             for id in scalars {
@@ -253,14 +257,15 @@ impl Stages<'_, '_> {
             wide.push((fold, vector, is_shifted.then(|| self.take_slot())));
         }
 
-        let roots = narrow.iter().flat_map(|(fold, _)| fold.operands());
+        let roots = narrow.iter().flat_map(|(fold, ..)| fold.operands());
         let roots = roots
             .chain(slots.iter().map(|&(id, _)| id))
             .chain(wide.iter().filter_map(|wide| wide.0.exponent()));
         self.sweep(&work.forms_of(self.hoisting, roots), self.staging.columns, |values, hoisting| {
             let mut flags = Vec::new();
-            for &(fold, is_shifted) in &narrow {
+            for (fold, is_shifted, fused) in &narrow {
                 match is_shifted {
+                    true if let Some(fused) = fused => fused.step(values),
                     true => fold.step_within_shift(values),
                     false if fold.ranks_scalars() => flags.push(fold.flags(values)),
                     false => fold.step(values, hoisting),
@@ -279,11 +284,15 @@ impl Stages<'_, '_> {
                     .for_each(|(column, power)| b.store(staged(slot, column), power));
             }
         });
+        for (fold, fused) in narrow.iter().filter_map(|(fold, _, fused)| Some((fold, fused.as_ref()?))) {
+            let forms = Forms::new(self.hoisting, Class::Pair, &Vec::from_iter(fold.operands()));
+            fused.correct(b, || self.sweep(&forms, 1, |values, _| fold.step_within_shift(values)));
+        }
         b.scope(Scope::Flagged, || {
-            let rankings = narrow.iter().filter(|(fold, _)| fold.ranks_scalars());
-            rankings.for_each(|(fold, _)| fold.offer_flagged(b, self.hoisting));
+            let rankings = narrow.iter().filter(|(fold, ..)| fold.ranks_scalars());
+            rankings.for_each(|(fold, ..)| fold.offer_flagged(b, self.hoisting));
         });
-        narrow.iter().for_each(|(fold, _)| fold.end_tile(b));
+        narrow.iter().for_each(|(fold, ..)| fold.end_tile(b));
         self.hoisting.staged.extend(slots);
         wide.into_iter().for_each(|(fold, vector, powers)| self.wide_sum(fold, vector, powers));
     }

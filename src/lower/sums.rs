@@ -154,6 +154,11 @@ impl Sums {
         self.partial.as_ref().is_some_and(|partial| partial.held.is_none())
     }
 
+    /// The variables that have the plain sums of the current tile.
+    pub fn held_partials(&self) -> Option<&[Reg]> {
+        self.partial.as_ref()?.held.as_deref()
+    }
+
     pub fn in_registers(&self) -> Self {
         Self { unrolled: true, partial: None, parked: self.partial.clone(), ..self.clone() }
     }

@@ -9,6 +9,12 @@ pub fn exp2(t: Value) -> Value {
     t.fract().squared_poly(EXP2).scale(t)
 }
 
+/// For a t whose power does not overflow.
+pub fn small_exp2(t: Value) -> Value {
+    let t = t.constant(-t.max_exponent()).max(t);
+    (t - t.floor()).squared_poly(EXP2) * t.floor().power_of_two()
+}
+
 /// x - n·ln 2.
 fn remainder<'a>(x: Value<'a>, n: Value<'a>) -> Value<'a> {
     x.numbers(LN_2_PARTS).iter().fold(x, |rest, &part| n.mul_add(-part, rest))

@@ -42,3 +42,8 @@ pub fn expand(builder: &Builder, function: Function, args: &[Reg]) -> Reg {
     };
     result.reg
 }
+
+/// Writes 2^t, for a t whose power does not overflow.
+pub fn small_exp2(builder: &Builder, t: Reg) -> Reg {
+    exponential::small_exp2(Value { builder, reg: t }).reg
+}

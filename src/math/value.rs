@@ -53,6 +53,7 @@ impl Value<'_> {
         floor() = Floor;
         sqrt() = Sqrt;
         fract() = Fract;
+        power_of_two() = PowerOfTwo;
         exponent() = Exponent;
         mantissa() = Mantissa;
         scale(exponent) = Scale;

@@ -81,6 +81,8 @@ pub struct Staging {
     pub splits_chains: bool,
     /// Whether that stage ends before a root. One of 512 bits takes too long for the rest to hide it.
     pub splits_at_roots: bool,
+    /// Whether a log-sum shortens its powers. It needs a fused multiply-add, and AVX-512 has little to gain.
+    pub fuses_powers: bool,
 }
 
 /// How the wide parts of a pair are computed.
@@ -164,6 +166,7 @@ impl Schedule {
             // The chains need about a dozen registers beside what the rows hold.
             splits_chains: registers(level) < (self.rows * costs.held + 12).max(32),
             splits_at_roots: registers(level) < 32,
+            fuses_powers: matches!(level, Level::X86V3 | Level::Aarch64),
         }
     }
 

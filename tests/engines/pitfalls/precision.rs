@@ -3,7 +3,7 @@
 use std::f64::consts::{PI, SQRT_2};
 
 use keopsc::ndarray::{Array1, Array2, Axis, array, aview1};
-use keopsc::{Args, EngineKind, Reduce, Reduction, SumScheme};
+use keopsc::{Args, EngineKind, Float, Reduce, Reduction, SumScheme};
 
 use crate::support::arrays::{flat, random};
 use crate::support::reductions::{reduce, sum};
@@ -188,4 +188,46 @@ fn every_scheme_keeps_an_infinite_sum() {
         let args = Args::new().i("x", &[1.0, -1.0]).j("y", &y);
         assert_gives(&sum("x*y").sum_scheme(scheme), &args, &[&[f64::INFINITY, f64::NEG_INFINITY]], 0.0);
     }
+}
+
+/// Neighbouring rows have very different shifts, and the terms of a row are exact.
+fn check_shifts<T: Float>(tolerance: f64) {
+    let sizes = (0..62).map(|power| 2f64.powi(power * 5 % 62) * if power % 3 == 0 { -1.375 } else { 1.625 });
+    let x = Array1::from_iter(sizes.chain([f64::INFINITY, 3.0, f64::NEG_INFINITY, f64::NAN, 0.0]))
+        .mapv(T::from_f64);
+    let y = Array1::from_shape_fn(203, |j| T::from_f64((j * 7 % 16 + j / 30) as f64 / 2.0));
+    let b = random(203, 1).mapv(|noise| T::from_f64(noise + 2.0));
+    let (log_sum, mean) = (
+        reduce(Reduce::LogSumExp, "x+y"),
+        Reduction::weighted(Reduce::SumSoftMaxWeight, "x+y", "b").unwrap(),
+    );
+    for kind in KINDS {
+        let args = Args::new().i("x", &x).j("y", &y);
+        let (log_sums, means) = (run(kind, &log_sum, &args), run(kind, &mean, &args.j("b", &b)));
+        for ((x, found_log), found_mean) in x.iter().map(|x| x.to_f64()).zip(log_sums).zip(means) {
+            let terms = y.mapv(|y| T::from_f64(x + y.to_f64()).to_f64());
+            let top = terms.fold(x, |top, &term| top.max(term));
+            let (powers, found_log) = ((terms - top).exp(), found_log.to_f64());
+            if !x.is_finite() {
+                assert!(
+                    found_log == x || x.is_nan() && found_log.is_nan(),
+                    "{x} on {kind} gives {found_log}"
+                );
+                continue;
+            }
+            let expected = [top + powers.sum().ln(), powers.dot(&b.mapv(T::to_f64)) / powers.sum()];
+            for (found, expected) in [found_log, found_mean.to_f64()].into_iter().zip(expected) {
+                assert!(
+                    (found / expected - 1.0).abs() <= tolerance,
+                    "{x} on {kind}: {found}, not {expected}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_log_sum_is_as_accurate_at_a_shift_of_any_size() {
+    check_shifts::<f32>(1e-6);
+    check_shifts::<f64>(2e-15);
 }
