@@ -12,6 +12,11 @@ const TENSOR_STEP: usize = 8;
 /// both busy.
 pub const CROSSED_STEP: usize = 4;
 
+/// Nothing overflows below this squared norm, and underflows lose less than its reciprocal for each component.
+pub fn largest_size(dtype: Dtype) -> f64 {
+    dtype.pick(1e30, 1e290)
+}
+
 pub fn plain<'g>(a: Term<'g>, b: Term<'g>) -> Term<'g> {
     (a * b).sum()
 }
@@ -20,8 +25,13 @@ fn special<'g>(dot: Dot, [a, b]: [Term<'g>; 2]) -> Term<'g> {
     a.graph.combine(Op::Dot(dot, a.id, b.id), 1, Ty::Real)
 }
 
+/// The product of a row and a column, in either order, with an error that goes by the sizes of its terms.
+pub fn product<'g>(dot: Option<Dot>, a: Term<'g>, b: Term<'g>) -> Term<'g> {
+    if dot == Some(Dot::Split) { split(a, b) } else { plain(a, b) }
+}
+
 /// Three products of 11-bit parts give the accuracy of single precision.
-pub fn split<'g>(a: Term<'g>, b: Term<'g>) -> Term<'g> {
+fn split<'g>(a: Term<'g>, b: Term<'g>) -> Term<'g> {
     let parts = [a, b].map(|vector| {
         let scaled = vector * TF32_SPLITTER;
         let high = scaled - (scaled - vector);

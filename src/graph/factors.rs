@@ -1,8 +1,8 @@
 //! A wide sum of products, taken apart into its factors, so that it is recognised however the formula spells it.
 
-use std::ops::Mul;
-
+use super::dots::largest_size;
 use super::{Binary, Guards, Map, NARROW, Op, Term, Unary, Varies};
+use crate::float::Dtype;
 
 const MOST_STEPS: usize = 16;
 
@@ -17,6 +17,7 @@ pub enum Weights<'g> {
 
 pub struct Factors<'g> {
     pub dim: usize,
+    dtype: Dtype,
     pub weights: Weights<'g>,
     /// The vectors that vary with the points.
     pub vectors: Vec<Term<'g>>,
@@ -46,7 +47,7 @@ fn as_applied(term: Term<'_>) -> Option<(Term<'_>, Term<'_>)> {
 
 impl<'g> Factors<'g> {
     /// Those of a sum over all the components of a wide vector of the pair.
-    pub fn of(sum: Term<'g>) -> Option<Self> {
+    pub fn of(sum: Term<'g>, dtype: Dtype) -> Option<Self> {
         let (graph, op) = (sum.graph, sum.node().op);
         let (map, strides) = match op {
             Op::Contract(map, Guards::NONE, ..) => (map, [0, 1, 1]),
@@ -59,7 +60,8 @@ impl<'g> Factors<'g> {
         if !is_whole || dim <= NARROW || sum.dim() > 1 || sum.varies() != Varies::PAIR {
             return None;
         }
-        let mut factors = Self { dim, weights: Weights::None, vectors: Vec::new(), scales: Vec::new() };
+        let mut factors =
+            Self { dim, dtype, weights: Weights::None, vectors: Vec::new(), scales: Vec::new() };
         if let [a, b] = pending[..]
             && let Some(((matrix, vector), other)) =
                 [(a, b), (b, a)].into_iter().find_map(|(one, other)| Some((as_applied(one)?, other)))
@@ -79,7 +81,7 @@ impl<'g> Factors<'g> {
         match factor.node().op {
             _ if factor.varies() <= Varies::ONCE => {
                 self.weights = Weights::Diagonal(match self.weights {
-                    Weights::Diagonal(weights) => weights * factor,
+                    Weights::Diagonal(weights) => self.gather(weights, factor),
                     _ => factor,
                 })
             }
@@ -90,23 +92,47 @@ impl<'g> Factors<'g> {
                 self.scales.push((Binary::LooseDiv, term(b)));
                 return vec![term(a)];
             }
+            Op::Binary(Binary::LooseDiv, a, b) if term(b).varies() != Varies::PAIR => {
+                return vec![term(a), self.unless_tiny(1.0 / term(b))];
+            }
             Op::Unary(Unary::Neg, a) => return vec![term(a), factor.graph.constant(-1.0)],
             _ => self.vectors.push(factor),
         }
         Vec::new()
     }
 
-    /// The vectors of the row and of the column whose dot product this is, but for the scales.
-    pub fn row_and_column(&self) -> Option<(Term<'g>, Term<'g>)> {
-        let side =
-            |varies| self.vectors.iter().copied().filter(|vector| vector.varies() == varies).reduce(Mul::mul);
-        let (row, column) = (side(Varies::I)?, side(Varies::J)?);
+    /// NaN has the pairs redone, in the formula's own order of operations.
+    fn unless_tiny(&self, value: Term<'g>) -> Term<'g> {
+        value.abs().less(1.0 / largest_size(self.dtype)).select(f64::NAN, value)
+    }
+
+    /// The product of two factors that the formula keeps apart, or NaN where it comes close to underflow.
+    fn gather(&self, a: Term<'g>, b: Term<'g>) -> Term<'g> {
+        a.equals(0.0).select(a * b, b.equals(0.0).select(a * b, self.unless_tiny(a * b)))
+    }
+
+    /// The product of the vectors that vary in this way.
+    pub fn side(&self, varies: Varies) -> Option<Term<'g>> {
+        self.vectors
+            .iter()
+            .copied()
+            .filter(|vector| vector.varies() == varies)
+            .reduce(|a, b| self.gather(a, b))
+    }
+
+    /// The vector times the weights, unless those are a matrix.
+    pub fn weigh(&self, vector: Term<'g>) -> Option<Term<'g>> {
         match self.weights {
-            _ if self.vectors.iter().any(|vector| vector.varies() == Varies::PAIR) => None,
-            Weights::None => Some((row, column)),
-            Weights::Diagonal(weights) => Some((weights * row, column)),
+            Weights::None => Some(vector),
+            Weights::Diagonal(weights) => Some(self.gather(weights, vector)),
             Weights::Full(_) => None,
         }
+    }
+
+    /// The vectors of the row and of the column whose dot product this is, but for the scales.
+    pub fn row_and_column(&self) -> Option<(Term<'g>, Term<'g>)> {
+        let row = self.side(Varies::I).filter(|_| self.side(Varies::PAIR).is_none())?;
+        Some((self.weigh(row)?, self.side(Varies::J)?))
     }
 
     /// Whether there is nothing to gather: two vectors are multiplied as they are.

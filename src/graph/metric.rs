@@ -3,7 +3,7 @@
 //! That difference cancels where two points are much closer to each other than to the origin. So the origin moves to
 //! the middle of the data, and each expansion says how far it can be trusted.
 
-use super::dots::{self, Shorts, plain};
+use super::dots::{self, Shorts, largest_size, plain};
 use super::factors::{Factors, Weights, apply};
 use super::{Axis, Binary, Compare, Domain, Dot, Fold, Op, Part, Reduce, Term, Varies};
 use crate::float::Dtype;
@@ -13,11 +13,6 @@ use crate::float::Dtype;
 const SMALLEST_SHARE: f64 = 0.125;
 /// Components beyond this, and NaN, would move the centre away from all the other points.
 const LARGEST_FOR_CENTRE: f64 = 1e30;
-
-/// Nothing overflows below this squared norm, and underflows lose less than its reciprocal for each component.
-pub fn largest_size(dtype: Dtype) -> f64 {
-    dtype.pick(1e30, 1e290)
-}
 
 /// The most that the roundings in one sum of components come to, as a share of the sum of their sizes.
 pub fn summing_error(dim: usize, dtype: Dtype) -> f64 {
@@ -38,27 +33,51 @@ pub struct Distance<'g> {
     points: [Term<'g>; 2],
 }
 
+/// The centred row and column, if just two of the vectors vary with the pair, and both are their difference.
+fn centred_points<'g>(factors: &Factors<'g>) -> Option<[Term<'g>; 2]> {
+    let of_pair = Vec::from_iter(factors.vectors.iter().filter(|vector| vector.varies() == Varies::PAIR));
+    let [difference, other] = of_pair[..] else { return None };
+    let term = |id| difference.graph.term(id);
+    let (a, b) = match difference.node().op {
+        Op::Binary(Binary::Sub, a, b) => (term(a), term(b)),
+        Op::Binary(Binary::Add, a, b) => (term(a), -term(b)),
+        _ => return None,
+    };
+    let (x, y) = match (a.varies(), b.varies()) {
+        (Varies::I, Varies::J) => (a, b),
+        (Varies::J, Varies::I) => (b, a),
+        _ => return None,
+    };
+    (difference == other && [x, y].iter().all(|point| point.unrepeated().dim() == factors.dim))
+        .then(|| [x, y].map(|point| point - centre_of(y)))
+}
+
+/// As [`Distance::expand`], where each point of one side has weights of its own, as in a mixture of Gaussians. The
+/// other point's norm is then a second product.
+pub fn expand_local<'g>(
+    factors: &Factors<'g>,
+    dot: Option<Dot>,
+    dtype: Dtype,
+) -> Option<(Term<'g>, Term<'g>)> {
+    let [x, y] = centred_points(factors)?;
+    let (weights, own, other) = match (factors.side(Varies::I), factors.side(Varies::J)) {
+        (Some(weights), None) => (factors.weigh(weights)?, x, y),
+        (None, Some(weights)) => (factors.weigh(weights)?, y, x),
+        _ => return None,
+    };
+    let (own_norm, other_norm) = (plain(weights * own, own), dots::product(dot, weights, other.square()));
+    // With a negative weight the norms would not show the sizes of their terms. The addend covers underflow.
+    let size =
+        weights.smallest().less(0.0).select(f64::INFINITY, own_norm + weights.sum() / largest_size(dtype));
+    let estimate = (own_norm + other_norm) + dots::product(dot, -2.0 * (weights * own), other);
+    Some((estimate, ((size + other_norm) * SMALLEST_SHARE).compare(Compare::NotLess, estimate)))
+}
+
 impl<'g> Distance<'g> {
     /// The distance that a sum is but for its scales, if it is one.
     pub fn of(factors: &Factors<'g>) -> Option<Self> {
-        let [difference, other] = factors.vectors[..] else { return None };
-        let term = |id| difference.graph.term(id);
-        let (a, b) = match difference.node().op {
-            Op::Binary(Binary::Sub, a, b) => (term(a), term(b)),
-            Op::Binary(Binary::Add, a, b) => (term(a), -term(b)),
-            _ => return None,
-        };
-        let (x, y) = match (a.varies(), b.varies()) {
-            (Varies::I, Varies::J) => (a, b),
-            (Varies::J, Varies::I) => (b, a),
-            _ => return None,
-        };
-        (difference == other && [x, y].iter().all(|point| point.unrepeated().dim() == factors.dim)).then(
-            || {
-                let centre = centre_of(y);
-                Self { weights: factors.weights, points: [x - centre, y - centre] }
-            },
-        )
+        let points = centred_points(factors).filter(|_| factors.vectors.len() == 2)?;
+        Some(Self { weights: factors.weights, points })
     }
 
     /// Each point's squared norm, and the sizes that the roundings in them go by.
@@ -84,7 +103,7 @@ impl<'g> Distance<'g> {
             Weights::Diagonal(weights) => -2.0 * (weights * x),
             Weights::Full(matrix) => -(apply(matrix, x, false) + apply(matrix, x, true)),
         };
-        if dot == Some(Dot::Split) { dots::split(row, y) } else { plain(row, y) }
+        dots::product(dot, row, y)
     }
 
     /// Two vectors whose product is half of [`Self::product`], and whose squared norms are the sizes.

@@ -3,9 +3,9 @@
 //! A dot product of a row and a column is one once its weights have joined the row. A squared distance is expanded into
 //! one, which halves its work, and lets tensor cores do it. The pairs that the expansion would spoil are redone.
 
-use super::dots::{self, Shorts, plain};
+use super::dots::{self, Shorts, largest_size, plain};
 use super::factors::Factors;
-use super::metric::{Distance, centre_of, largest_size, safe_length, summing_error};
+use super::metric::{Distance, centre_of, expand_local, safe_length, summing_error};
 use super::rebuild::{Care, rebuild};
 use super::{Compare, Domain, Dot, Fold, Graph, Node, Op, Reduce, Root, Term, bounds};
 use crate::float::{Dtype, Ty};
@@ -33,8 +33,8 @@ pub fn find_products(
         if let Op::Reduce(reduce @ Reduce { fold: Fold::Least(_), .. }, part) = node.op {
             let is_exact = context.facts[&context.old.node(id).op.operands()[0]].care == Care::Exact;
             let enclose = |term| {
-                let factors =
-                    Factors::of(term).filter(|factors| screens && is_exact && factors.scales.is_empty())?;
+                let factors = Factors::of(term, dtype)
+                    .filter(|factors| screens && is_exact && factors.scales.is_empty())?;
                 match (factors.row_and_column().filter(|_| factors.is_bare()), multiplier.bounds) {
                     (Some((x, y)), Some(Dot::Shorts)) => Some(enclose_dot(x, y, dtype)),
                     _ => Distance::of(&factors)?.enclose(multiplier.bounds, dtype),
@@ -44,7 +44,7 @@ pub fn find_products(
             return Some(graph.reduce(Reduce { weight: Some(lower.id), ..reduce }, part));
         }
         let exact = graph.insert(node);
-        let factors = Factors::of(exact).filter(|_| context.facts[&id].care != Care::Exact)?;
+        let factors = Factors::of(exact, dtype).filter(|_| context.facts[&id].care != Care::Exact)?;
         let (estimate, spoiled) = estimate(&factors, multiplier.values, dtype)?;
         Some(graph.combine(Op::Redo(spoiled.id, exact.id, estimate.id), 1, Ty::Real))
     })
@@ -52,12 +52,12 @@ pub fn find_products(
 
 /// The sum by a matrix product, and the mask of the pairs where that cannot be trusted.
 fn estimate<'g>(factors: &Factors<'g>, dot: Option<Dot>, dtype: Dtype) -> Option<(Term<'g>, Term<'g>)> {
-    let (product, spoiled) = match (Distance::of(factors), dot) {
+    let (product, spoiled) = match (Distance::of(factors), factors.row_and_column()) {
         (Some(distance), _) => distance.expand(dot, dtype),
-        (None, None | Some(Dot::Crossed)) if factors.is_bare() => return None,
-        (None, _) => {
-            let (x, y) = factors.row_and_column()?;
-            let product = if dot == Some(Dot::Split) { dots::split(x, y) } else { plain(x, y) };
+        (None, None) => expand_local(factors, dot, dtype)?,
+        (None, Some(_)) if factors.is_bare() && dot != Some(Dot::Split) => return None,
+        (None, Some((x, y))) => {
+            let product = dots::product(dot, x, y);
             // Splitting turns infinities, and the largest finite numbers, into NaN. Gathered factors may overflow.
             (product, product.abs().compare(Compare::NotLess, f64::INFINITY))
         }

@@ -75,6 +75,8 @@ fn tensor_cores_take_every_wide_product_that_may_be_rounded() {
         "Exp(-SqNorm2((x-y)/b))",
         "Exp(Sum(-Square(x-y)/2))",
         "Exp(Sum(x*y/l))",
+        "Exp(-SqNorm2((x-y)/Exp(x)))",
+        "Exp(-WeightedSqDist(Exp(y),x,y))",
         "Norm2(x-y)*(Sin(x)|y)",
         "Exp(-Norm2(x+y))",
         "Rsqrt(1+SqDist(x,y)/l)",

@@ -163,30 +163,35 @@ impl<T: Float> Trial<T> {
         self.check(&Reduction::new(Reduce::None, "(x|y)").unwrap(), &self.args(), &[expected]);
     }
 
-    /// Each formula adds up a term of x, y, a weight and the column's scale. The scales undo the points' size.
+    /// Each formula adds up a term of x, y, a weight and a scale. The scales undo the points' size: `s` is a column's,
+    /// `t` has one for each of its components, and `l` is a parameter.
     fn check_spellings(&self, size: f64) {
-        type Term = fn(f64, f64, f64, f64) -> f64;
-        let spellings: [(&str, Term); 6] = [
-            ("SqNorm2((x-y)/s)", |x, y, _, s| ((x - y) / s).powi(2)),
-            ("Sum(-Square((y-x)/s)/w)", |x, y, w, s| -((y - x) / s).powi(2) / w),
-            ("SqNorm2((x+y)*Inv(s))", |x, y, _, s| ((x + y) / s).powi(2)),
-            ("Sum(x/s*(y/s)*w)", |x, y, w, s| x / s * (y / s) * w),
-            ("Sum(x/s*Sign(y)*Sign(x)/3)", |x, y, _, s| {
-                x.abs() / s * f64::from(i8::from(y > 0.0) - i8::from(y < 0.0)) / 3.0
-            }),
-            ("Sum(w*Square(x/s))", |x, _, w, s| w * (x / s).powi(2)),
+        type Term = fn([f64; 4], f64) -> f64;
+        let spellings: [(&str, Term); 9] = [
+            ("SqNorm2((x-y)/s)", |[x, y, _, s], _| ((x - y) / s).powi(2)),
+            ("Sum(-Square((y-x)/s)/w)", |[x, y, w, s], _| -((y - x) / s).powi(2) / w),
+            ("SqNorm2((x+y)*Inv(s))", |[x, y, _, s], _| ((x + y) / s).powi(2)),
+            ("Sum(x/s*(y/s)*w)", |[x, y, w, s], _| x / s * (y / s) * w),
+            ("SqNorm2((x-y)/t)", |[x, y, w, s], _| ((x - y) / (s * w)).powi(2)),
+            ("Sum(Square((x-y)/t)*w)", |[x, y, w, s], _| ((x - y) / (s * w)).powi(2) * w),
+            ("SqNorm2((x-y)/l)", |[x, y, ..], l| ((x - y) / l).powi(2)),
+            ("Sum(x*(y/l)*w/l)", |[x, y, w, _], l| x * (y / l) * w / l),
+            ("Sum(w*Square(x/s))", |[x, _, w, s], _| w * (x / s).powi(2)),
         ];
-        let w = Array1::from_shape_fn(self.x.ncols(), |k| T::from_f64([0.5, 3.0, -0.75][k % 3]));
-        let s = Array1::from_shape_fn(self.y.nrows(), |j| T::from_f64(size * [1.0, -0.3, 2.0][j % 3]));
+        let size = 2f64.powi(size.log2() as i32);
+        let w = Array1::from_shape_fn(self.x.ncols(), |k| [0.5, 3.0, -0.75][k % 3]);
+        let s = Array1::from_shape_fn(self.y.nrows(), |j| size * [1.0, -0.25, 16.0][j % 3]);
+        let (t, l) = (Array2::from_shape_fn(self.y.dim(), |(j, k)| T::from_f64(s[j] * w[k])), 16.0 * size);
         // One reduction for them all keeps the compiles few.
         let formulas = spellings.map(|(formula, _)| formula.to_owned());
         let formula = formulas.into_iter().reduce(|all, next| format!("Concat({all},{next})")).unwrap();
         let pair = |((i, j), _)| {
-            let (x, y, s) = (self.x.row(i), self.y.row(j), s[j].to_f64());
-            spellings.map(|(_, term)| total((0..w.len()).map(|k| term(x[k], y[k], w[k].to_f64(), s))))
+            let (x, y) = (self.x.row(i), self.y.row(j));
+            spellings.map(|(_, term)| total((0..w.len()).map(|k| term([x[k], y[k], w[k], s[j]], l))))
         };
         let expected = self.squares.indexed_iter().flat_map(pair).collect();
-        let args = self.args().param("w", &w).j("s", &s);
+        let [w, s] = [&w, &s].map(|array| array.mapv(T::from_f64));
+        let args = self.args().param("w", &w).param("l", T::from_f64(l)).j("s", &s).j("t", &t);
         self.check(&Reduction::new(Reduce::None, &formula).unwrap(), &args, &[expected]);
     }
 
