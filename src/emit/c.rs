@@ -5,6 +5,7 @@ use keopsc_runtime::cpu::Level;
 use super::statements::{self, Nest, Text, panel_name};
 use crate::body::{Body, Counter, Instr, Op, Panels, Place, Port, Scope, Space, Ty};
 use crate::cpu::frame::{LANES, TILE};
+use crate::graph::CROSSED_STEP;
 use crate::lower::{Pass, Points};
 
 /// They interleave the rows' chains of operations, which is worth up to a third. Clang does that unasked.
@@ -19,6 +20,9 @@ pub fn flags(level: Level) -> Vec<String> {
 
 /// A tile's flags are one word.
 const _: () = assert!(TILE <= 64);
+
+/// The CPU foresees a walk of this length by itself.
+const NOTICED_WALK_BYTES: usize = 768;
 
 const ARGUMENTS: &str = "const scalar *restrict params, const scalar *restrict all_rows,
     const scalar *restrict all_columns, const scalar *restrict all_input, scalar *restrict all_output,
@@ -56,8 +60,26 @@ impl Nest for VectorNest<'_> {
     }
 
     /// The next group's columns, in turn. The CPU does not foresee a walk over several records at once.
-    fn prefetch(&self, place: &Place, counter: Counter, group: usize) -> Option<String> {
-        let (slots, index) = (self.panels.columns, &place.index);
+    fn prefetch(
+        &self,
+        (counter, extent): (Counter, usize),
+        inside: &[Instr],
+        group: usize,
+    ) -> Option<String> {
+        // A crossed product has no time to spare for it on a long walk.
+        let is_short = extent * CROSSED_STEP * self.body.dtype.bytes() < NOTICED_WALK_BYTES;
+        let is_walked = |&(own, step): &(Counter, isize)| {
+            own == counter && (step == 1 || step == CROSSED_STEP as isize && is_short)
+        };
+        let index = inside.iter().find_map(|instr| match instr {
+            Instr::Load(_, Place { space: Space::Columns, index, .. })
+                if index.terms.iter().any(is_walked) =>
+            {
+                Some(index)
+            }
+            _ => None,
+        })?;
+        let slots = self.panels.columns;
         Some(format!(
             "__builtin_prefetch(column + {slots}*({group} + ({counter} & {})) + {index});",
             group - 1

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use crate::body::{Body, Counter, Instr, Op, Place, Reg, Scope, Space, Ty};
 use crate::float::Dtype;
-use crate::graph::CROSSED_STEP;
 
 /// Indented lines of source.
 #[derive(Default)]
@@ -49,8 +48,8 @@ pub trait Nest {
         store_to_panel(self.address(place, row), ty, value)
     }
 
-    /// A statement for a loop over `counter` that reads this place in each of a group of columns.
-    fn prefetch(&self, _place: &Place, _counter: Counter, _group: usize) -> Option<String> {
+    /// A statement to begin an innermost loop with, which serves a group of columns.
+    fn prefetch(&self, _loop: (Counter, usize), _inside: &[Instr], _group: usize) -> Option<String> {
         None
     }
 
@@ -182,12 +181,12 @@ fn expression(op: Op, args: &[String], ty: Ty, dtype: Dtype) -> String {
 /// An innermost loop of up to this many statements may be unrolled.
 const MOST_UNROLLED: usize = 144;
 
-const NOTICED_WALK_BYTES: usize = 768;
-
-/// Whether these scopes are on the usual path of a group of several columns.
-fn runs_for_each_pair(open: &[Scope]) -> bool {
-    open.iter().any(|scope| matches!(scope, Scope::Columns(2..)))
-        && !open.iter().any(|scope| matches!(scope, Scope::Any(_)))
+/// The columns of a group of several, if these scopes are on its usual path.
+fn group_of_pairs(open: &[Scope]) -> Option<usize> {
+    let group = open
+        .iter()
+        .find_map(|scope| if let &Scope::Columns(group @ 2..) = scope { Some(group) } else { None });
+    group.filter(|_| !open.iter().any(|scope| matches!(scope, Scope::Any(_))))
 }
 
 /// Prints each varying instruction once for each of `rows` rows, and each uniform one once.
@@ -254,7 +253,8 @@ impl<N: Nest> Printer<'_, N> {
         self.text.push(match scope {
             Scope::Count(counter, extent) => {
                 let is_small = inside.len() * rows.len() <= MOST_UNROLLED && !inside.contains(&Instr::End);
-                let hint = if is_small && runs_for_each_pair(&self.open) { "INNER_LOOP" } else { "LOOP" };
+                let hint =
+                    if is_small && group_of_pairs(&self.open).is_some() { "INNER_LOOP" } else { "LOOP" };
                 format!("{hint} for (counter {counter} = 0; {counter} < {extent}; {counter}++) {{")
             }
             Scope::Any(mask) => {
@@ -263,41 +263,16 @@ impl<N: Nest> Printer<'_, N> {
             }
             _ => self.nest.open(scope, rows.start),
         });
-        if let Scope::Count(counter, extent) = scope
-            && runs_for_each_pair(&self.open)
+        if let (Scope::Count(counter, extent), Some(group)) = (scope, group_of_pairs(&self.open))
             && !inside.contains(&Instr::End)
+            && let Some(statement) = self.nest.prefetch((counter, extent), inside, group)
         {
-            self.prefetch(counter, extent, inside);
+            self.text.push(statement);
         }
         self.open.push(scope);
         self.block(inside, rows);
         self.open.pop();
         self.text.push("}");
-    }
-
-    fn prefetch(&mut self, counter: Counter, extent: usize, inside: &[Instr]) {
-        let group = self
-            .open
-            .iter()
-            .find_map(|scope| if let &Scope::Columns(group) = scope { Some(group) } else { None });
-        // A crossed product has no time to spare for it where the walk is long enough for the CPU to notice.
-        let is_short = extent * CROSSED_STEP * self.body.dtype.bytes() < NOTICED_WALK_BYTES;
-        let is_walked = |&(own, step): &(Counter, isize)| {
-            own == counter && (step == 1 || step == CROSSED_STEP as isize && is_short)
-        };
-        let walked = inside.iter().find_map(|instr| match instr {
-            Instr::Load(_, place)
-                if place.space == Space::Columns && place.index.terms.iter().any(is_walked) =>
-            {
-                Some(place)
-            }
-            _ => None,
-        });
-        if let Some(statement) =
-            walked.zip(group).and_then(|(place, group)| self.nest.prefetch(place, counter, group))
-        {
-            self.text.push(statement);
-        }
     }
 
     fn definition(&mut self, instr: &Instr, reg: Reg, rows: &Range<usize>) {
