@@ -82,6 +82,12 @@ impl Builder {
         Self { dtype, dialect, draft: RefCell::default() }
     }
 
+    /// Leaves invariant loads where they are used, and their registers free.
+    pub fn without_hoisting(self) -> Self {
+        self.draft.borrow_mut().hoisted_loads = HOISTED_LOADS;
+        self
+    }
+
     pub fn dtype(&self) -> Dtype {
         self.dtype
     }

@@ -180,18 +180,20 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
     let mut folds: Vec<FoldState> =
         outline.folds.iter().map(|fold| FoldState::new(graph, fold, &forms, options, &mut state)).collect();
     let stored_sums = folds.iter().map(FoldState::stored_sums).sum();
-    let mut draft = |folds: &[FoldState], held_sums| {
-        let pairs = pair_stage(builder(), &mut hoisting, &forms, folds, &outline.emitted, 1);
+    let pair_builder = |hoists| if hoists { builder() } else { builder().without_hoisting() };
+    let mut draft = |folds: &[FoldState], held_sums, hoists| {
+        let pairs = pair_stage(pair_builder(hoists), &mut hoisting, &forms, folds, &outline.emitted, 1);
         let (ranks, stored_sums) = (folds.iter().any(FoldState::ranks), stored_sums - held_sums);
         let costs = Costs { ranks, held_sums, stored_sums, ..Costs::of(&pairs.body) };
-        (pairs, costs)
+        (pairs, costs, hoists)
     };
-    let (mut pairs, mut costs) = draft(&folds, 0);
+    let (mut pairs, mut costs, mut hoists) = draft(&folds, 0, true);
     if !has_short_bands && options.machine.may_hold(stored_sums) {
+        // Reading a row's values again costs less than reading and writing its sums.
         let holding: Vec<FoldState> = folds.iter().map(FoldState::in_registers).collect();
-        let drafted = draft(&holding, stored_sums);
-        if drafted.1.fit_a_gpu_thread() {
-            (folds, (pairs, costs)) = (holding, drafted);
+        let mut drafts = [true, false].into_iter().map(|hoists| draft(&holding, stored_sums, hoists));
+        if let Some(drafted) = drafts.find(|(_, costs, _)| costs.fit_a_gpu_thread()) {
+            (folds, (pairs, costs, hoists)) = (holding, drafted);
         }
     }
     let schedule = Schedule::choose(options.machine, costs, has_short_bands);
@@ -204,7 +206,14 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
         staged = has_stages.then(|| builder.finish(Vec::new(), pairs.body.outputs.clone()));
     }
     if schedule.columns > 1 || !hoisting.sources.is_empty() {
-        pairs = pair_stage(builder(), &mut hoisting, &forms, &folds, &outline.emitted, schedule.columns);
+        pairs = pair_stage(
+            pair_builder(hoists),
+            &mut hoisting,
+            &forms,
+            &folds,
+            &outline.emitted,
+            schedule.columns,
+        );
     }
     if let Some(staged) = &mut staged {
         staged.inputs.clone_from(&pairs.body.inputs);

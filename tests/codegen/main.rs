@@ -125,6 +125,10 @@ fn a_gpu_holds_wide_sums_in_registers_as_far_as_they_fit() {
         let text = explain(&declared(Reduction::sum(GAUSSIAN).unwrap(), dim, width), "sm_90");
         assert!(text.contains(&format!("wide sums in {place}")), "{text}");
     }
+    for (dim, place) in [(64, "registers"), (128, "memory")] {
+        let text = explain(&sum(GAUSSIAN, dim).gradient(["x"], "e").unwrap(), "sm_90");
+        assert!(text.contains(&format!("wide sums in {place}")), "{text}");
+    }
 }
 
 #[test]

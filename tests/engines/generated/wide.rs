@@ -308,3 +308,9 @@ fn weights_and_scales_may_stand_anywhere_in_a_wide_sum() {
     sweep_spellings::<f32>();
     sweep_spellings::<f64>();
 }
+
+#[test]
+fn a_gpu_that_reads_its_rows_again_to_hold_their_sums_gives_the_same_gradients() {
+    Trial::<f32>::new(Cloud::Clustered, [35, 70, 64], &[EngineKind::Cuda]).check_gradients();
+    Trial::<f64>::new(Cloud::Duplicates, [35, 70, 48], &[EngineKind::Cuda]).check_gradients();
+}
