@@ -69,12 +69,8 @@ fn care_of_operands(graph: &Graph, op: Op, own: Care) -> Care {
         Op::Unary(Unary::Neg, _) => true,
         _ => graph.term(id).as_constant().is_some_and(|value| value < 0.0),
     };
-    let is_never_negative = |id| match graph.node(id).op {
-        Op::Contract(map, _, a, b) => a == b && graph.map(map).is(graph.node(a).dim, [0, 1, 1]),
-        op => matches!(op, Op::Unary(Unary::Call(Function::Exp | Function::Exp2), _)),
-    };
     match op {
-        Op::Unary(Unary::Call(Function::Log1p), a) if is_never_negative(a) => own,
+        Op::Unary(Unary::Call(Function::Log1p), a) if graph.term(a).is_never_negative() => own,
         Op::Reduce(reduce, Part::Indices) if matches!(reduce.fold, Fold::Least(_)) => Care::Exact,
         Op::Reduce(..) => Care::Free,
         Op::Unary(Unary::Floor | Unary::Call(Function::Asin | Function::Acos | Function::Log1p), _) => {

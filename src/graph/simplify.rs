@@ -73,7 +73,13 @@ fn rewrite<'g>(context: &Context<'_>, id: NodeId, graph: &'g Graph, node: Node) 
         }
         Op::Binary(Binary::Mul(Guards::NONE), a, b) if loose => {
             let (a, b) = (graph.term(a), graph.term(b));
-            if is_scale(a) { scale(b, a) } else { scale(a, b) }
+            match a.node().op {
+                Op::Unary(Unary::LooseSqrt, square) if a == b && graph.term(square).is_never_negative() => {
+                    graph.term(square)
+                }
+                _ if is_scale(a) => scale(b, a),
+                _ => scale(a, b),
+            }
         }
         Op::Binary(Binary::Div, a, b) if loose => {
             let (a, b) = (graph.term(a), graph.term(b));

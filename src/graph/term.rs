@@ -57,6 +57,14 @@ impl<'g> Term<'g> {
         }
     }
 
+    /// Whether it is a sum of squares or an exponential.
+    pub fn is_never_negative(self) -> bool {
+        match self.node().op {
+            Op::Contract(map, _, a, b) => a == b && self.graph.map(map).is(self.graph.node(a).dim, [0, 1, 1]),
+            op => matches!(op, Op::Unary(Unary::Call(Function::Exp | Function::Exp2), _)),
+        }
+    }
+
     /// Broadcasts a scalar. A term that has the dimension already is left as it is.
     pub fn repeat(self, dim: usize) -> Self {
         if self.dim() == dim {

@@ -37,6 +37,12 @@ fn kernels_in_one_dimension_have_the_fast_exponential_too() {
 }
 
 #[test]
+fn a_square_undoes_a_root_only_where_that_cannot_be_nan() {
+    assert!(!explain(&sum("Exp(-Square(Norm2(x-y)))", 3), "sm_90").contains("sqrt"));
+    assert!(explain(&sum("Square(Sqrt(x|y))", 3), "sm_90").contains("sqrt"));
+}
+
+#[test]
 fn a_bandwidth_for_each_dimension_divides_each_point_once() {
     insta::assert_snapshot!(explain(&sum("Exp(-SqDist(x/l,y/l))*b", 3), "sm_90"));
 }

@@ -65,6 +65,13 @@ fn neighbours_are_exact_where_a_product_cancels_overflows_or_underflows() {
 }
 
 #[test]
+fn a_distance_is_ranked_exactly_however_it_is_spelled() {
+    let (x, y) = (lattice(37, 300.0, 1), lattice(150, 300.0, 2));
+    let keys = squared_distances(&x, &y);
+    assert_ranks_points::<f32>(&reduce(Reduce::ArgKMax(K), "Sum(-Square(x+y)*2)"), [&x, &-&y], &keys);
+}
+
+#[test]
 fn dot_products_are_ranked_exactly() {
     for (offset, scale) in [(0.0, 1.0), (300.0, 1.0), (300.0, 2f64.powi(45)), (300.0, 2f64.powi(-60))] {
         let (mut x, mut y) =
