@@ -27,6 +27,7 @@ OUTLINE void insert(scalar *list, int len, mask enters, real value, real low, re
   fresh.words[0] = value, fresh.words[WORDS] = high, fresh.words[1] = low;
   enters &= comes_before(fresh, list, 1);
   if (!any_lane(enters)) return;
+  /* No lane. GCC takes no initializer list for the type of a comparison. */
   mask tied = enters & ~enters;
   _Pragma("GCC unroll 16") for (int entry = 1; entry < len; entry++) tied |= is_equal(value, load(list + entry * ENTRY));
   _Pragma("GCC unroll 3") for (int word = 0; word <= WORDS; word++)

@@ -19,7 +19,7 @@ pub struct Multiplier {
     pub bounds: Option<Dot>,
 }
 
-/// Contractions that an ordering or a comparison depends on keep their exact values. For an ordering, a product rules
+/// Contractions that an ordering or a jump depends on keep their exact values. For an ordering, a product rules
 /// out most pairs beforehand.
 pub fn find_products(
     graph: &Graph,

@@ -167,13 +167,16 @@ impl<T: Float> Trial<T> {
     /// `t` has one for each of its components, and `l` is a parameter.
     fn check_spellings(&self, size: f64) {
         type Term = fn([f64; 4], f64) -> f64;
-        let spellings: [(&str, Term); 9] = [
+        let spellings: [(&str, Term); 10] = [
             ("SqNorm2((x-y)/s)", |[x, y, _, s], _| ((x - y) / s).powi(2)),
             ("Sum(-Square((y-x)/s)/w)", |[x, y, w, s], _| -((y - x) / s).powi(2) / w),
             ("SqNorm2((x+y)*Inv(s))", |[x, y, _, s], _| ((x + y) / s).powi(2)),
             ("Sum(x/s*(y/s)*w)", |[x, y, w, s], _| x / s * (y / s) * w),
             ("SqNorm2((x-y)/t)", |[x, y, w, s], _| ((x - y) / (s * w)).powi(2)),
             ("Sum(Square((x-y)/t)*w)", |[x, y, w, s], _| ((x - y) / (s * w)).powi(2) * w),
+            ("Sum(Square((x-y)/s)*(1+Step(x)))", |[x, y, _, s], _| {
+                ((x - y) / s).powi(2) * if x < 0.0 { 1.0 } else { 2.0 }
+            }),
             ("SqNorm2((x-y)/l)", |[x, y, ..], l| ((x - y) / l).powi(2)),
             ("Sum(x*(y/l)*w/l)", |[x, y, w, _], l| x * (y / l) * w / l),
             ("Sum(w*Square(x/s))", |[x, _, w, s], _| w * (x / s).powi(2)),
