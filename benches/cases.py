@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
 
-COLUMNS = 16384
 NEIGHBOURS = 10
 GAUSSIAN = "Exp(-SqDist(x,y)/l)*b"
 
@@ -73,6 +72,13 @@ class Case:
     against: str | None = None
     width: int = 1
     dtype: str = "f32"
+    columns: int = 16384
+
+    def on(self, device: str) -> Case:
+        """A GPU gets 32 times the pairs, so that a call lasts for milliseconds."""
+        if device == "cpu":
+            return self
+        return replace(self, rows=4 * self.rows, columns=8 * self.columns)
 
     def job(self) -> Job:
         formula, declared = formula_of(self.kind), aliases(self.dim, self.width)
@@ -90,7 +96,7 @@ class Case:
 
     def data(self) -> Arrays:
         """The same arrays in every process."""
-        arrays = points(self.rows, COLUMNS, self.dim, self.width)
+        arrays = points(self.rows, self.columns, self.dim, self.width)
         if self.kind == "grad":
             arrays["e"] = np.ones((self.rows, 1))
         dtype = np.float64 if self.dtype == "f64" else np.float32

@@ -50,7 +50,7 @@ class Server:
 
     def plan(self, case: str, seconds: float) -> dict[str, Any]:
         """Picks the fastest variant, and a share of the rows that takes `seconds`."""
-        chosen = CASES[case]
+        chosen = CASES[case].on(self.device)
         data = chosen.data()
 
         def share(variant: peers.Variant, rows: float) -> int:

@@ -105,7 +105,8 @@ class Keopsc(Process):
     ) -> None:
         self.cache = tempfile.TemporaryDirectory() if cold else None
         settings = {"KEOPSC_CACHE": self.cache.name} if self.cache else {}
-        super().__init__([build()["worker"], "serve"], settings)
+        worker = os.environ.get("KEOPSC_BENCH_WORKER") or build()["worker"]
+        super().__init__([worker, "serve"], settings)
         names = [alias.split("=")[0] for alias in job.aliases]
         names += ["e"] if job.gradients else []
         inputs: dict[str, Any] = {}

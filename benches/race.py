@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from cases import COLUMNS, Case, Reference
+from cases import Case, Reference
 from processes import Keopsc, Peer, Process, RunnerError, alternate
 from report import at_least, at_most, paragraph, progress, table
 
@@ -48,7 +48,8 @@ class Race:
             }
             for case in cases:
                 progress(f"{case.name} on {self.device}")
-                self.run_case(case, {name: peers[name] for name in peer_names})
+                racing = {name: peers[name] for name in peer_names}
+                self.run_case(case.on(self.device), racing)
                 if self.device == "cpu":
                     # Where gauss.c does not build, the table has no peak.
                     with suppress(RunnerError):
@@ -84,7 +85,7 @@ class Race:
                 rows = [row for row in reference.rows if row < entry.rows]
                 values = entry.process.ask("values", rows=rows)["values"]
                 entry.error = reference.error(values, len(rows))
-                entry.rate = entry.rows * COLUMNS / seconds / 1e9
+                entry.rate = entry.rows * case.columns / seconds / 1e9
         self.results[case] = entries
 
     def summary_row(self, case: Case, engine: str) -> list[str]:
@@ -119,8 +120,9 @@ class Race:
         ]
 
     def print_summary(self) -> None:
+        columns = next(iter(self.results)).columns
         paragraph(
-            f"Rates are 1e9 pairs/s with M = {COLUMNS}, the best of {self.rounds}"
+            f"Rates are 1e9 pairs/s with M = {columns}, the best of {self.rounds}"
             " alternating rounds. Errors are against dense f64 on a subset of rows,"
             " relative to the largest value."
         )
