@@ -290,13 +290,18 @@ impl Builder {
     /// Writes a scope. Registers that are made inside it cannot be used after it.
     pub fn scope(&self, scope: Scope, inside: impl FnOnce()) {
         self.push(Instr::Begin(scope));
+        self.apart(inside);
+        self.push(Instr::End);
+    }
+
+    /// Writes code whose loads and operations are not shared with what follows.
+    pub fn apart(&self, inside: impl FnOnce()) {
         self.draft.borrow_mut().scopes.push(Vec::new());
         inside();
         let draft = &mut *self.draft.borrow_mut();
         for key in draft.scopes.pop().unwrap_or_default() {
             draft.known.remove(&key);
         }
-        draft.instrs.push(Instr::End);
     }
 
     /// Writes a loop over `0..extent`.

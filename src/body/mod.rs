@@ -4,6 +4,7 @@
 //! An engine runs many lanes at once, in SIMD registers or in threads. No lane's result depends on another's.
 
 mod builder;
+mod independence;
 mod index;
 mod print;
 mod tidy;
@@ -184,8 +185,23 @@ pub enum Scope {
     Sweep,
     /// Takes this many columns at a time from the tile, as long as it has them.
     Columns(usize),
-    /// Runs for each column of the tile that an [`Instr::Flag`] has marked, as a group of that column alone.
+    /// Runs for each column that an [`Instr::Flag`] has marked, as a group of that column alone, and clears the marks.
     Flagged,
+    /// Runs on a GPU if this lane or a neighbour has no room to mark another group of columns.
+    Full,
+}
+
+/// The dot product on tensor cores of `len` components of the row and of the column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TensorProduct {
+    /// That of its [`Space::Product`].
+    pub number: u32,
+    /// The offsets in the panels.
+    pub rows: usize,
+    pub columns: usize,
+    pub len: usize,
+    /// Whether the panels have whole components, and not their high and low parts.
+    pub is_streamed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -203,16 +219,11 @@ pub enum Instr {
     Assign(Reg, Reg),
     Begin(Scope),
     End,
-    /// Marks a column if the mask is set in this lane or a neighbour. Each column of a tile has one, in their order.
-    Flag(Reg),
-    /// For every column of the group, the dot product on tensor cores of `len` split components of the row and of
-    /// the column, from these offsets in their panels.
-    Multiply {
-        rows: usize,
-        columns: usize,
-        len: usize,
-        product: u32,
-    },
+    /// Marks a column of the group if the mask is set. On a CPU, a neighbour's mask does so too, each column of a tile
+    /// has one, in their order, and the marks end with the tile.
+    Flag(Reg, usize),
+    /// Takes a product for every column of the group.
+    Multiply(TensorProduct),
     /// Where the mask is set and (value, index) is below the root of the lane's max-heap, replaces that root.
     /// The heap is in the state: `len` entries, each a value and then its index.
     Offer {
@@ -241,7 +252,7 @@ impl Instr {
             | Self::Scatter(..)
             | Self::Begin(_)
             | Self::End
-            | Self::Multiply { .. }
+            | Self::Multiply(_)
             | Self::Offer { .. } => None,
         }
     }
@@ -250,7 +261,7 @@ impl Instr {
         match *self {
             Self::Op(_, _, ref args) => args.clone(),
             Self::Scatter(_, at, value) => smallvec::smallvec![at, value],
-            Self::Flag(reg)
+            Self::Flag(reg, _)
             | Self::Store(_, reg)
             | Self::Gather(.., reg)
             | Self::Assign(_, reg)
@@ -265,7 +276,7 @@ impl Instr {
             | Self::Load(..)
             | Self::Begin(_)
             | Self::End
-            | Self::Multiply { .. } => SmallVec::new(),
+            | Self::Multiply(_) => SmallVec::new(),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Body, Instr, Op, Place, Reg, Scope, Space};
+use super::{Body, Instr, Op, Place, Reg, Scope, Space, TensorProduct};
 
 impl fmt::Display for Reg {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -58,10 +58,11 @@ impl fmt::Display for Instr {
             Self::Begin(Scope::Sweep) => write!(f, "from the start of the tile"),
             Self::Begin(Scope::Columns(group)) => write!(f, "for columns, {group} at a time"),
             Self::Begin(Scope::Flagged) => write!(f, "for each flagged column"),
-            Self::Flag(mask) => write!(f, "flag the next column if any {mask}"),
+            Self::Begin(Scope::Full) => write!(f, "if enough columns are flagged"),
+            Self::Flag(mask, column) => write!(f, "flag column {column} if any {mask}"),
             Self::End => Ok(()),
-            Self::Multiply { rows, columns, len, product } => {
-                write!(f, "product{product} = {len} from rows[{rows}] times columns[{columns}]")
+            Self::Multiply(TensorProduct { number, rows, columns, len, .. }) => {
+                write!(f, "product{number} = {len} from rows[{rows}] times columns[{columns}]")
             }
             Self::Offer { heap, len, mask, value, index: [low, high], .. } => {
                 write!(f, "where {mask}, offer {value} ({low} {high}) to the {len} best at state[{heap}]")

@@ -78,7 +78,7 @@ pub fn renumber(body: &mut Body) {
             | Instr::Count(reg, _)
             | Instr::Load(reg, _)
             | Instr::Store(_, reg)
-            | Instr::Flag(reg)
+            | Instr::Flag(reg, _)
             | Instr::Begin(Scope::Any(reg)) => rename(reg),
             Instr::Op(reg, _, args) => args.iter_mut().chain([reg]).for_each(&mut rename),
             Instr::Assign(reg, value) | Instr::Gather(reg, _, _, value) | Instr::Scatter(_, reg, value) => {
@@ -87,7 +87,7 @@ pub fn renumber(body: &mut Body) {
             Instr::Offer { mask, value, index: [low, high], .. } => {
                 [mask, value, low, high].into_iter().for_each(&mut rename)
             }
-            Instr::Begin(_) | Instr::End | Instr::Multiply { .. } => {}
+            Instr::Begin(_) | Instr::End | Instr::Multiply(_) => {}
         }
     }
 }

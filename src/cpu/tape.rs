@@ -130,7 +130,7 @@ impl Tape {
                     value: slot(value),
                     index: index.map(slot),
                 },
-                Instr::Multiply { .. } => unreachable!("a CPU has no tensor cores"),
+                Instr::Multiply(_) => unreachable!("a CPU has no tensor cores"),
                 Instr::Flag(..) => unreachable!("only compiled code has stages"),
                 Instr::Begin(scope) => {
                     open.push((scope, tape.steps.len()));
@@ -171,7 +171,7 @@ impl Tape {
             }
             Scope::Any(mask) => (Step::SkipUnlessAny(slots[mask.index()], after - 1), None),
             Scope::Tiles => (Step::NextTile(after), Some(Step::Advance(0, start))),
-            Scope::Pieces => unreachable!("a CPU has no shared memory"),
+            Scope::Pieces | Scope::Full => unreachable!("only a GPU has these"),
             Scope::Sweep | Scope::Flagged => unreachable!("only compiled code has stages"),
             Scope::Columns(group) => (Step::NeedColumns(group, after), Some(Step::Advance(group, start))),
         };

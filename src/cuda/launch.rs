@@ -171,6 +171,7 @@ impl<T: Float> Run<'_, T> {
             PointKernel::PackColumns => (pass.columns, Region::Columns),
             PointKernel::PackRows | PointKernel::Finish => (pass.rows, Region::Rows),
         };
+        let crew = if self.code.takes_a_crew[kernel as usize] { sizes.crew(points.len()) } else { 1 };
         let args = [
             docks.address(Region::Dock(Dock::Points(kernel))),
             points.start as u64,
@@ -185,9 +186,10 @@ impl<T: Float> Run<'_, T> {
             docks.address(Region::Scratch),
             only_merges.into(),
             docks.order_address(Dock::Points(kernel)),
+            crew as u64,
         ];
         Ok(function.launch(
-            points.len().div_ceil(POINT_THREADS).min(sizes.point_blocks),
+            (points.len() * crew).div_ceil(POINT_THREADS).min(sizes.point_blocks * crew),
             POINT_THREADS,
             &args,
         )?)

@@ -35,6 +35,7 @@ fn padded(bytes: usize) -> usize {
 /// The kernels of one pass, loaded.
 pub struct PassCode {
     points: [Option<Function>; 4],
+    takes_a_crew: [bool; 4],
     /// Tall and short.
     pairs: [Option<Function>; 2],
     tensor_check: Option<Function>,
@@ -42,7 +43,12 @@ pub struct PassCode {
 
 impl PassCode {
     pub fn new(pass: &Pass, module: &Module) -> std::result::Result<Self, keopsc_runtime::Error> {
-        let mut code = Self { points: Default::default(), pairs: Default::default(), tensor_check: None };
+        let mut code = Self {
+            points: Default::default(),
+            takes_a_crew: PointKernel::ALL.map(|kernel| kernel.takes_a_crew(pass)),
+            pairs: Default::default(),
+            tensor_check: None,
+        };
         for kernel in PointKernel::ALL.into_iter().filter(|kernel| kernel.exists(pass)) {
             code.points[kernel as usize] = Some(module.function(kernel.name())?);
         }

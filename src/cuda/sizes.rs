@@ -125,6 +125,8 @@ pub struct Sizes {
     /// The most blocks in a grid. Each has its own scratch memory, and loops over its share of the work.
     pub pair_blocks: usize,
     pub point_blocks: usize,
+    /// About how many threads the device runs at once.
+    resident_threads: usize,
     pub items: usize,
     pub intervals: usize,
     /// Slots from one split's states to the next's.
@@ -160,7 +162,7 @@ impl Sizes {
         let is_tall = !pattern.is_placed
             && rows as f64 >= 0.75 * tall as f64 * tall_bands as f64
             && tall_tasks >= 2 * multiprocessors
-            && tall * (panels.rows + panels.state + pass.pairs.body.scratch) <= slots;
+            && tall * (panels.rows + panels.state + cuda::pair_scratch(pass)) <= slots;
         let variant = Variant::all(pass).next().filter(|_| is_tall).unwrap_or(Variant::Short);
 
         let limits = Limits {
@@ -170,6 +172,10 @@ impl Sizes {
             // One thread merges a row's splits in turn, each in the time of several columns. This balances the two.
             split_columns: SPLIT_COLUMNS
                 .max(pattern.most(|stripe| stripe.columns).saturating_mul(COLUMNS_IN_A_MERGE).isqrt()),
+            split_unit: match pass.schedule.piece {
+                Some(_) => cuda::tile(pass).0,
+                None => (pass.schedule.columns * pass.schedule.spread()).max(8),
+            },
             row_slots: slots,
             column_slots: slots,
         };
@@ -205,7 +211,7 @@ impl Sizes {
         let blocks = |wanted: usize, scratch: usize| {
             wanted.min(slots.checked_div(scratch).unwrap_or(i32::MAX as usize)).max(1)
         };
-        let pair_scratch = variant.lanes(pass) * pass.pairs.body.scratch;
+        let pair_scratch = variant.lanes(pass) * cuda::pair_scratch(pass);
         let point_scratch = POINT_THREADS
             * PointKernel::ALL.iter().map(|kernel| kernel.stage(pass).body.scratch).max().unwrap_or(0);
         let pair_blocks = blocks(items, pair_scratch);
@@ -245,6 +251,7 @@ impl Sizes {
             variant,
             pair_blocks,
             point_blocks,
+            resident_threads: RESIDENT_BLOCKS * POINT_THREADS * multiprocessors,
             items,
             intervals,
             split_slots,
@@ -254,6 +261,12 @@ impl Sizes {
             table_words,
             regions: regions.map(padded),
         }
+    }
+
+    /// The threads for each wide point: enough to fill the device. Four of them already touch only whole sectors of a
+    /// panel of rows, and half sectors of a row-major array.
+    pub fn crew(&self, points: usize) -> usize {
+        (self.resident_threads / points.max(1)).next_power_of_two().clamp(4, LANES)
     }
 
     pub fn offset(&self, region: Region) -> usize {

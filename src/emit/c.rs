@@ -86,7 +86,11 @@ impl Nest for VectorNest<'_> {
         ))
     }
 
-    fn open(&self, scope: Scope, row: usize) -> String {
+    fn flag(&self, row: usize, _: usize, mask: &str) -> String {
+        format!("flags_{row} = 2*flags_{row} + any_lane_bit({mask});")
+    }
+
+    fn open(&self, scope: Scope, _: &[Scope], row: usize) -> String {
         match scope {
             Scope::Columns(group) => format!(
                 "LOOP for (; j + {group} <= end; j += {group}) {{\nconst scalar *column = all_columns + j*{};",

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use super::statements::{self, Nest, Text, load_from_panel, panel_name, store_to_panel};
-use crate::body::{Body, Instr, Place, Port, Scope, Space, Ty};
+use crate::body::{Body, Instr, Place, Port, Scope, Space, TensorProduct, Ty};
 use crate::graph::Array;
 use crate::lower::{Pass, Stage};
 use crate::schedule::{HELD_COMPONENTS, Products, WideSums};
@@ -18,6 +18,9 @@ const TILE: usize = 256;
 const TILE_BYTES: usize = 36 << 10;
 /// With fewer columns in a tile, barriers cost more than shared memory saves.
 const SMALLEST_TILE: usize = 16;
+/// A warp offers its flagged columns once one row has this many. More would keep more threads busy, and leave the worst
+/// of each ranking further out of date. It is a power of two, so that one comparison serves all of a thread's rows.
+const FLAGGED_COLUMNS: usize = 8;
 
 /// The pair kernels. Which one runs depends on the sizes, so all of a pass's are compiled together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +78,16 @@ impl PointKernel {
         [&pass.once, &pass.pack_rows, &pass.pack_columns, &pass.finish][self as usize]
     }
 
+    /// Whether several threads can share the work of a point.
+    pub fn takes_a_crew(self, pass: &Pass) -> bool {
+        let of_state = match self {
+            Self::PackRows => Some(&pass.start),
+            Self::Finish => Some(&pass.merge),
+            _ => None,
+        };
+        of_state.into_iter().chain([&self.stage(pass).body]).any(statements::suits_a_crew)
+    }
+
     pub fn exists(self, pass: &Pass) -> bool {
         !self.stage(pass).body.is_empty() || self == Self::PackRows && !pass.start.is_empty()
     }
@@ -95,16 +108,28 @@ pub fn flags(architecture: &str) -> Vec<String> {
 pub fn tile(pass: &Pass) -> (usize, bool) {
     let fit = TILE_BYTES.checked_div(pass.hot_columns * pass.pairs.body.dtype.bytes()).unwrap_or(0);
     let unit = SMALLEST_TILE.max(pass.schedule.columns * pass.schedule.spread());
-    if fit < unit { (TILE, false) } else { (fit.min(TILE) / unit * unit, true) }
+    let most = pass.schedule.piece.unwrap_or(TILE);
+    if fit < unit { (most, false) } else { (fit.min(most) / unit * unit, true) }
 }
 
-/// The products on tensor cores: each one's number, its offsets in the row and in the column, and its length.
-fn products(pass: &Pass) -> BTreeSet<(u32, usize, usize, usize)> {
-    let product = |instr: &Instr| match *instr {
-        Instr::Multiply { rows, columns, len, product } => Some((product, rows, columns, len)),
-        _ => None,
-    };
+fn products(pass: &Pass) -> BTreeSet<TensorProduct> {
+    let product = |instr: &Instr| if let &Instr::Multiply(product) = instr { Some(product) } else { None };
     pass.pairs.body.instrs.iter().filter_map(product).collect()
+}
+
+fn has_flags(pass: &Pass) -> bool {
+    pass.pairs.body.instrs.iter().any(|instr| matches!(instr, Instr::Flag(..)))
+}
+
+/// The slots of a pair kernel's lane: the body's own, and then its list of flagged columns.
+pub fn pair_scratch(pass: &Pass) -> usize {
+    pass.pairs.body.scratch + if has_flags(pass) { FLAGGED_COLUMNS + pass.schedule.columns } else { 0 }
+}
+
+/// A row's place in the panel of rows, for each of a thread's rows.
+fn row_starts(rows: usize, offset: usize) -> String {
+    let starts: Vec<String> = (0..rows).map(|row| format!("rows_{row} + {offset}LL*LANES")).collect();
+    format!("{{{}}}", starts.join(", "))
 }
 
 /// Every kernel of the pass.
@@ -145,6 +170,8 @@ struct ThreadNest<'a> {
     stage: &'a Stage,
     /// `None` for a pair kernel.
     kernel: Option<PointKernel>,
+    rows: usize,
+    has_crew: bool,
 }
 
 impl ThreadNest<'_> {
@@ -199,12 +226,20 @@ impl ThreadNest<'_> {
                 for (long long start = first; start < min(end, first + {columns}); start += {tile}) {{"
             ),
         };
+        let streamed = products(self.pass).into_iter().filter(|product| product.is_streamed).map(|product| {
+            let TensorProduct { number, rows, columns, len, .. } = product;
+            format!(
+                "\nStreamedProduct<THREADS, ROWS, {tile}, {len}> factors{number}(stages, {}, records + {columns}, {record}, count);",
+                row_starts(self.rows, rows)
+            )
+        });
+        let streamed: String = streamed.collect();
         format!(
             "{head}
             const int count = min(end - start, {tile}LL);
             const long long first_column = start + item[8];
             const real *records = all_columns + start*{record};
-            {fill}
+            {fill}{streamed}
             const real *group = tile;
             int left = count;"
         )
@@ -222,14 +257,42 @@ impl ThreadNest<'_> {
             const real *column = group + own*{record};",
             step * record,
         );
-        for (product, _, offset, _) in products(self.pass) {
-            lines += &format!(
-                "
-                real product{product}[ROWS][{group}];
-                multiply(product{product}, factor{product}, group + {offset}, {record}, left);"
-            );
+        for TensorProduct { number, columns, is_streamed, .. } in products(self.pass) {
+            let call = match is_streamed {
+                true => format!("take(product{number})"),
+                false => format!("multiply(product{number}, group + {columns}, {record}, left)"),
+            };
+            lines += &format!("\nreal product{number}[ROWS][{group}];\nfactors{number}.{call};");
         }
         lines + if needed < step { "\nif (own >= left) continue;" } else { "" }
+    }
+
+    /// An entry of a row's list of flagged columns, which are counted from the start of the panel.
+    fn flagged(&self, row: usize, entry: &str) -> String {
+        format!("*(int *)(scratch_{row} + LANES*({}LL + {entry}))", self.pass.pairs.body.scratch)
+    }
+
+    /// The column has left shared memory by now, so these names hide those of the tile.
+    fn open_flagged(&self, row: usize) -> String {
+        format!(
+            "#pragma unroll 1
+            while (flagged_{row} > 0) {{
+            const int j = {}, own = 0;
+            const long long first_column = item[8];
+            const real *records = all_columns, *column = records + j*{}LL;",
+            self.flagged(row, &format!("--flagged_{row}")),
+            self.pass.panels.columns,
+        )
+    }
+
+    /// Threads that share their rows may have parted in the last few columns of a piece, and cannot vote there.
+    fn open_full(&self, outer: &[Scope]) -> String {
+        let counts = (0..self.rows).map(|row| format!("flagged_{row}"));
+        let is_full = format!("({}) >= {FLAGGED_COLUMNS}", counts.collect::<Vec<_>>().join(" | "));
+        match outer.contains(&Scope::Columns(1)) && self.pass.schedule.spread() > 1 {
+            true => format!("if (__builtin_expect({is_full}, 0)) {{"),
+            false => format!("if (__builtin_expect(__any_sync(~0u, {is_full}), 0)) {{"),
+        }
     }
 
     fn declare_ports(&self, text: &mut Text) {
@@ -272,8 +335,25 @@ impl Nest for ThreadNest<'_> {
         }
     }
 
-    fn open(&self, scope: Scope, _: usize) -> String {
+    fn flag(&self, row: usize, column: usize, mask: &str) -> String {
+        let (entry, column) =
+            (self.flagged(row, &format!("flagged_{row}++")), column * self.pass.schedule.spread());
+        format!("if ({mask}) {entry} = (int)start + j + own + {column};")
+    }
+
+    fn unrolls(&self, outer: &[Scope], inside: &[Instr]) -> bool {
+        let only_reads = || inside.iter().all(|instr| instr.written().is_some());
+        (self.kernel.is_some() || outer.contains(&Scope::Flagged)) && only_reads()
+    }
+
+    fn has_crew(&self) -> bool {
+        self.has_crew
+    }
+
+    fn open(&self, scope: Scope, outer: &[Scope], row: usize) -> String {
         match scope {
+            Scope::Flagged => self.open_flagged(row),
+            Scope::Full => self.open_full(outer),
             Scope::Columns(group) => self.open_group(group),
             Scope::Pieces => self.open_piece(),
             _ => self.open_tile(),
@@ -307,20 +387,22 @@ impl Nest for ThreadNest<'_> {
 /// stride to the other.
 fn point_kernel(text: &mut Text, pass: &Pass, kernel: PointKernel) {
     let (stage, panels) = (kernel.stage(pass), pass.panels);
-    let nest = ThreadNest { pass, stage, kernel: Some(kernel) };
+    let nest = ThreadNest { pass, stage, kernel: Some(kernel), rows: 1, has_crew: kernel.takes_a_crew(pass) };
     text.push(format!(
         "
         extern \"C\" __global__ void __launch_bounds__({POINT_THREADS}) {name}(const long long *ports, long long first, long long lanes,
         long long points, long long first_batch, const real *all_params, real *panel, real *all_state, long long splits,
-        long long split_size, real *all_scratch, long long only_merges, const unsigned *order) {{
-        const long long thread = (long long)blockIdx.x*{POINT_THREADS} + threadIdx.x;
-        real *scratch_0 = all_scratch + in_panel(thread, {scratch});
+        long long split_size, real *all_scratch, long long only_merges, const unsigned *order, long long crew_size) {{
+        const Crew crew({crew_size});
+        const long long crews = {POINT_THREADS}/crew.size, first_lane = blockIdx.x*crews + threadIdx.x/crew.size;
+        real *scratch_0 = all_scratch + in_panel(first_lane, {scratch});
         #pragma unroll 1
-        for (long long lane = thread; lane < lanes; lane += (long long)gridDim.x*{POINT_THREADS}) {{
+        for (long long lane = first_lane; lane < lanes; lane += gridDim.x*crews) {{
         const long long batch = quotient(first + lane, points), point_0 = first + lane - batch*points;
         const long long index_0 = order ? order[lane] : point_0;
         const real *params = all_params + (batch - first_batch)*{params};",
         name = kernel.name(),
+        crew_size = if nest.has_crew { "crew_size" } else { "1" },
         scratch = stage.body.scratch,
         params = panels.params,
     ));
@@ -352,7 +434,8 @@ fn point_kernel(text: &mut Text, pass: &Pass, kernel: PointKernel) {
 /// its state, the range of its intervals, its batch element, its first row, and the index of the panel's first column.
 fn pair_kernel(text: &mut Text, pass: &Pass, variant: Variant) {
     let (body, panels, rows) = (&pass.pairs.body, pass.panels, variant.rows(pass));
-    let nest = ThreadNest { pass, stage: &pass.pairs, kernel: None };
+    let has_crew = pass.rows.is_none() && !pass.ranks && statements::suits_a_crew(body);
+    let nest = ThreadNest { pass, stage: &pass.pairs, kernel: None, rows, has_crew };
     text.push(format!(
         "
         extern \"C\" __global__ void __launch_bounds__({threads}{blocks}) {name}(const long long *__restrict__ ports,
@@ -360,18 +443,23 @@ fn pair_kernel(text: &mut Text, pass: &Pass, variant: Variant) {
         const real *__restrict__ all_params, const real *__restrict__ all_rows, const real *__restrict__ all_columns,
         real *__restrict__ all_state, real *__restrict__ all_scratch, long long split_size) {{
         const int THREADS = {threads}, ROWS = {rows};
-        {places}",
+        {places}
+        all_columns = (const real *)__builtin_assume_aligned(all_columns, 16);",
         name = variant.name(),
         threads = variant.threads(),
         // Around calls and many sums, the compiler would spill to fit one more block on a multiprocessor.
         blocks = if pass.ranks || pass.schedule.sums != WideSums::None { ", 1" } else { "" },
         places = match pass.schedule.products {
             Products::TensorCores => "const int own = threadIdx.x%4, first_row = threadIdx.x/32*8*ROWS + threadIdx.x%32/4, ROW_STEP = 8;",
+            _ if has_crew => "const Crew crew(LANES);\nconst int own = 0, first_row = threadIdx.x/LANES, ROW_STEP = THREADS;",
             _ => "const int own = 0, first_row = threadIdx.x, ROW_STEP = THREADS;",
         },
     ));
     if let (columns, true) = tile(pass) {
         text.push(format!("__shared__ __align__(16) real tile[{}];", columns * pass.hot_columns));
+    }
+    if pass.schedule.piece.is_some() {
+        text.push(format!("__shared__ Stages<{}> stages;", tile(pass).0));
     }
     text.push(
         "for (long long number = blockIdx.x; number < item_count; number += gridDim.x) {
@@ -389,17 +477,24 @@ fn pair_kernel(text: &mut Text, pass: &Pass, variant: Variant) {
             real *state_{row} = all_state + item[3] + own*split_size + in_panel(item[0] + place_{row}, {});",
             panels.rows, panels.state,
         ));
-        if uses(Space::Scratch(0)) {
-            let lane = format!("((long long)blockIdx.x*{rows} + {row})*THREADS + threadIdx.x");
-            text.push(format!("real *scratch_{row} = all_scratch + in_panel({lane}, {});", body.scratch));
+        if uses(Space::Scratch(0)) || has_flags(pass) {
+            let thread = if has_crew { "first_row" } else { "threadIdx.x" };
+            let lane = format!("((long long)blockIdx.x*{rows} + {row})*THREADS + {thread}");
+            text.push(format!(
+                "real *scratch_{row} = all_scratch + in_panel({lane}, {});",
+                pair_scratch(pass)
+            ));
+        }
+        if has_flags(pass) {
+            text.push(format!("int flagged_{row} = 0;"));
         }
     }
-    let are_held = products(pass).iter().map(|product| product.3).sum::<usize>() <= HELD_COMPONENTS;
-    for (product, offset, _, len) in products(pass) {
-        let starts: Vec<String> = (0..rows).map(|row| format!("rows_{row} + {offset}LL*LANES")).collect();
+    let split: Vec<_> = products(pass).into_iter().filter(|product| !product.is_streamed).collect();
+    let are_held = split.iter().map(|product| product.len).sum::<usize>() <= HELD_COMPONENTS;
+    for TensorProduct { number, rows: offset, len, .. } in split {
         text.push(format!(
-            "const Factor<ROWS, {len}, {are_held}> factor{product}({{{}}});",
-            starts.join(", ")
+            "const SplitProduct<ROWS, {len}, {are_held}> factors{number}({});",
+            row_starts(rows, offset)
         ));
     }
     statements::print(text, body, rows, &nest);

@@ -3,6 +3,8 @@
 #define LOOP _Pragma("unroll 1")
 // Four components of a column are then one load.
 #define INNER_LOOP _Pragma("unroll 4")
+// A loop that only reads, and has nothing else to hide the latency of that.
+#define LONE_LOOP _Pragma("unroll 8")
 #define INFINITE __int_as_float(0x7f800000)
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
 #define LANES 32
@@ -66,6 +68,16 @@ typedef real scalar;
 INLINE long long in_panel(long long lane, long long slots) { return (lane & -LANES) * slots + (lane & (LANES - 1)); }
 
 INLINE long long quotient(unsigned long long a, unsigned long long b) { return a / b; }
+
+// The neighbouring threads that work on one wide point. Their number is a power of two, up to a warp.
+struct Crew {
+  int size, member;
+  unsigned lanes;
+  INLINE Crew(int size) : size(size), member(threadIdx.x & size - 1), lanes(~0u >> LANES - size << (threadIdx.x & LANES - size)) {}
+  INLINE void meet() const { __syncwarp(lanes); }
+};
+// The others must have read the old value, and must then see the new one.
+#define ONCE_FOR_CREW(...) crew.meet(); if (crew.member == 0) { __VA_ARGS__ } crew.meet();
 
 // The table of ports holds the rank and the extents of the batch. Then, for each port: its address, and its strides
 // across lanes, columns, components and each batch axis.

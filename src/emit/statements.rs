@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crate::body::{Body, Counter, Instr, Op, Place, Reg, Scope, Space, Ty};
 use crate::float::Dtype;
+use crate::graph::NARROW;
 
 /// Indented lines of source.
 #[derive(Default)]
@@ -37,8 +38,10 @@ impl Text {
 pub trait Nest {
     /// The address of a place for one of the rows, and the distance from there to the next slot.
     fn address(&self, place: &Place, row: usize) -> (String, &'static str);
-    /// The lines that open a scope over tiles or columns, with one brace. Flagged columns are those of one row.
-    fn open(&self, scope: Scope, row: usize) -> String;
+    /// The lines that open a scope over tiles or columns inside the `outer` ones, with one brace. Flagged columns are
+    /// those of one row.
+    fn open(&self, scope: Scope, outer: &[Scope], row: usize) -> String;
+    fn flag(&self, row: usize, column: usize, mask: &str) -> String;
 
     fn load(&self, place: &Place, row: usize, ty: Ty) -> String {
         load_from_panel(self.address(place, row), place, ty)
@@ -56,6 +59,17 @@ pub trait Nest {
     /// What goes before a statement that writes to the state or to a port.
     fn guard(&self, _row: usize) -> String {
         String::new()
+    }
+
+    /// Whether to unroll a small innermost loop that serves no group of columns.
+    fn unrolls(&self, _outer: &[Scope], _inside: &[Instr]) -> bool {
+        false
+    }
+
+    /// Whether a `crew` of threads runs each lane. They share the loops that [`is_shared`] holds for, and all compute
+    /// the rest.
+    fn has_crew(&self) -> bool {
+        false
     }
 }
 
@@ -100,6 +114,21 @@ pub fn uses(body: &Body, wanted: impl Fn(Space) -> bool) -> bool {
         | Instr::Gather(_, place, ..)
         | Instr::Scatter(place, ..) => wanted(place.space),
         Instr::Offer { .. } => wanted(Space::State),
+        _ => false,
+    })
+}
+
+fn is_shared(body: &Body, scope: Scope, inside: &[Instr]) -> bool {
+    matches!(scope, Scope::Count(counter, extent)
+        if extent > NARROW && body.has_independent_iterations((counter, extent), inside))
+}
+
+/// Whether a crew would have work to share.
+pub fn suits_a_crew(body: &Body) -> bool {
+    body.instrs.iter().enumerate().any(|(position, instr)| match *instr {
+        Instr::Begin(scope @ Scope::Count(..)) => {
+            is_shared(body, scope, rest_of_scope(&body.instrs[position + 1..]))
+        }
         _ => false,
     })
 }
@@ -191,7 +220,14 @@ fn group_of_pairs(open: &[Scope]) -> Option<usize> {
 
 /// Prints each varying instruction once for each of `rows` rows, and each uniform one once.
 pub fn print(text: &mut Text, body: &Body, rows: usize, nest: &impl Nest) {
-    let mut printer = Printer { text, body, nest, open: Vec::new(), declared: vec![false; body.regs.len()] };
+    let mut printer = Printer {
+        text,
+        body,
+        nest,
+        open: Vec::new(),
+        declared: vec![false; body.regs.len()],
+        is_in_step: nest.has_crew(),
+    };
     printer.block(&body.instrs, 0..rows);
 }
 
@@ -201,6 +237,8 @@ struct Printer<'a, N> {
     nest: &'a N,
     open: Vec<Scope>,
     declared: Vec<bool>,
+    /// Whether a whole crew runs what is being printed.
+    is_in_step: bool,
 }
 
 /// The instructions up to the end of the scope that they are in.
@@ -250,18 +288,26 @@ impl<N: Nest> Printer<'_, N> {
     }
 
     fn scope(&mut self, scope: Scope, inside: &[Instr], rows: Range<usize>) {
+        let is_shared = self.is_in_step && is_shared(self.body, scope, inside);
         self.text.push(match scope {
+            Scope::Count(counter, extent) if is_shared => format!(
+                "crew.meet();
+                LOOP for (counter {counter} = crew.member; {counter} < {extent}; {counter} += crew.size) {{"
+            ),
             Scope::Count(counter, extent) => {
                 let is_small = inside.len() * rows.len() <= MOST_UNROLLED && !inside.contains(&Instr::End);
-                let hint =
-                    if is_small && group_of_pairs(&self.open).is_some() { "INNER_LOOP" } else { "LOOP" };
+                let hint = match is_small {
+                    true if self.nest.unrolls(&self.open, inside) => "LONE_LOOP",
+                    true if group_of_pairs(&self.open).is_some() => "INNER_LOOP",
+                    _ => "LOOP",
+                };
                 format!("{hint} for (counter {counter} = 0; {counter} < {extent}; {counter}++) {{")
             }
             Scope::Any(mask) => {
                 let masks: Vec<String> = self.copies(mask, &rows).map(|row| self.name(mask, row)).collect();
                 format!("if (__builtin_expect(any_lane({}), 0)) {{", masks.join(" | "))
             }
-            _ => self.nest.open(scope, rows.start),
+            _ => self.nest.open(scope, &self.open, rows.start),
         });
         if let (Scope::Count(counter, extent), Some(group)) = (scope, group_of_pairs(&self.open))
             && !inside.contains(&Instr::End)
@@ -270,9 +316,11 @@ impl<N: Nest> Printer<'_, N> {
             self.text.push(statement);
         }
         self.open.push(scope);
+        self.is_in_step ^= is_shared;
         self.block(inside, rows);
+        self.is_in_step ^= is_shared;
         self.open.pop();
-        self.text.push("}");
+        self.text.push(if is_shared { "}\ncrew.meet();" } else { "}" });
     }
 
     fn definition(&mut self, instr: &Instr, reg: Reg, rows: &Range<usize>) {
@@ -304,7 +352,7 @@ impl<N: Nest> Printer<'_, N> {
     fn effect(&mut self, instr: &Instr, row: usize) {
         let (nest, guard) = (self.nest, self.nest.guard(row));
         let args = instr.read().into_iter().map(|arg| self.name(arg, row)).collect::<Vec<_>>().join(", ");
-        self.text.push(match *instr {
+        let statement = match *instr {
             Instr::Store(ref place, value) => {
                 let guard = if let Space::Scratch(_) = place.space { String::new() } else { guard };
                 guard + &nest.store(place, row, self.body.reg(value).ty, &args)
@@ -316,9 +364,10 @@ impl<N: Nest> Printer<'_, N> {
                 let (heap, _) = nest.address(&Place::new(Space::State, heap.clone()), row);
                 format!("{guard}{}({heap}, {len}, {args});", if sorted { "insert" } else { "offer" })
             }
-            Instr::Flag(_) => format!("flags_{row} = 2*flags_{row} + any_lane_bit({args});"),
+            Instr::Flag(_, column) => nest.flag(row, column, &args),
             // The nest does a `Multiply` as it opens the group, while all of a warp's threads are still together.
             _ => return,
-        });
+        };
+        self.text.push(if self.is_in_step { format!("ONCE_FOR_CREW({statement})") } else { statement });
     }
 }

@@ -1,26 +1,8 @@
-
-// Products on tensor cores. A component is stored as a high and a low TF32 part.
+// Products on tensor cores. Each component is the sum of a high and a low TF32 part, and the product of the low parts
+// is left out. Thread 4g + q of a warp has rows g, g + 8, .. and columns q, q + 4, ...
 //
-// Thread 4g + q of a warp has rows g, g + 8, .. and columns q, q + 4, ... Of each 8 components it supplies numbers 2q
-// and 2q + 1, which are one 16-byte word: both high parts, then both low parts.
-// The instruction calls those k = q and k = q + 4: any order gives the sum.
-template <int ROWS, int LEN, bool HELD> struct Factor {
-  const real *rows[ROWS];
-  float4 held[HELD ? ROWS : 1][HELD ? LEN / 8 : 1];
-  INLINE float4 read(int row, int step) const {
-    const real *at = rows[row] + (16LL * step + threadIdx.x % 4 * 4) * LANES;
-    return make_float4(at[0], at[LANES], at[2 * LANES], at[3 * LANES]);
-  }
-  INLINE Factor(const real *const (&starts)[ROWS]) {
-#pragma unroll
-    for (int row = 0; row < ROWS; row++) {
-      rows[row] = starts[row];
-#pragma unroll
-      for (int step = 0; step < (HELD ? LEN / 8 : 0); step++) held[row][step] = read(row, step);
-    }
-  }
-  INLINE float4 at(int row, int step) const { return HELD ? held[HELD ? row : 0][HELD ? step : 0] : read(row, step); }
-};
+// The instruction takes 8 components, and calls the two that thread q supplies k = q and k = q + 4. Any order of the
+// components gives the sum, so a thread supplies those that one 16-byte load brings it.
 
 INLINE void mma(float (&c)[4], float a0, float a1, float a2, float a3, float b0, float b1) {
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
@@ -29,45 +11,130 @@ INLINE void mma(float (&c)[4], float a0, float a1, float a2, float a3, float b0,
         "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
 }
 
-// Adds STEPS steps of 8 components. Tensor cores round toward zero, so a long sum is made of short ones.
-template <int STEPS, int ROWS, int COLUMNS, int LEN, bool HELD>
-INLINE void multiply_steps(real (&out)[ROWS][COLUMNS], const Factor<ROWS, LEN, HELD> &factor,
-                           const float4 *const (&columns)[(COLUMNS + 1) / 2], int first) {
-  float sums[(COLUMNS + 1) / 2][ROWS / 2][4] = {};
+// Two components: both high parts, then both low parts.
+INLINE float4 split(float a, float b) {
+  const auto high = [](float x) { return __uint_as_float(__float_as_uint(x) + 0x1000 & ~0x1fff); };
+  return make_float4(high(a), high(b), a - high(a), b - high(b));
+}
+
+INLINE void add_products(float (&sums)[4], float4 upper, float4 lower, float4 column) {
+  mma(sums, upper.z, lower.z, upper.w, lower.w, column.x, column.y);
+  mma(sums, upper.x, lower.x, upper.y, lower.y, column.z, column.w);
+  mma(sums, upper.x, lower.x, upper.y, lower.y, column.x, column.y);
+}
+
+// Of each 8 columns, the one whose components this thread supplies.
+INLINE int supplied_column() { return threadIdx.x / 4 % 2 * 4 + threadIdx.x % 32 / 8; }
+
+// The four components of a row that this thread supplies, of 16 slots.
+INLINE float4 supplied_slots(const real *row, int step) {
+  const real *at = row + (16LL * step + threadIdx.x % 4 * 4) * LANES;
+  return make_float4(at[0], at[LANES], at[2 * LANES], at[3 * LANES]);
+}
+
+// A short product, whose points were split when they were packed. The rows stay in registers if HELD.
+template <int ROWS, int LEN, bool HELD> struct SplitProduct {
+  const real *rows[ROWS];
+  float4 held[HELD ? ROWS : 1][LEN / 8];
+
+  INLINE SplitProduct(const real *const (&starts)[ROWS]) {
+#pragma unroll
+    for (int row = 0; row < ROWS; row++) {
+      rows[row] = starts[row];
+#pragma unroll
+      for (int step = 0; step < (HELD ? LEN / 8 : 0); step++) held[row][step] = supplied_slots(rows[row], step);
+    }
+  }
+
+  INLINE float4 at(int row, int step) const { return HELD ? held[HELD ? row : 0][step] : supplied_slots(rows[row], step); }
+
+  // The whole warp must call this. `left` columns exist from `first` on; a single one for each thread may run past them.
+  template <int COLUMNS> INLINE void multiply(real (&out)[ROWS][COLUMNS], const real *first, long long record, int left) const {
+    const int BLOCKS = (COLUMNS + 1) / 2;
+    const float4 *columns[BLOCKS];
+#pragma unroll
+    for (int n = 0; n < BLOCKS; n++) {
+      const int column = COLUMNS == 1 ? min(supplied_column(), left - 1) : 8 * n + supplied_column();
+      columns[n] = (const float4 *)(first + column * record) + threadIdx.x % 4;
+    }
+    __syncwarp();
+    float sums[BLOCKS][ROWS / 2][4] = {};
 #pragma unroll(HELD ? 8 : 2)
-  for (int step = first; step < first + STEPS; step++) {
+    for (int step = 0; step < LEN / 8; step++) {
 #pragma unroll
-    for (int m = 0; m < ROWS / 2; m++) {
-      const float4 upper = factor.at(2 * m, step), lower = factor.at(2 * m + 1, step);
+      for (int m = 0; m < ROWS / 2; m++) {
+        const float4 upper = at(2 * m, step), lower = at(2 * m + 1, step);
 #pragma unroll
-      for (int n = 0; n < (COLUMNS + 1) / 2; n++) {
-        const float4 b = columns[n][4 * step];
-        mma(sums[n][m], upper.z, lower.z, upper.w, lower.w, b.x, b.y);
-        mma(sums[n][m], upper.x, lower.x, upper.y, lower.y, b.z, b.w);
-        mma(sums[n][m], upper.x, lower.x, upper.y, lower.y, b.x, b.y);
+        for (int n = 0; n < BLOCKS; n++) add_products(sums[n][m], upper, lower, columns[n][4 * step]);
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < ROWS * COLUMNS; k++) {
+      const int row = k / COLUMNS, column = k % COLUMNS;
+      out[row][column] = sums[column / 2][row / 2][row % 2 * 2 + column % 2];
+    }
+  }
+};
+
+// Two steps of a piece of columns. A fifth word keeps those that are read together in different banks.
+template <int PIECE> using Stages = float4[2][PIECE][5];
+
+// A long product, for a whole piece of columns. They pass through shared memory 16 components at a time, and are split
+// as they are used, which halves the bytes that move.
+template <int THREADS, int ROWS, int PIECE, int LEN> struct StreamedProduct {
+  real totals[ROWS][PIECE / 4];
+
+  // The whole block must call this. `count` columns exist from `first` on.
+  INLINE StreamedProduct(Stages<PIECE> &stages, const real *const (&rows)[ROWS], const real *first, long long record, int count) {
+    const int COPIES = (4 * PIECE + THREADS - 1) / THREADS, STEPS = LEN / 16;
+    const auto copied = [](int copy) { return (copy * THREADS + (int)threadIdx.x) / 4; };
+    float4 next_rows[ROWS], next_columns[COPIES];
+    const auto fetch = [&](int step) {
+#pragma unroll
+      for (int copy = 0; copy < COPIES; copy++)
+        next_columns[copy] = ((const float4 *)(first + min(copied(copy), count - 1) * record))[4 * step + threadIdx.x % 4];
+#pragma unroll
+      for (int row = 0; row < ROWS; row++) next_rows[row] = supplied_slots(rows[row], step);
+    };
+#pragma unroll
+    for (int k = 0; k < ROWS * PIECE / 4; k++) totals[k % ROWS][k / ROWS] = 0;
+    fetch(0);
+    __syncthreads();
+#pragma unroll 1
+    for (int step = 0; step < STEPS; step++) {
+      float4 (&stage)[PIECE][5] = stages[step % 2];
+#pragma unroll
+      for (int copy = 0; copy < COPIES; copy++)
+        if (4 * PIECE % THREADS == 0 || copied(copy) < PIECE) stage[copied(copy)][threadIdx.x % 4] = next_columns[copy];
+      float4 own[2][ROWS];
+#pragma unroll
+      for (int row = 0; row < ROWS; row++)
+        own[0][row] = split(next_rows[row].x, next_rows[row].y), own[1][row] = split(next_rows[row].z, next_rows[row].w);
+      __syncthreads();
+      fetch(min(step + 1, STEPS - 1));
+#pragma unroll
+      for (int n = 0; n < PIECE / 8; n++) {
+        const float4 word = stage[8 * n + supplied_column()][threadIdx.x % 4];
+        const float4 column[2] = {split(word.x, word.y), split(word.z, word.w)};
+#pragma unroll
+        for (int m = 0; m < ROWS / 2; m++) {
+          // Tensor cores round toward zero, so a long sum is made of short ones.
+          float sums[4] = {};
+#pragma unroll
+          for (int half = 0; half < 2; half++) add_products(sums, own[half][2 * m], own[half][2 * m + 1], column[half]);
+#pragma unroll
+          for (int k = 0; k < 4; k++) totals[2 * m + k / 2][2 * n + k % 2] += sums[k];
+        }
       }
     }
   }
-#pragma unroll
-  for (int k = 0; k < ROWS * COLUMNS; k++) {
-    const int row = k / COLUMNS, column = k % COLUMNS;
-    const float sum = sums[column / 2][row / 2][row % 2 * 2 + column % 2];
-    out[row][column] = LEN <= 64 ? sum : out[row][column] + sum;
-  }
-}
 
-// The whole warp must call this. `left` columns exist from `first` on; a single one for each thread may run past them.
-template <int ROWS, int COLUMNS, int LEN, bool HELD>
-INLINE void multiply(real (&out)[ROWS][COLUMNS], const Factor<ROWS, LEN, HELD> &factor, const real *first, long long record, int left) {
-  const int g = threadIdx.x % 32 / 4, supplied = g % 2 * 4 + g / 2;
-  const float4 *columns[(COLUMNS + 1) / 2];
+  // Hands out the next columns. The others move up, since a register cannot be chosen by an index.
+  template <int COLUMNS> INLINE void take(real (&out)[ROWS][COLUMNS]) {
 #pragma unroll
-  for (int n = 0; n < (COLUMNS + 1) / 2; n++)
-    columns[n] = (const float4 *)(first + (COLUMNS == 1 ? min(supplied, left - 1) : 8 * n + supplied) * record) + threadIdx.x % 4;
-#pragma unroll
-  for (int k = 0; k < ROWS * COLUMNS; k++) out[k / COLUMNS][k % COLUMNS] = 0;
-  __syncwarp();
-#pragma unroll 1
-  for (int block = 0; block < LEN / 64; block++) multiply_steps<8>(out, factor, columns, LEN < 128 ? 0 : 8 * block);
-  if (LEN % 64) multiply_steps<LEN % 64 / 8>(out, factor, columns, LEN / 64 * 8);
-}
+    for (int k = 0; k < ROWS * PIECE / 4; k++) {
+      const int row = k % ROWS, column = k / ROWS;
+      (column < COLUMNS ? out[row][column] : totals[row][column - COLUMNS]) = totals[row][column];
+    }
+  }
+};

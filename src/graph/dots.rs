@@ -8,6 +8,9 @@ use crate::float::{Dtype, Ty};
 const TF32_SPLITTER: f64 = 8193.0;
 /// Tensor cores take this many components at a time.
 const TENSOR_STEP: usize = 8;
+/// A longer product is streamed, this many components at a time.
+const LONGEST_SPLIT: usize = 64;
+const STREAMED_STEP: usize = 16;
 /// [`Dot::Crossed`] crosses the first two components of every this many. That keeps the adders and the multipliers
 /// both busy.
 pub const CROSSED_STEP: usize = 4;
@@ -27,7 +30,13 @@ fn special<'g>(dot: Dot, [a, b]: [Term<'g>; 2]) -> Term<'g> {
 
 /// The product of a row and a column, in either order, with an error that goes by the sizes of its terms.
 pub fn product<'g>(dot: Option<Dot>, a: Term<'g>, b: Term<'g>) -> Term<'g> {
-    if dot == Some(Dot::Split) { split(a, b) } else { plain(a, b) }
+    match dot {
+        Some(Dot::Split) if a.dim() <= LONGEST_SPLIT => split(a, b),
+        Some(Dot::Split) => {
+            special(Dot::Streamed, [a, b].map(|v| v.spread(0, 1, v.dim().next_multiple_of(STREAMED_STEP))))
+        }
+        _ => plain(a, b),
+    }
 }
 
 /// Three products of 11-bit parts give the accuracy of single precision.

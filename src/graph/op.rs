@@ -128,6 +128,8 @@ pub enum Binary {
 pub enum Dot {
     /// On tensor cores, of components that are each split into a high and a low part.
     Split,
+    /// The same for longer vectors, which the kernel splits as they stream by.
+    Streamed,
     /// With (a₀ + b₁)·(a₁ + b₀) in place of a₀·b₀ + a₁·b₁, at the start of every few components.
     Crossed,
     /// Of the 16-bit whole numbers in the components.

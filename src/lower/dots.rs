@@ -1,7 +1,7 @@
 //! Writes the special dot products of a row by each of a group of columns.
 
 use super::values::{Value, Values};
-use crate::body::{self, Builder, Index, Instr, Place, Reg, Space};
+use crate::body::{self, Builder, Index, Instr, Place, Reg, Space, TensorProduct};
 use crate::float::Ty;
 use crate::graph::{CROSSED_STEP, Dot, NodeId, Op};
 
@@ -10,23 +10,23 @@ const LONGEST_BLOCK: usize = 256;
 
 pub fn define(values: &Values<'_>, id: NodeId, dot: Dot, operands: [NodeId; 2]) -> Vec<Value> {
     let products = match dot {
-        Dot::Split => on_tensor_cores(values, id, operands),
+        Dot::Split | Dot::Streamed => on_tensor_cores(values, id, operands, dot == Dot::Streamed),
         Dot::Crossed => crossed(values, operands),
         Dot::Shorts => shorts(values, operands),
     };
     products.into_iter().map(|product| Value::Registers(vec![product])).collect()
 }
 
-fn on_tensor_cores(values: &Values<'_>, id: NodeId, operands: [NodeId; 2]) -> Vec<Reg> {
+fn on_tensor_cores(values: &Values<'_>, id: NodeId, operands: [NodeId; 2], is_streamed: bool) -> Vec<Reg> {
     let mut places = operands.map(|operand| values.value(operand, 0).place(&0.into()));
     places.sort_by_key(|place| place.space != Space::Rows);
     let [rows, columns] = places.map(|place| place.index.offset as usize);
     let earlier = values.forms.order.iter().take_while(|&&earlier| earlier != id);
-    let product = earlier.filter(|&&id| matches!(values.graph.node(id).op, Op::Dot(..))).count() as u32;
-    let len = values.graph.node(operands[0]).dim / 2;
-    values.builder.push(Instr::Multiply { rows, columns, len, product });
+    let number = earlier.filter(|&&id| matches!(values.graph.node(id).op, Op::Dot(..))).count() as u32;
+    let len = values.graph.node(operands[0]).dim / if is_streamed { 1 } else { 2 };
+    values.builder.push(Instr::Multiply(TensorProduct { number, rows, columns, len, is_streamed }));
     let result =
-        |column| values.builder.load(Place { column, ..Place::new(Space::Product(product), 0) }, Ty::Real);
+        |column| values.builder.load(Place { column, ..Place::new(Space::Product(number), 0) }, Ty::Real);
     (0..values.columns).map(result).collect()
 }
 

@@ -9,7 +9,7 @@ use super::passes::FoldUse;
 use super::ranking::{Ranking, Waiting};
 use super::sums::{Cells, Sums};
 use super::values::{Value, Values, call, sweep};
-use crate::body::{Builder, Index, Op, Reg, Scope, Space};
+use crate::body::{Builder, Index, Instr, Op, Reg, Scope, Space};
 use crate::float::Ty;
 use crate::function::Function;
 use crate::graph::{Fold, Graph, NodeId, Part, Reduce};
@@ -75,6 +75,24 @@ fn exp(b: &Builder, x: Reg) -> Reg {
 
 fn ranking<'a>(builder: &'a Builder, len: usize, worst: &Cells, component: &Index) -> Ranking<'a> {
     Ranking { builder, first: worst.slot(component), len }
+}
+
+/// Flags the columns that may enter one of these rankings, in a branch for the whole group.
+pub fn flag_rarely(values: &Values<'_>, folds: &[&FoldState]) {
+    let (b, only) = (values.builder, &Index::from(0));
+    let in_any = |mask: &dyn Fn(&FoldState, &[Reg]) -> Reg| {
+        folds.iter().map(|fold| mask(fold, &fold.terms(values, only))).reduce(|any, mask| b.or(any, mask))
+    };
+    let Some(any) = in_any(&|fold, terms| fold.any_may_enter(b, only, terms)) else { return };
+    // The inner branch is each row's own.
+    b.scope(Scope::Any(any), || {
+        b.scope(Scope::Any(any), || {
+            for column in 0..values.columns {
+                let flag = in_any(&|fold, terms| fold.any_may_enter(b, only, &terms[column..=column]));
+                flag.into_iter().for_each(|flag| b.push(Instr::Flag(flag, column)));
+            }
+        })
+    });
 }
 
 impl FoldState {

@@ -30,7 +30,7 @@ use values::Values;
 use crate::body::{Body, Builder, Dialect, Panels, Place, Port, Scope, Space};
 use crate::float::Dtype;
 use crate::graph::{self, Array, Axis, Dot, Graph, NARROW, NodeId, Op, Root, Varies};
-use crate::schedule::{Costs, Machine, Schedule};
+use crate::schedule::{Bands, Costs, Machine, Schedule};
 use crate::screen::{self, Screen};
 
 /// A point that reads and writes more values than this is wide.
@@ -175,7 +175,11 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
         outline.folds.iter().filter_map(|fold| folds::screened(fold.reduce)).collect();
     let forms = Forms::with_rare(&hoisting, Class::Pair, &roots, &screened);
     let hot_columns = place_hot_columns(&mut hoisting, &forms, options);
-    let has_short_bands = outline.rows.is_none() || outline.support.is_some();
+    let bands = match (outline.rows, outline.support) {
+        (None, _) => Bands::OneRow,
+        (_, Some(_)) => Bands::Short,
+        _ => Bands::Any,
+    };
     let mut state = 0;
     let mut folds: Vec<FoldState> =
         outline.folds.iter().map(|fold| FoldState::new(graph, fold, &forms, options, &mut state)).collect();
@@ -188,7 +192,7 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
         (pairs, costs, hoists)
     };
     let (mut pairs, mut costs, mut hoists) = draft(&folds, 0, true);
-    if !has_short_bands && options.machine.may_hold(stored_sums) {
+    if bands == Bands::Any && options.machine.may_hold(stored_sums) {
         // Reading a row's values again costs less than reading and writing its sums.
         let holding: Vec<FoldState> = folds.iter().map(FoldState::in_registers).collect();
         let mut drafts = [true, false].into_iter().map(|hoists| draft(&holding, stored_sums, hoists));
@@ -196,10 +200,10 @@ fn lower_pass(graph: &Graph, outline: &Outline, options: Options, kept: &mut Vec
             (folds, (pairs, costs, hoists)) = (holding, drafted);
         }
     }
-    let schedule = Schedule::choose(options.machine, costs, has_short_bands);
+    let schedule = Schedule::choose(options.machine, costs, bands);
     let mut staged = None;
-    if let (Machine::Native(Cpu { level, .. }), false, Some(_)) =
-        (options.machine, has_short_bands, outline.columns)
+    if let (Machine::Native(Cpu { level, .. }), Bands::Any, Some(_)) =
+        (options.machine, bands, outline.columns)
     {
         let (builder, work) = (builder(), Work { folds: &folds, emitted: &outline.emitted });
         let has_stages = stages::write(&builder, &mut hoisting, work, schedule.staging(level, costs));
@@ -275,13 +279,24 @@ fn pair_stage(
     group: usize,
 ) -> Stage {
     let held: Vec<FoldState> = folds.iter().map(|fold| fold.hold(&builder)).collect();
+    // A GPU thread that stopped for each candidate would hold up its warp. They take their candidates together.
+    let (flagging, stepping): (Vec<&FoldState>, Vec<&FoldState>) =
+        held.iter().partition(|fold| builder.dialect() == Dialect::Gpu && fold.ranks_scalars());
+    let offer_flagged = |hoisting: &mut Hoisting<'_>| {
+        builder
+            .scope(Scope::Flagged, || flagging.iter().for_each(|fold| fold.offer_flagged(&builder, hoisting)))
+    };
     builder.scope(Scope::Tiles, || {
         let mut sweep = || {
             for &columns in &[group, 1][usize::from(group == 1)..] {
                 builder.scope(Scope::Columns(columns), || {
-                    let values = Values::compute(&builder, hoisting, forms, columns, &[]);
-                    held.iter().for_each(|fold| fold.step(&values, hoisting));
-                    values.write_ports(emitted);
+                    builder.apart(|| {
+                        let values = Values::compute(&builder, hoisting, forms, columns, &[]);
+                        stepping.iter().for_each(|fold| fold.step(&values, hoisting));
+                        folds::flag_rarely(&values, &flagging);
+                        values.write_ports(emitted);
+                    });
+                    builder.scope(Scope::Full, || offer_flagged(hoisting));
                 });
             }
         };
@@ -292,6 +307,7 @@ fn pair_stage(
         }
         held.iter().for_each(|fold| fold.end_tile(&builder));
     });
+    offer_flagged(hoisting);
     held.iter().for_each(|fold| fold.release(&builder));
     close(builder, hoisting, emitted)
 }
@@ -337,15 +353,22 @@ fn pack_stage(builder: Builder, hoisting: &mut Hoisting<'_>, class: Class) -> St
 /// shared memory. Returns its length.
 fn place_hot_columns(hoisting: &mut Hoisting<'_>, forms: &Forms, options: Options) -> usize {
     let graph = hoisting.graph;
-    let splits =
-        forms.order.iter().map(|&id| graph.node(id).op).filter(|op| matches!(op, Op::Dot(Dot::Split, ..)));
+    let operands_of = |wanted| -> Vec<NodeId> {
+        let ops = forms.order.iter().map(|&id| graph.node(id).op);
+        ops.filter(|op| matches!(op, Op::Dot(dot, ..) if *dot == wanted)).flat_map(Op::operands).collect()
+    };
     // Split operands go first, where they are aligned.
-    let mut nodes: Vec<NodeId> = splits.flat_map(Op::operands).collect();
+    let (mut nodes, streamed) = (operands_of(Dot::Split), operands_of(Dot::Streamed));
     let has_tensors = !nodes.is_empty();
     // Copying a list to shared memory would cost more than the few reads of a search.
     let list = |&id: &NodeId| if let Op::Pick(list, _) = graph.node(id).op { Some(list) } else { None };
     let lists: Vec<NodeId> = forms.order.iter().filter_map(list).collect();
-    nodes.extend(forms.order.iter().filter(|id| !lists.contains(id)));
+    let is_only_streamed = |id: &NodeId| {
+        let mut users =
+            forms.order.iter().map(|&user| graph.node(user).op).filter(|op| op.operands().contains(id));
+        streamed.contains(id) && users.all(|op| matches!(op, Op::Dot(Dot::Streamed, ..)))
+    };
+    nodes.extend(forms.order.iter().filter(|id| !lists.contains(id) && !is_only_streamed(id)));
     for id in nodes {
         if hoisting.class(id) == Class::Column && hoisting.origin(id, Class::Pair) == Origin::Memory {
             let is_placed = hoisting.packed(Class::Column).iter().any(|&(placed, _)| placed == id);
@@ -359,7 +382,13 @@ fn place_hot_columns(hoisting: &mut Hoisting<'_>, forms: &Forms, options: Option
         // An odd number of 16-byte words keeps the fragments of different columns in different banks.
         hoisting.pad(Class::Column, (hoisting.slots(Class::Column) + 4).next_multiple_of(8) - 4);
     }
-    align_columns(hoisting, options, forms.deferred.is_empty() && lists.is_empty())
+    let hot = align_columns(
+        hoisting,
+        options,
+        forms.deferred.is_empty() && lists.is_empty() && streamed.is_empty(),
+    );
+    streamed.into_iter().for_each(|id| _ = hoisting.locate(id, Class::Pair));
+    hot
 }
 
 /// A GPU reads a record by vector loads if it has a whole number of 16-byte words, or is all of one smaller word.

@@ -273,7 +273,7 @@ impl Stages<'_, '_> {
             }
             for column in 0..values.columns {
                 let any = flags.iter().map(|masks| masks[column]).reduce(|any, mask| b.or(any, mask));
-                any.into_iter().for_each(|any| b.push(Instr::Flag(any)));
+                any.into_iter().for_each(|any| b.push(Instr::Flag(any, column)));
             }
             values.write_ports(work.emitted);
             slots.iter().for_each(|&(id, slot)| values.write(id, staged(slot, 0), 1));

@@ -20,6 +20,8 @@ pub struct Limits {
     pub tasks: usize,
     /// A split has at least this many columns.
     pub split_columns: usize,
+    /// All but a band's last split have a multiple of this many.
+    pub split_unit: usize,
     /// Slots for the rows, states and parameters of a round, and for the columns of a window.
     pub row_slots: usize,
     pub column_slots: usize,
@@ -31,6 +33,7 @@ pub struct Chunking {
     pub band: usize,
     pub alignment: usize,
     pub splits: usize,
+    pub split_unit: usize,
     /// The most lanes, bands and batch elements in a round.
     pub lanes: usize,
     pub bands: usize,
@@ -71,7 +74,8 @@ impl Chunking {
             .min(columns.saturating_mul(pattern.batches(geometry.batches()).len()))
             .max(1);
         let bands = bands.min((lanes * records).div_ceil(16 * splits));
-        Self { band, alignment: limits.alignment, splits, lanes, bands, batches: batches.min(bands), window }
+        let Limits { alignment, split_unit, .. } = limits;
+        Self { band, alignment, splits, split_unit, lanes, bands, batches: batches.min(bands), window }
     }
 }
 
@@ -104,6 +108,7 @@ pub struct Round<'a> {
     pattern: &'a Pattern,
     columns: usize,
     splits: usize,
+    split_unit: usize,
 }
 
 impl<'a> Rounds<'a> {
@@ -114,7 +119,7 @@ impl<'a> Rounds<'a> {
 
     /// `bands` is the room for the round's list.
     pub fn next<'r>(&'r mut self, bands: &'r mut Vec<Band>) -> Option<Round<'r>> {
-        let Chunking { band, alignment, splits, .. } = self.chunking;
+        let Chunking { band, alignment, splits, split_unit, .. } = self.chunking;
         let (first_batch, mut lanes, mut start, mut end) = (self.next.0, 0, usize::MAX, 0);
         let most_batches = if self.next == (first_batch, 0, 0) { self.chunking.batches } else { 1 };
         // The round as it was after the latest whole batch element.
@@ -163,6 +168,7 @@ impl<'a> Rounds<'a> {
             pattern: self.pattern,
             columns: self.columns,
             splits,
+            split_unit,
         })
     }
 }
@@ -207,7 +213,7 @@ impl Round<'_> {
                 .map(|interval| interval.len())
                 .sum::<usize>()
                 .div_ceil(self.splits)
-                .next_multiple_of(8)
+                .next_multiple_of(self.split_unit)
         };
         let (mut skip, mut left) = (each * split, each);
         clipped.filter_map(move |interval| {

@@ -19,7 +19,9 @@ pub struct Costs {
     pub stored_sums: usize,
     /// The most operations in a loop over components, or 0 if there is none.
     pub loop_operations: usize,
-    pub tensor_components: usize,
+    /// The components of the short products on tensor cores, and the number of long ones.
+    pub split_components: usize,
+    pub streamed_products: usize,
     pub dot: Option<Dot>,
     pub branches: bool,
     /// Whether the rare branch has an insertion for each column.
@@ -27,6 +29,10 @@ pub struct Costs {
 }
 
 impl Costs {
+    pub fn has_tensor_products(self) -> bool {
+        self.split_components + self.streamed_products > 0
+    }
+
     pub fn of(body: &Body) -> Self {
         let mut costs = Self { words: body.dtype.bytes() / 4, ..Self::default() };
         // For each open scope: how often it runs for a pair, and the operations in it and in no deeper one.
@@ -39,13 +45,14 @@ impl Costs {
                 Instr::Begin(Scope::Count(_, extent)) => {
                     open.push((current.map(|times| times.saturating_mul(*extent)), 0));
                 }
-                Instr::Begin(Scope::Any(_) | Scope::Flagged) => {
+                Instr::Begin(Scope::Any(_) | Scope::Flagged | Scope::Full) => {
                     costs.branches = true;
                     open.push((current.map(|_| 0), 0));
                 }
-                Instr::Multiply { len, .. } => {
-                    costs.tensor_components += len;
-                    costs.executed += len / 8;
+                Instr::Multiply(product) => {
+                    costs.split_components += if product.is_streamed { 0 } else { product.len };
+                    costs.streamed_products += usize::from(product.is_streamed);
+                    costs.executed += product.len / 8;
                 }
                 Instr::End => drop(open.pop()),
                 Instr::Assign(..) if open.is_empty() => costs.held += 1,

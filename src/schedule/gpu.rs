@@ -6,6 +6,10 @@ use crate::body::Dialect;
 /// Up to this many components, a warp keeps its rows' side of the products on tensor cores in registers.
 pub const HELD_COMPONENTS: usize = 64;
 
+/// The columns whose streamed products a thread and its three neighbours hold, and a row's registers for an operand.
+const STREAMED_COLUMNS: usize = 64;
+const STREAMED_OPERAND_WORDS: usize = 8;
+
 /// The registers of a GPU thread that its rows may hold from column to column, of 255.
 const GPU_HELD_WORDS: usize = 160;
 /// The same beside products on tensor cores, with their operands. Those need fewer registers for anything else.
@@ -22,18 +26,27 @@ impl Machine {
 impl Costs {
     /// The registers that a GPU thread needs for each row.
     fn row_words(self) -> usize {
-        let operands = if self.tensor_components <= HELD_COMPONENTS { self.tensor_components / 2 } else { 0 };
-        self.held * self.words + operands
+        let operands = if self.split_components <= HELD_COMPONENTS { self.split_components / 2 } else { 0 };
+        let streamed =
+            self.streamed_products * self.piece().map_or(0, |piece| piece / 4 + STREAMED_OPERAND_WORDS);
+        self.held * self.words + operands + streamed
+    }
+
+    /// The most columns that streamed products take at once.
+    pub(super) fn piece(self) -> Option<usize> {
+        let piece = STREAMED_COLUMNS.checked_div(self.streamed_products)?;
+        Some((1 << piece.max(1).ilog2()).max(16))
     }
 
     /// The rows and columns of a thread's tile, and the most code for it.
     pub(super) fn tensor_tile(self) -> (usize, usize, usize) {
         // A warp holds its rows' operands if they are short. Otherwise it reads them again for more columns.
         let (most_for_four_rows, columns) = match self {
-            _ if self.tensor_components > HELD_COMPONENTS => (20, 8),
+            _ if self.split_components > HELD_COMPONENTS => (20, 8),
             Self { loop_operations: 1.., .. } => (0, 8),
             _ => (45, 4),
         };
+        let columns = self.piece().map_or(columns, |piece| columns.min(piece / 4));
         (if self.row_words() <= most_for_four_rows { 4 } else { 2 }, columns, 1200)
     }
 
@@ -55,9 +68,9 @@ impl Costs {
     }
 
     pub fn fit_a_gpu_thread(self) -> bool {
-        match self.tensor_components {
-            0 => self.row_words() <= GPU_HELD_WORDS,
-            _ => 2 * self.row_words() <= TENSOR_HELD_WORDS,
+        match self.has_tensor_products() {
+            false => self.row_words() <= GPU_HELD_WORDS,
+            true => 2 * self.row_words() <= TENSOR_HELD_WORDS,
         }
     }
 }

@@ -53,9 +53,20 @@ pub struct Schedule {
     /// Columns that are taken at once.
     pub columns: usize,
     pub products: Products,
+    /// If a GPU streams its products, the most columns that it takes them for at once.
+    pub piece: Option<usize>,
     /// How a CPU takes its special products.
     pub dot: Option<Dot>,
     pub sums: WideSums,
+}
+
+/// How many rows can share their columns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bands {
+    Any,
+    /// Each row has a few columns of its own.
+    Short,
+    OneRow,
 }
 
 /// Where a GPU has the plain sums of a wide term, from one group of columns to the next.
@@ -101,15 +112,17 @@ fn registers(level: Level) -> usize {
 }
 
 impl Schedule {
-    /// `has_short_bands` is for a pass with one row, or with few columns in common among its rows.
-    pub fn choose(machine: Machine, costs: Costs, has_short_bands: bool) -> Self {
+    pub fn choose(machine: Machine, costs: Costs, bands: Bands) -> Self {
+        let has_short_bands = bands != Bands::Any;
         let products = match costs {
-            Costs { tensor_components: 1.., .. } => Products::TensorCores,
+            _ if costs.has_tensor_products() => Products::TensorCores,
             Costs { loop_operations: 1.., .. } => Products::Registers,
             _ => Products::None,
         };
         let (rows, columns, code_budget) = match (machine, products) {
             (_, Products::TensorCores) if has_short_bands => (2, 2, 0),
+            // One row has no others to hide the latency of its loads.
+            (Machine::Gpu | Machine::TensorGpu, _) if bands == Bands::OneRow => (1, 16, 200),
             _ if has_short_bands => (1, 1, 0),
             (Machine::Interpreter, _) => {
                 (1, if products == Products::None && !costs.branches { 1 } else { 4 }, 2000)
@@ -138,7 +151,8 @@ impl Schedule {
             Costs { stored_sums: 1.., .. } if machine.dialect() == Dialect::Gpu => WideSums::Memory,
             _ => WideSums::None,
         };
-        let mut schedule = Self { rows, columns, products, dot: costs.dot, sums };
+        let piece = costs.piece().map(|piece| if has_short_bands { piece.min(16) } else { piece });
+        let mut schedule = Self { rows, columns, products, piece, dot: costs.dot, sums };
         // Unrolling a large body gains nothing, and costs compile time.
         let smallest = if products == Products::TensorCores { 4 } else { 1 };
         while schedule.rows * schedule.columns * written > code_budget
