@@ -4,7 +4,7 @@ use keopsc::ndarray::{Array1, Array2, s};
 use keopsc::{Args, EngineKind, Float, Reduce, Reduction};
 
 use crate::support::arrays::{random, squared_distances};
-use crate::support::reductions::reduce;
+use crate::support::reductions::{joined, reduce};
 use crate::support::{assert_gives, other_native_engines, plan_on, settings, widened};
 
 const DIM: usize = 19;
@@ -133,6 +133,35 @@ fn a_monotonic_function_of_a_weighted_distance_is_ranked_exactly() {
     let [weights, signs] = [weights, signs].map(|values| values.mapv(|value| value as f32));
     let args = Args::new().i("x", &x).j("y", &y).param("w", &weights).i("a", &signs);
     assert_ranks(&reduce(Reduce::ArgKMax(K), "1-Sqrt(WeightedSqDist(w,x,y))/a"), &args, &expected);
+}
+
+/// Each column beats all before it in one of the two rankings, so a GPU's lists of candidates are as full as can be.
+#[test]
+fn every_column_may_be_a_candidate() {
+    let nearest_and_furthest =
+        joined([Reduce::ArgKMin(K), Reduce::ArgMax].map(|kind| reduce(kind, "SqDist(x,y)")));
+    for (dim, n, m) in [(1, 500, 2051), (DIM, 70, 331), (70, 120, 2051), (70, 3, 67)] {
+        let x = Array2::from_shape_fn((n, dim), |(i, k)| if k == 0 { (i % 2 * (m - 1)) as f64 } else { 1.0 });
+        let y = Array2::from_shape_fn((m, dim), |(j, k)| if k == 0 { j as f64 } else { 1.0 });
+        let nearest = least(&squared_distances(&x, &y));
+        let furthest = Vec::from_iter((0..n).map(|i| ((1 - i % 2) * (m - 1)) as f64));
+        let [x, y] = [x, y].map(|points| points.mapv(|value| value as f32));
+        let args = Args::new().i("x", &x).j("y", &y);
+        assert_gives(&reduce(Reduce::ArgKMin(K), "SqDist(x,y)"), &args, &[&nearest], 0.0);
+        assert_gives(&nearest_and_furthest, &args, &[&nearest, &furthest], 0.0);
+    }
+}
+
+#[test]
+fn a_candidate_is_ranked_by_its_own_entry_of_a_matrix_whatever_its_interval() {
+    let blocks = [[0, 30, 0, 3], [0, 30, 40, 300], [0, 30, 310, 311], [30, 45, 7, 10]];
+    let is_kept =
+        |i, j| blocks.iter().any(|&[i0, i1, j0, j1]| (i0..i1).contains(&i) && (j0..j1).contains(&j));
+    let costs = random((45, 320), 1);
+    let keys =
+        Array2::from_shape_fn((45, 320), |(i, j)| if is_kept(i, j) { costs[[i, j]] } else { f64::NAN });
+    let args = Args::new().ij("c", &costs).ranges(&blocks);
+    assert_gives(&reduce(Reduce::ArgKMin(K), "c"), &args, &[&least(&keys)], 0.0);
 }
 
 #[test]

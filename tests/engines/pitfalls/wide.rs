@@ -95,6 +95,26 @@ fn wide_sums_take_in_every_piece_of_their_intervals() {
     }
 }
 
+/// Whole numbers, whose products are exact. The long products of a pass share a GPU's registers and its stages.
+#[test]
+fn long_and_short_products_may_share_a_pass() {
+    let whole = |shape, seed| random(shape, seed).mapv(|value| (value * 2.0).round() as f32);
+    let formulas = ["(x|y)+(u|v)", "(x|y)+(u|v)+(Abs(x)|y)+(x|Abs(y))"];
+    for (formula, other_dim) in [(0, 24), (0, 97), (1, 80)] {
+        for (n, m) in [(3, 1), (35, 63), (250, 1101)] {
+            let (x, y) = (whole((n, 65), 1), whole((m, 65), 2));
+            let (u, v) = (whole((n, other_dim), 3), whole((m, other_dim), 4));
+            let mut terms = x.dot(&y.t()) + u.dot(&v.t());
+            if formula == 1 {
+                terms += &(x.abs().dot(&y.t()) + x.dot(&y.abs().t()));
+            }
+            let args = Args::new().i("x", &x).j("y", &y).i("u", &u).j("v", &v);
+            let expected = flat(&terms.mapv(f64::from));
+            assert_gives(&reduce(Reduce::None, formulas[formula]), &args, &[&expected], 0.0);
+        }
+    }
+}
+
 #[test]
 fn wide_points_keep_their_indices_through_packing_and_finishing() {
     let (x, y, k) = (random((21, 1), 1).mapv(|x| x as f32), random((90, 1), 2).mapv(|y| y as f32), 70);

@@ -49,6 +49,7 @@ pub fn all() -> Result<Vec<Check>, Error> {
         Check::new("Gaussian over i", gaussian()?.over(Axis::I), "xybl", sum(1, Over::I, convolution)),
         Check { sparse: true, ..Check::new("Gaussian on ranges", gaussian()?, "xybl", plain) },
         Check { widths: [37, 1], ..Check::new("Gaussian, 37-D points", gaussian()?, "xybl", plain) },
+        Check { widths: [70, 1], ..Check::new("Gaussian, 70-D points", gaussian()?, "xybl", plain) },
         Check {
             widths: [2, 19],
             ..Check::new("Gaussian, 19-D signal", gaussian()?, "xybl", sum(19, Over::J, convolution))
