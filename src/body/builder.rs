@@ -290,18 +290,26 @@ impl Builder {
     /// Writes a scope. Registers that are made inside it cannot be used after it.
     pub fn scope(&self, scope: Scope, inside: impl FnOnce()) {
         self.push(Instr::Begin(scope));
-        self.apart(inside);
-        self.push(Instr::End);
-    }
-
-    /// Writes code whose loads and operations are not shared with what follows.
-    pub fn apart(&self, inside: impl FnOnce()) {
-        self.draft.borrow_mut().scopes.push(Vec::new());
+        let mut draft = self.draft.borrow_mut();
+        draft.scopes.push(Vec::new());
+        // What was loaded for a group is of other columns. What a rare column needs is not worth a GPU's registers.
+        let outer = (scope.picks_a_column() && self.dialect == Dialect::Gpu).then(|| {
+            let moves = |space| matches!(space, Space::Columns | Space::Input(_));
+            let loads =
+                draft.known.extract_if(|key, _| matches!(key, Key::Load(place, _) if moves(place.space)));
+            (Vec::from_iter(loads), std::mem::replace(&mut draft.hoisted_loads, HOISTED_LOADS))
+        });
+        drop(draft);
         inside();
         let draft = &mut *self.draft.borrow_mut();
         for key in draft.scopes.pop().unwrap_or_default() {
             draft.known.remove(&key);
         }
+        if let Some((loads, hoisted_loads)) = outer {
+            draft.known.extend(loads);
+            draft.hoisted_loads = hoisted_loads;
+        }
+        draft.instrs.push(Instr::End);
     }
 
     /// Writes a loop over `0..extent`.

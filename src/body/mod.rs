@@ -187,8 +187,18 @@ pub enum Scope {
     Columns(usize),
     /// Runs for each column that an [`Instr::Flag`] has marked, as a group of that column alone, and clears the marks.
     Flagged,
+    /// Runs on a GPU until the variable is negative, for the column of the group that it names, as a group of that
+    /// column alone.
+    Chosen(Reg),
     /// Runs on a GPU if this lane or a neighbour has no room to mark another group of columns.
     Full,
+}
+
+impl Scope {
+    /// Whether each lane takes a column of its own choice.
+    pub fn picks_a_column(self) -> bool {
+        matches!(self, Self::Flagged | Self::Chosen(_))
+    }
 }
 
 /// The dot product on tensor cores of `len` components of the row and of the column.
@@ -265,7 +275,7 @@ impl Instr {
             | Self::Store(_, reg)
             | Self::Gather(.., reg)
             | Self::Assign(_, reg)
-            | Self::Begin(Scope::Any(reg)) => {
+            | Self::Begin(Scope::Any(reg) | Scope::Chosen(reg)) => {
                 smallvec::smallvec![reg]
             }
             Self::Offer { mask, value, index: [low, high], .. } => {

@@ -58,6 +58,7 @@ impl fmt::Display for Instr {
             Self::Begin(Scope::Sweep) => write!(f, "from the start of the tile"),
             Self::Begin(Scope::Columns(group)) => write!(f, "for columns, {group} at a time"),
             Self::Begin(Scope::Flagged) => write!(f, "for each flagged column"),
+            Self::Begin(Scope::Chosen(column)) => write!(f, "for column {column}, until that is negative"),
             Self::Begin(Scope::Full) => write!(f, "if enough columns are flagged"),
             Self::Flag(mask, column) => write!(f, "flag column {column} if any {mask}"),
             Self::End => Ok(()),

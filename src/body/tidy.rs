@@ -79,7 +79,7 @@ pub fn renumber(body: &mut Body) {
             | Instr::Load(reg, _)
             | Instr::Store(_, reg)
             | Instr::Flag(reg, _)
-            | Instr::Begin(Scope::Any(reg)) => rename(reg),
+            | Instr::Begin(Scope::Any(reg) | Scope::Chosen(reg)) => rename(reg),
             Instr::Op(reg, _, args) => args.iter_mut().chain([reg]).for_each(&mut rename),
             Instr::Assign(reg, value) | Instr::Gather(reg, _, _, value) | Instr::Scatter(_, reg, value) => {
                 [value, reg].into_iter().for_each(&mut rename)

@@ -171,7 +171,7 @@ impl Tape {
             }
             Scope::Any(mask) => (Step::SkipUnlessAny(slots[mask.index()], after - 1), None),
             Scope::Tiles => (Step::NextTile(after), Some(Step::Advance(0, start))),
-            Scope::Pieces | Scope::Full => unreachable!("only a GPU has these"),
+            Scope::Pieces | Scope::Chosen(_) | Scope::Full => unreachable!("only a GPU has these"),
             Scope::Sweep | Scope::Flagged => unreachable!("only compiled code has stages"),
             Scope::Columns(group) => (Step::NeedColumns(group, after), Some(Step::Advance(group, start))),
         };

@@ -39,7 +39,7 @@ pub trait Nest {
     /// The address of a place for one of the rows, and the distance from there to the next slot.
     fn address(&self, place: &Place, row: usize) -> (String, &'static str);
     /// The lines that open a scope over tiles or columns inside the `outer` ones, with one brace. Flagged columns are
-    /// those of one row.
+    /// those of one row. For a `chosen` column the brace is open already.
     fn open(&self, scope: Scope, outer: &[Scope], row: usize) -> String;
     fn flag(&self, row: usize, column: usize, mask: &str) -> String;
 
@@ -272,7 +272,7 @@ impl<N: Nest> Printer<'_, N> {
                     // A branch within a rare branch is seldom needed by two rows, so each has its own.
                     let is_rare = |scope: &Scope| matches!(scope, Scope::Any(_));
                     let is_nested = is_rare(&scope) && self.open.iter().any(is_rare);
-                    if (is_nested || scope == Scope::Flagged) && rows.len() > 1 {
+                    if (is_nested || scope.picks_a_column()) && rows.len() > 1 {
                         let declared = self.declared.clone();
                         for row in rows.clone() {
                             self.declared.clone_from(&declared);
@@ -306,6 +306,13 @@ impl<N: Nest> Printer<'_, N> {
             Scope::Any(mask) => {
                 let masks: Vec<String> = self.copies(mask, &rows).map(|row| self.name(mask, row)).collect();
                 format!("if (__builtin_expect(any_lane({}), 0)) {{", masks.join(" | "))
+            }
+            Scope::Chosen(column) => {
+                let column = self.name(column, rows.start);
+                format!(
+                    "LOOP while ({column} >= 0) {{\nconst int chosen = {column};\n{}",
+                    self.nest.open(scope, &self.open, rows.start)
+                )
             }
             _ => self.nest.open(scope, &self.open, rows.start),
         });

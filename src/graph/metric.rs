@@ -8,8 +8,8 @@ use super::factors::{Factors, Weights, apply};
 use super::{Axis, Binary, Compare, Domain, Dot, Fold, Op, Part, Reduce, Term, Varies};
 use crate::float::Dtype;
 
-/// The error of an expanded distance is a few roundings of |x|² + |y|². It is kept if it is at least this share of
-/// that sum, and so loses three bits at most.
+/// The error of an expanded distance is a few roundings of |x|² + |y|². It is kept if, with its slack, it is at
+/// least this share of that sum, and so loses three bits at most.
 const SMALLEST_SHARE: f64 = 0.125;
 /// Components beyond this, and NaN, would move the centre away from all the other points.
 const LARGEST_FOR_CENTRE: f64 = 1e30;
@@ -24,6 +24,14 @@ pub fn summing_error(dim: usize, dtype: Dtype) -> f64 {
 pub fn safe_length(size: Term<'_>, dim: usize, dtype: Dtype) -> Term<'_> {
     let largest = largest_size(dtype);
     size.less(largest).select(size + dim as f64 / largest, f64::NAN).sqrt()
+}
+
+/// The least estimate that can be trusted, for a sum of squared norms.
+fn floor<'g>(size: Term<'g>, slack: Option<Term<'g>>) -> Term<'g> {
+    match slack {
+        Some(slack) => size.mul_add(size.graph.constant(SMALLEST_SHARE), -slack),
+        None => size * SMALLEST_SHARE,
+    }
 }
 
 /// The squared distance of a row from a column, both centred.
@@ -57,6 +65,7 @@ fn centred_points<'g>(factors: &Factors<'g>) -> Option<[Term<'g>; 2]> {
 pub fn expand_local<'g>(
     factors: &Factors<'g>,
     dot: Option<Dot>,
+    slack: Option<Term<'g>>,
     dtype: Dtype,
 ) -> Option<(Term<'g>, Term<'g>)> {
     let [x, y] = centred_points(factors)?;
@@ -70,7 +79,7 @@ pub fn expand_local<'g>(
     let size =
         weights.smallest().less(0.0).select(f64::INFINITY, own_norm + weights.sum() / largest_size(dtype));
     let estimate = (own_norm + other_norm) + dots::product(dot, -2.0 * (weights * own), other);
-    Some((estimate, ((size + other_norm) * SMALLEST_SHARE).compare(Compare::NotLess, estimate)))
+    Some((estimate, floor(size + other_norm, slack).compare(Compare::NotLess, estimate)))
 }
 
 impl<'g> Distance<'g> {
@@ -141,7 +150,7 @@ impl<'g> Distance<'g> {
     }
 
     /// The estimate of the distance, and the mask of the pairs where it cannot be trusted.
-    pub fn expand(self, dot: Option<Dot>, dtype: Dtype) -> (Term<'g>, Term<'g>) {
+    pub fn expand(self, dot: Option<Dot>, slack: Option<Term<'g>>, dtype: Dtype) -> (Term<'g>, Term<'g>) {
         let [norms, sizes] = self.norms();
         let (estimate, floor) = match self.balanced().filter(|_| dot == Some(Dot::Crossed)) {
             Some([a, b]) => {
@@ -149,10 +158,14 @@ impl<'g> Distance<'g> {
                 let [row, column] = [0, 1].map(|point| norms[point] - 2.0 * excess[point]);
                 // These sums can overflow before the distance does.
                 let fits = |size: Term<'g>| size.less(dtype.max_finite() / 16.0);
-                let floors = sizes.map(|size| fits(size).select(size * SMALLEST_SHARE, f64::INFINITY));
+                let side = usize::from(slack.is_some_and(|slack| slack.varies() == Varies::J));
+                let floors = [0, 1].map(|point| {
+                    fits(sizes[point])
+                        .select(floor(sizes[point], slack.filter(|_| point == side)), f64::INFINITY)
+                });
                 (product.mul_add(product.graph.constant(2.0), row + column), floors[0] + floors[1])
             }
-            None => ((norms[0] + norms[1]) + self.product(dot), (sizes[0] + sizes[1]) * SMALLEST_SHARE),
+            None => ((norms[0] + norms[1]) + self.product(dot), floor(sizes[0] + sizes[1], slack)),
         };
         let size = if let Weights::None = self.weights { estimate } else { estimate.abs() };
         (estimate, floor.compare(Compare::NotLess, size))

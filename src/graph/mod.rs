@@ -15,6 +15,7 @@ mod products;
 mod rebuild;
 mod selection;
 mod simplify;
+mod slack;
 mod slopes;
 mod term;
 

@@ -6,8 +6,9 @@
 use super::dots::{self, Shorts, largest_size, plain};
 use super::factors::Factors;
 use super::metric::{Distance, centre_of, expand_local, safe_length, summing_error};
-use super::rebuild::{Care, rebuild};
-use super::{Compare, Domain, Dot, Fold, Graph, Node, Op, Reduce, Root, Term, bounds};
+use super::rebuild::{Care, copy, rebuild};
+use super::slack::Slacks;
+use super::{Compare, Domain, Dot, Fold, Graph, Node, Op, Reduce, Root, Term, Varies, bounds};
 use crate::float::{Dtype, Ty};
 
 /// How a machine computes products. `None` is one multiply-add for each component.
@@ -29,6 +30,7 @@ pub fn find_products(
 ) -> (Graph, Vec<Root>) {
     // A bound needs the centre first, which would take its fold out of a pass that others share.
     let screens = multiplier.screens && has_one_fold_of_pairs(graph, roots);
+    let slacks = Slacks::find(graph, roots);
     rebuild(graph, roots, Care::Free, |context, id, graph, node: Node| {
         if let Op::Reduce(reduce @ Reduce { fold: Fold::Least(_), .. }, part) = node.op {
             let is_exact = context.facts[&context.old.node(id).op.operands()[0]].care == Care::Exact;
@@ -45,16 +47,25 @@ pub fn find_products(
         }
         let exact = graph.insert(node);
         let factors = Factors::of(exact, dtype).filter(|_| context.facts[&id].care != Care::Exact)?;
-        let (estimate, spoiled) = estimate(&factors, multiplier.values, dtype)?;
+        // Scales are applied after the product, so its own slack is not that of the node.
+        let slack = slacks
+            .of(id, graph, |factor| copy(context.old, factor, graph))
+            .filter(|slack| factors.scales.is_empty() && slack.varies() != Varies::PAIR);
+        let (estimate, spoiled) = estimate(&factors, multiplier.values, slack, dtype)?;
         Some(graph.combine(Op::Redo(spoiled.id, exact.id, estimate.id), 1, Ty::Real))
     })
 }
 
 /// The sum by a matrix product, and the mask of the pairs where that cannot be trusted.
-fn estimate<'g>(factors: &Factors<'g>, dot: Option<Dot>, dtype: Dtype) -> Option<(Term<'g>, Term<'g>)> {
+fn estimate<'g>(
+    factors: &Factors<'g>,
+    dot: Option<Dot>,
+    slack: Option<Term<'g>>,
+    dtype: Dtype,
+) -> Option<(Term<'g>, Term<'g>)> {
     let (product, spoiled) = match (Distance::of(factors), factors.row_and_column()) {
-        (Some(distance), _) => distance.expand(dot, dtype),
-        (None, None) => expand_local(factors, dot, dtype)?,
+        (Some(distance), _) => distance.expand(dot, slack, dtype),
+        (None, None) => expand_local(factors, dot, slack, dtype)?,
         (None, Some(_)) if factors.is_bare() && dot != Some(Dot::Split) => return None,
         (None, Some((x, y))) => {
             let product = dots::product(dot, x, y);

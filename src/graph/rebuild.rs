@@ -137,15 +137,31 @@ pub fn rebuild(
     let order = old.needed(roots.iter().map(|root| root.node), |_| true);
     let context = analyse(old, &order, roots, at_kinks);
     let new = Graph::default();
+    let copies = copy_nodes(old, &order, &new, |id, node| rule(&context, id, &new, node));
+    let roots = roots.iter().map(|root| Root { node: copies[&root.node], ..*root }).collect();
+    (new, roots)
+}
+
+/// Copies one node as it is, with all that it needs.
+pub fn copy<'g>(old: &Graph, id: NodeId, new: &'g Graph) -> Term<'g> {
+    new.term(copy_nodes(old, &old.needed([id], |_| true), new, |_, _| None)[&id])
+}
+
+fn copy_nodes<'g>(
+    old: &Graph,
+    order: &[NodeId],
+    new: &'g Graph,
+    rule: impl Fn(NodeId, Node) -> Option<Term<'g>>,
+) -> FxHashMap<NodeId, NodeId> {
     let mut copies: FxHashMap<NodeId, NodeId> = FxHashMap::default();
-    for id in order {
+    for &id in order {
         let mut node = old.node(id);
         node.op = node.op.with_operands(|operand| copies[&operand]);
         if let Op::Linear(map, _) | Op::Contract(map, ..) = &mut node.op {
             *map = new.intern(old.map(*map));
         }
         let copy = (node.ty == Ty::Real || matches!(node.op, Op::Reduce(..)))
-            .then(|| rule(&context, id, &new, node))
+            .then(|| rule(id, node))
             .flatten()
             .unwrap_or_else(|| match node.op {
                 Op::Input(_) | Op::Position(_) | Op::Pick(..) | Op::Reduce(..) => new.insert(node),
@@ -153,6 +169,5 @@ pub fn rebuild(
             });
         copies.insert(id, copy.repeat(node.dim).id);
     }
-    let roots = roots.iter().map(|root| Root { node: copies[&root.node], ..*root }).collect();
-    (new, roots)
+    copies
 }

@@ -380,10 +380,15 @@ impl FoldState {
         self.terms(values, only).into_iter().map(|term| self.any_may_enter(b, only, &[term])).collect()
     }
 
+    /// What a ranking needs for one column.
+    pub fn forms_alone(&self, hoisting: &Hoisting<'_>) -> Forms {
+        let roots: Vec<NodeId> = [self.reduce.value].into_iter().chain(self.position).collect();
+        Forms::new(hoisting, Class::Pair, &roots)
+    }
+
     /// Computes the term of a flagged column anew, and offers it.
     pub fn offer_flagged(&self, b: &Builder, hoisting: &mut Hoisting<'_>) {
-        let roots: Vec<NodeId> = [self.reduce.value].into_iter().chain(self.position).collect();
-        let (forms, only) = (Forms::new(hoisting, Class::Pair, &roots), &Index::from(0));
+        let (forms, only) = (self.forms_alone(hoisting), &Index::from(0));
         let values = Values::of_one_column(b, hoisting, &forms, self.screened().is_some());
         let term = values.element(self.reduce.value, 0, only);
         self.offer(&values, only, self.may_enter_exactly(b, only, term), term, 0);

@@ -5,7 +5,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::hoist::{Class, Hoisting, Origin};
 use crate::float::Ty;
-use crate::graph::{Binary, Map, NARROW, NodeId, Op, Unary};
+use crate::graph::{Binary, Dot, Map, NARROW, NodeId, Op, Unary};
 
 /// A small product stays in registers up to this many components, and this many multiplications.
 pub const MOST_REGISTERS: usize = 64;
@@ -28,6 +28,8 @@ pub struct Forms {
     pub order: Vec<NodeId>,
     /// For each [`Op::Redo`] and each rare root, the further nodes that its rare branch needs.
     pub deferred: FxHashMap<NodeId, Vec<NodeId>>,
+    /// Whether none of them is a product that a whole warp must take.
+    pub suits_one_thread: bool,
     forms: FxHashMap<NodeId, Form>,
 }
 
@@ -119,7 +121,15 @@ impl Forms {
             nodes.into_iter().filter(|id| !always.contains(id)).collect()
         };
         let deferred = redone.into_iter().map(|(id, exact)| (id, rare(exact))).collect();
-        Self { home, order: order.into_iter().filter(|id| always.contains(id)).collect(), deferred, forms }
+        let suits_one_thread =
+            !order.iter().any(|&id| matches!(graph.node(id).op, Op::Dot(Dot::Split | Dot::Streamed, ..)));
+        Self {
+            home,
+            suits_one_thread,
+            order: order.into_iter().filter(|id| always.contains(id)).collect(),
+            deferred,
+            forms,
+        }
     }
 
     /// For element-wise vectors of the pair body that are used one component at a time.

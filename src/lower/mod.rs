@@ -280,8 +280,11 @@ fn pair_stage(
 ) -> Stage {
     let held: Vec<FoldState> = folds.iter().map(|fold| fold.hold(&builder)).collect();
     // A GPU thread that stopped for each candidate would hold up its warp. They take their candidates together.
-    let (flagging, stepping): (Vec<&FoldState>, Vec<&FoldState>) =
-        held.iter().partition(|fold| builder.dialect() == Dialect::Gpu && fold.ranks_scalars());
+    let (flagging, stepping): (Vec<&FoldState>, Vec<&FoldState>) = held.iter().partition(|fold| {
+        builder.dialect() == Dialect::Gpu
+            && fold.ranks_scalars()
+            && fold.forms_alone(hoisting).suits_one_thread
+    });
     let offer_flagged = |hoisting: &mut Hoisting<'_>| {
         builder
             .scope(Scope::Flagged, || flagging.iter().for_each(|fold| fold.offer_flagged(&builder, hoisting)))
@@ -290,12 +293,10 @@ fn pair_stage(
         let mut sweep = || {
             for &columns in &[group, 1][usize::from(group == 1)..] {
                 builder.scope(Scope::Columns(columns), || {
-                    builder.apart(|| {
-                        let values = Values::compute(&builder, hoisting, forms, columns, &[]);
-                        stepping.iter().for_each(|fold| fold.step(&values, hoisting));
-                        folds::flag_rarely(&values, &flagging);
-                        values.write_ports(emitted);
-                    });
+                    let values = Values::compute(&builder, hoisting, forms, columns, &[]);
+                    stepping.iter().for_each(|fold| fold.step(&values, hoisting));
+                    folds::flag_rarely(&values, &flagging);
+                    values.write_ports(emitted);
                     builder.scope(Scope::Full, || offer_flagged(hoisting));
                 });
             }

@@ -60,6 +60,28 @@ pub fn guarded_factors(builder: &Builder, guards: Guards, a: Reg, b: Reg) -> [Re
     [cleared(a, b, guards.0[1]), cleared(b, a, guards.0[0])]
 }
 
+/// Some thread of a warp has a spoiled pair in most groups of real data, so each redoes only its own, side by side.
+fn redo_singly(
+    b: &Builder,
+    hoisting: &mut Hoisting<'_>,
+    (forms, exact): (&Forms, NodeId),
+    masks: &[Reg],
+    results: &[Reg],
+) {
+    let number = |column: usize| b.real(column as f64);
+    let last_of = |is_left: &dyn Fn(usize) -> Reg| {
+        (0..masks.len()).fold(b.real(-1.0), |last, column| b.select(is_left(column), number(column), last))
+    };
+    let chosen = b.variable(last_of(&|column| masks[column]));
+    b.scope(Scope::Chosen(chosen), || {
+        let exact = Values::of_one_column(b, hoisting, forms, true).element(exact, 0, &0.into());
+        for (column, &result) in results.iter().enumerate() {
+            b.assign(result, b.select(b.equal(chosen, number(column)), exact, result));
+        }
+        b.assign(chosen, last_of(&|column| b.and(masks[column], b.less(number(column), chosen))));
+    });
+}
+
 pub struct Values<'a> {
     pub builder: &'a Builder,
     pub graph: &'a Graph,
@@ -161,6 +183,10 @@ impl<'a> Values<'a> {
         let results: Vec<Reg> =
             scalars(self, estimate).into_iter().map(|estimate| b.variable(estimate)).collect();
         b.scope(Scope::Any(masks[1..].iter().fold(masks[0], |any, &mask| b.or(any, mask))), || {
+            let alone = (b.dialect() == Dialect::Gpu).then(|| Forms::new(hoisting, forms.home, &[exact]));
+            if let Some(alone) = alone.filter(|alone| alone.suits_one_thread) {
+                return redo_singly(b, hoisting, (&alone, exact), &masks, &results);
+            }
             self.define_all(hoisting, &forms.deferred[&id]);
             for ((&result, &mask), exact) in results.iter().zip(&masks).zip(scalars(self, exact)) {
                 b.assign(result, b.select(mask, exact, result));

@@ -45,7 +45,7 @@ impl Costs {
                 Instr::Begin(Scope::Count(_, extent)) => {
                     open.push((current.map(|times| times.saturating_mul(*extent)), 0));
                 }
-                Instr::Begin(Scope::Any(_) | Scope::Flagged | Scope::Full) => {
+                Instr::Begin(Scope::Any(_) | Scope::Flagged | Scope::Chosen(_) | Scope::Full) => {
                     costs.branches = true;
                     open.push((current.map(|_| 0), 0));
                 }

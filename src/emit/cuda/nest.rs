@@ -184,7 +184,7 @@ impl Nest for ThreadNest<'_> {
 
     fn unrolls(&self, outer: &[Scope], inside: &[Instr]) -> bool {
         let only_reads = || inside.iter().all(|instr| instr.written().is_some());
-        (self.kernel.is_some() || outer.contains(&Scope::Flagged)) && only_reads()
+        (self.kernel.is_some() || outer.iter().any(|scope| scope.picks_a_column())) && only_reads()
     }
 
     fn has_crew(&self) -> bool {
@@ -194,6 +194,11 @@ impl Nest for ThreadNest<'_> {
     fn open(&self, scope: Scope, outer: &[Scope], row: usize) -> String {
         match scope {
             Scope::Flagged => self.open_flagged(row),
+            Scope::Chosen(_) => format!(
+                "const int own = threadIdx.x%{spread} + chosen*{spread};\nconst real *column = group + own*{}LL;",
+                self.tile_record(),
+                spread = self.pass.schedule.spread(),
+            ),
             Scope::Full => self.open_full(outer),
             Scope::Columns(group) => self.open_group(group),
             Scope::Pieces => self.open_piece(),

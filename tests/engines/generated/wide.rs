@@ -284,6 +284,33 @@ fn sweep<T: Float>(compiled: &[usize]) {
     }
 }
 
+/// Each cloud's own size, and the bandwidths around it, at which close pairs stop being redone.
+#[test]
+fn each_term_of_a_sum_is_accurate_at_any_bandwidth() {
+    type Kernel = fn(f64) -> f64;
+    let kernels: [(&str, Kernel); 4] = [
+        ("Exp(-SqDist(x,y)/l)*b", |r| (-r).exp()),
+        ("b/(1+SqDist(x,y)/l)", |r| 1.0 / (1.0 + r)),
+        ("Rsqrt(l+SqDist(x,y))*Sqrt(l)*b", |r| (1.0 + r).sqrt().recip()),
+        ("(Exp(-SqDist(x,y)/l)+Exp(-64*SqDist(x,y)/l))*b", |r| (-r).exp() + (-64.0 * r).exp()),
+    ];
+    let each_column = Array2::<f32>::eye(12);
+    for (cloud, dim) in [(Cloud::Duplicates, 40), (Cloud::Clustered, 40), (Cloud::Duplicates, 300)] {
+        let trial = Trial::<f32>::new(cloud, [48, 12, dim], &KINDS);
+        let size = trial.squares.mean().unwrap();
+        let widths = Array1::from_shape_fn(48, |i| (size * 0.75f64.powi(i as i32 % 24)) as f32);
+        for (formula, kernel) in kernels {
+            let term = |((i, _), square): ((usize, usize), &f64)| {
+                let value = kernel(square / f64::from(widths[i]));
+                (value, value.max(0.01))
+            };
+            let (args, expected) =
+                (trial.args().i("l", &widths).j("b", &each_column), trial.squares.indexed_iter().map(term));
+            trial.check(&Reduction::sum(formula).unwrap(), &args, &[expected.collect()]);
+        }
+    }
+}
+
 #[test]
 fn wide_points_in_f32() {
     sweep::<f32>(&[129, 259]);

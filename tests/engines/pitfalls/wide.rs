@@ -1,9 +1,9 @@
 //! Wide variables, outputs and cotangents.
 
-use keopsc::ndarray::{Array1, Array2, Axis, array};
+use keopsc::ndarray::{Array1, Array2, ArrayView1, Axis, array, s};
 use keopsc::{Args, Dtype, Emit, Reduce, Reduction};
 
-use crate::support::arrays::{flat, random};
+use crate::support::arrays::{flat, random, squared_distances};
 use crate::support::reductions::{gradient, joined, reduce, sum};
 use crate::support::{assert_gives, is_full};
 
@@ -112,6 +112,42 @@ fn long_and_short_products_may_share_a_pass() {
             let expected = flat(&terms.mapv(f64::from));
             assert_gives(&reduce(Reduce::None, formulas[formula]), &args, &[&expected], 0.0);
         }
+    }
+}
+
+#[test]
+fn a_point_is_at_no_distance_from_itself_wherever_that_shows() {
+    let x = random((20, 70), 1).mapv(|value| value as f32);
+    let (diagonal, ones) = ([[1, 1]; 20], [1.0; 20]);
+    let args = Args::new().i("x", &x).j("y", &x).blocks(&diagonal);
+    for formula in
+        ["1-Exp(-SqDist(x,y)/50)", "Sqrt(2-2/(1+SqDist(x,y)/50))", "SqDist(x,y)*Exp(-SqDist(x,y)/50)"]
+    {
+        assert_gives(&sum(&format!("1+1e6*({formula})")), &args, &[&ones], 0.0);
+    }
+    let identity = flat(&Array2::<f64>::eye(20));
+    assert_gives(&reduce(Reduce::None, "Exp(-SqDist(x,y)/50)"), &args, &[&identity], 0.0);
+}
+
+/// The least values alone need not be exact, so their terms come from products, even one within another.
+#[test]
+fn products_may_feed_a_ranking_and_each_other() {
+    for dim in [24, 70] {
+        let (x, mut y) =
+            (random((21, dim), 1).mapv(|value| (value * 3.0).round()), random((90, dim), 2).round());
+        y.slice_mut(s![50..71, ..]).assign(&x);
+        let (squares, dots) = (squared_distances(&x, &y), x.dot(&y.t()));
+        let least = |row: ArrayView1<'_, f64>| {
+            let mut sorted = row.to_vec();
+            sorted.sort_by(f64::total_cmp);
+            sorted.into_iter().take(3)
+        };
+        let [x, y] = [x, y].map(|points| points.mapv(|value| value as f32));
+        let args = Args::new().i("x", &x).j("y", &y);
+        let expected = Vec::from_iter(squares.rows().into_iter().flat_map(least));
+        assert_gives(&reduce(Reduce::KMin(3), "SqDist(x,y)"), &args, &[&expected], 1e-5);
+        let nested = reduce(Reduce::None, "Sum(Square(x-y)*(x|y))");
+        assert_gives(&nested, &args, &[&flat(&(squares * dots))], 1e-5);
     }
 }
 
