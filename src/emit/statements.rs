@@ -61,9 +61,9 @@ pub trait Nest {
         String::new()
     }
 
-    /// Whether to unroll a small innermost loop that serves no group of columns.
-    fn unrolls(&self, _outer: &[Scope], _inside: &[Instr]) -> bool {
-        false
+    /// The macro for a small innermost loop that is not on the usual path of a group of columns.
+    fn loop_hint(&self, _outer: &[Scope], _inside: &[Instr]) -> &'static str {
+        "LOOP"
     }
 
     /// Whether a `crew` of threads runs each lane. They share the loops that [`is_shared`] holds for, and all compute
@@ -297,9 +297,9 @@ impl<N: Nest> Printer<'_, N> {
             Scope::Count(counter, extent) => {
                 let is_small = inside.len() * rows.len() <= MOST_UNROLLED && !inside.contains(&Instr::End);
                 let hint = match is_small {
-                    true if self.nest.unrolls(&self.open, inside) => "LONE_LOOP",
                     true if group_of_pairs(&self.open).is_some() => "INNER_LOOP",
-                    _ => "LOOP",
+                    true => self.nest.loop_hint(&self.open, inside),
+                    false => "LOOP",
                 };
                 format!("{hint} for (counter {counter} = 0; {counter} < {extent}; {counter}++) {{")
             }

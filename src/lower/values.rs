@@ -72,13 +72,19 @@ fn redo_singly(
     let last_of = |is_left: &dyn Fn(usize) -> Reg| {
         (0..masks.len()).fold(b.real(-1.0), |last, column| b.select(is_left(column), number(column), last))
     };
-    let chosen = b.variable(last_of(&|column| masks[column]));
+    // NaN marks them, since masks that had to outlive the loops would be packed into a register on the usual path too.
+    results
+        .iter()
+        .zip(masks)
+        .for_each(|(&result, &mask)| b.assign(result, b.select(mask, b.real(f64::NAN), result)));
+    let is_spoiled = |column: usize| b.op(body::Op::NotEqual, &[results[column]; 2]);
+    let chosen = b.variable(last_of(&is_spoiled));
     b.scope(Scope::Chosen(chosen), || {
         let exact = Values::of_one_column(b, hoisting, forms, true).element(exact, 0, &0.into());
         for (column, &result) in results.iter().enumerate() {
             b.assign(result, b.select(b.equal(chosen, number(column)), exact, result));
         }
-        b.assign(chosen, last_of(&|column| b.and(masks[column], b.less(number(column), chosen))));
+        b.assign(chosen, last_of(&|column| b.and(is_spoiled(column), b.less(number(column), chosen))));
     });
 }
 

@@ -6,9 +6,9 @@ use crate::body::Dialect;
 /// Up to this many components, a warp keeps its rows' side of the products on tensor cores in registers.
 pub const HELD_COMPONENTS: usize = 64;
 
-/// The columns whose streamed products a thread and its three neighbours hold, and a row's registers for an operand.
+/// The columns whose streamed products a thread and its three neighbours hold, at most and at least.
 const STREAMED_COLUMNS: usize = 64;
-const STREAMED_OPERAND_WORDS: usize = 8;
+const SMALLEST_PIECE: usize = 16;
 
 /// The registers of a GPU thread that its rows may hold from column to column, of 255.
 const GPU_HELD_WORDS: usize = 160;
@@ -26,16 +26,20 @@ impl Machine {
 impl Costs {
     /// The registers that a GPU thread needs for each row.
     fn row_words(self) -> usize {
-        let operands = if self.split_components <= HELD_COMPONENTS { self.split_components / 2 } else { 0 };
-        let streamed =
-            self.streamed_products * self.piece().map_or(0, |piece| piece / 4 + STREAMED_OPERAND_WORDS);
-        self.held * self.words + operands + streamed
+        self.row_words_with(self.piece().unwrap_or(SMALLEST_PIECE))
     }
 
-    /// The most columns that streamed products take at once.
+    /// The limits leave room for the smallest piece. A larger one takes its totals, and as much again for operands.
+    fn row_words_with(self, piece: usize) -> usize {
+        let operands = if self.split_components <= HELD_COMPONENTS { self.split_components / 2 } else { 0 };
+        self.held * self.words + operands + self.streamed_products * (piece - SMALLEST_PIECE) / 2
+    }
+
+    /// The most columns that streamed products take at once. Holding wide sums is worth more than a long piece.
     pub(super) fn piece(self) -> Option<usize> {
-        let piece = STREAMED_COLUMNS.checked_div(self.streamed_products)?;
-        Some((1 << piece.max(1).ilog2()).max(16))
+        let longest = STREAMED_COLUMNS.checked_div(self.streamed_products)?;
+        let fits = |&piece: &usize| piece <= longest && 2 * self.row_words_with(piece) <= TENSOR_HELD_WORDS;
+        Some([STREAMED_COLUMNS, STREAMED_COLUMNS / 2].into_iter().find(fits).unwrap_or(SMALLEST_PIECE))
     }
 
     /// The rows and columns of a thread's tile, and the most code for it.
@@ -43,6 +47,7 @@ impl Costs {
         // A warp holds its rows' operands if they are short. Otherwise it reads them again for more columns.
         let (most_for_four_rows, columns) = match self {
             _ if self.split_components > HELD_COMPONENTS => (20, 8),
+            Self { loop_operations: 1.., split_components: 0, .. } => (36, 8),
             Self { loop_operations: 1.., .. } => (0, 8),
             _ => (45, 4),
         };

@@ -3,8 +3,7 @@
 #define LOOP _Pragma("unroll 1")
 // Four components of a column are then one load.
 #define INNER_LOOP _Pragma("unroll 4")
-// A loop that only reads, and has nothing else to hide the latency of that.
-#define LONE_LOOP _Pragma("unroll 8")
+#define POINT_LOOP _Pragma("unroll 8")
 #define INFINITE __int_as_float(0x7f800000)
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
 #define LANES 32

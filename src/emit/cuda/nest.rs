@@ -182,9 +182,15 @@ impl Nest for ThreadNest<'_> {
         format!("if ({mask}) {entry} = (int)start + j + own + {column};")
     }
 
-    fn unrolls(&self, outer: &[Scope], inside: &[Instr]) -> bool {
-        let only_reads = || inside.iter().all(|instr| instr.written().is_some());
-        (self.kernel.is_some() || outer.iter().any(|scope| scope.picks_a_column())) && only_reads()
+    /// A thread that is alone with a point or a pair waits for each load. The last few columns are not worth the code.
+    fn loop_hint(&self, outer: &[Scope], inside: &[Instr]) -> &'static str {
+        let is_alone =
+            outer.iter().any(|scope| scope.picks_a_column()) && !outer.contains(&Scope::Columns(1));
+        match inside.iter().all(|instr| instr.written().is_some()) {
+            true if self.kernel.is_some() => "POINT_LOOP",
+            true if is_alone => "INNER_LOOP",
+            _ => "LOOP",
+        }
     }
 
     fn has_crew(&self) -> bool {
