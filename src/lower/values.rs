@@ -168,15 +168,20 @@ impl<'a> Values<'a> {
 
     /// Computes a rare root for one column.
     pub fn rare(&self, hoisting: &mut Hoisting<'_>, id: NodeId, column: usize) -> Reg {
+        self.deferred(hoisting, id, id, column)
+    }
+
+    /// Computes what was deferred for `owner` at one column, and gives one of those nodes.
+    fn deferred(&self, hoisting: &mut Hoisting<'_>, owner: NodeId, id: NodeId, column: usize) -> Reg {
         let values = self.values.iter().map(|(&id, values)| (id, vec![values[column].clone()])).collect();
         let mut this = Self { columns: 1, alone: Some(column), values, ..*self };
-        this.define_all(hoisting, &self.forms.deferred[&id]);
+        this.define_all(hoisting, &self.forms.deferred[&owner]);
         this.element(id, 0, &0.into())
     }
 
-    /// One branch serves the whole group of columns.
+    /// One branch serves the whole group of columns, and few of them need what is in it.
     fn redo(
-        &mut self,
+        &self,
         hoisting: &mut Hoisting<'_>,
         id: NodeId,
         [mask, exact, estimate]: [NodeId; 3],
@@ -193,9 +198,10 @@ impl<'a> Values<'a> {
             if let Some(alone) = alone.filter(|alone| alone.suits_one_thread) {
                 return redo_singly(b, hoisting, (&alone, exact), &masks, &results);
             }
-            self.define_all(hoisting, &forms.deferred[&id]);
-            for ((&result, &mask), exact) in results.iter().zip(&masks).zip(scalars(self, exact)) {
-                b.assign(result, b.select(mask, exact, result));
+            for (column, (&result, &mask)) in results.iter().zip(&masks).enumerate() {
+                b.scope(Scope::Any(mask), || {
+                    b.assign(result, b.select(mask, self.deferred(hoisting, id, exact, column), result))
+                });
             }
         });
         results.into_iter().map(|result| Value::Registers(vec![b.settle(result)])).collect()
