@@ -200,6 +200,8 @@ impl Nest for ThreadNest<'_> {
     fn open(&self, scope: Scope, outer: &[Scope], row: usize) -> String {
         match scope {
             Scope::Flagged => self.open_flagged(row),
+            // A column that was picked already is the only one of its group, and may have left the tile.
+            Scope::Chosen(_) if outer.iter().any(|scope| scope.picks_a_column()) => String::new(),
             Scope::Chosen(_) => format!(
                 "const int own = threadIdx.x%{spread} + chosen*{spread};\nconst real *column = group + own*{}LL;",
                 self.tile_record(),

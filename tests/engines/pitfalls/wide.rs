@@ -142,10 +142,14 @@ fn products_may_feed_a_ranking_and_each_other() {
             sorted.sort_by(f64::total_cmp);
             sorted.into_iter().take(3)
         };
+        let expected = Vec::from_iter(squares.rows().into_iter().flat_map(least));
+        let nearest = reduce(Reduce::KMin(3), "SqDist(x,y)");
+        assert_gives(&nearest, &Args::new().i("x", &x).j("y", &y), &[&expected], 1e-13);
+        let twice = reduce(Reduce::None, "Sum(Square(x-y)*SqDist(x,y))");
+        assert_gives(&twice, &Args::new().i("x", &x).j("y", &y), &[&flat(&squares.pow2())], 1e-13);
         let [x, y] = [x, y].map(|points| points.mapv(|value| value as f32));
         let args = Args::new().i("x", &x).j("y", &y);
-        let expected = Vec::from_iter(squares.rows().into_iter().flat_map(least));
-        assert_gives(&reduce(Reduce::KMin(3), "SqDist(x,y)"), &args, &[&expected], 1e-5);
+        assert_gives(&nearest, &args, &[&expected], 1e-5);
         let nested = reduce(Reduce::None, "Sum(Square(x-y)*(x|y))");
         assert_gives(&nested, &args, &[&flat(&(squares * dots))], 1e-5);
     }
