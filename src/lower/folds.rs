@@ -77,20 +77,24 @@ fn ranking<'a>(builder: &'a Builder, len: usize, worst: &Cells, component: &Inde
     Ranking { builder, first: worst.slot(component), len }
 }
 
+/// Flags each column that is set in the [`FoldState::flags`] of any ranking.
+pub fn flag_columns(values: &Values<'_>, flags: &[Vec<Reg>]) {
+    let b = values.builder;
+    for column in 0..values.columns {
+        let any = flags.iter().map(|masks| masks[column]).reduce(|any, mask| b.or(any, mask));
+        any.into_iter().for_each(|any| b.push(Instr::Flag(any, column)));
+    }
+}
+
 /// Flags the columns that may enter one of these rankings, in a branch for the whole group.
 pub fn flag_rarely(values: &Values<'_>, folds: &[&FoldState]) {
     let (b, only) = (values.builder, &Index::from(0));
-    let in_any = |mask: &dyn Fn(&FoldState, &[Reg]) -> Reg| {
-        folds.iter().map(|fold| mask(fold, &fold.terms(values, only))).reduce(|any, mask| b.or(any, mask))
-    };
-    let Some(any) = in_any(&|fold, terms| fold.any_may_enter(b, only, terms)) else { return };
+    let masks = folds.iter().map(|fold| fold.any_may_enter(b, only, &fold.terms(values, only)));
+    let Some(any) = masks.reduce(|any, mask| b.or(any, mask)) else { return };
     // The inner branch is each row's own.
     b.scope(Scope::Any(any), || {
         b.scope(Scope::Any(any), || {
-            for column in 0..values.columns {
-                let flag = in_any(&|fold, terms| fold.any_may_enter(b, only, &terms[column..=column]));
-                flag.into_iter().for_each(|flag| b.push(Instr::Flag(flag, column)));
-            }
+            flag_columns(values, &Vec::from_iter(folds.iter().map(|fold| fold.flags(values))))
         })
     });
 }

@@ -12,12 +12,12 @@
 use rustc_hash::FxHashSet;
 
 use super::dots;
-use super::folds::FoldState;
+use super::folds::{FoldState, flag_columns};
 use super::forms::{Form, Forms};
 use super::hoist::{Class, Hoisting, Origin};
 use super::powers::FusedPowers;
 use super::values::Values;
-use crate::body::{Builder, Index, Instr, Place, Reg, Scope, Space};
+use crate::body::{Builder, Index, Place, Reg, Scope, Space};
 use crate::float::Ty;
 use crate::function::Function;
 use crate::graph::{Array, Binary, Dot, NARROW, NodeId, Op, Unary};
@@ -271,10 +271,7 @@ impl Stages<'_, '_> {
                     false => fold.step(values, hoisting),
                 }
             }
-            for column in 0..values.columns {
-                let any = flags.iter().map(|masks| masks[column]).reduce(|any, mask| b.or(any, mask));
-                any.into_iter().for_each(|any| b.push(Instr::Flag(any, column)));
-            }
+            flag_columns(values, &flags);
             values.write_ports(work.emitted);
             slots.iter().for_each(|&(id, slot)| values.write(id, staged(slot, 0), 1));
             for (fold, slot) in wide.iter().filter_map(|&(fold, _, slot)| Some((fold, slot?))) {

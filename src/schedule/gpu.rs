@@ -8,7 +8,7 @@ pub const HELD_COMPONENTS: usize = 64;
 
 /// The columns whose streamed products a thread and its three neighbours hold, at most and at least.
 const STREAMED_COLUMNS: usize = 64;
-const SMALLEST_PIECE: usize = 16;
+pub(super) const SMALLEST_PIECE: usize = 16;
 
 /// The registers of a GPU thread that its rows may hold from column to column, of 255.
 const GPU_HELD_WORDS: usize = 160;

@@ -151,7 +151,7 @@ impl Schedule {
             Costs { stored_sums: 1.., .. } if machine.dialect() == Dialect::Gpu => WideSums::Memory,
             _ => WideSums::None,
         };
-        let piece = costs.piece().map(|piece| if has_short_bands { piece.min(16) } else { piece });
+        let piece = costs.piece().map(|piece| if has_short_bands { gpu::SMALLEST_PIECE } else { piece });
         let mut schedule = Self { rows, columns, products, piece, dot: costs.dot, sums };
         // Unrolling a large body gains nothing, and costs compile time.
         let smallest = if products == Products::TensorCores { 4 } else { 1 };

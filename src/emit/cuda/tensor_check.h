@@ -33,12 +33,13 @@ extern "C" __global__ void check_products(int *verdicts) {
   __shared__ __align__(16) real rows[48 * LANES], columns[8 * 48];
   __shared__ Stages<8> stages;
   const real *const own[2] = {rows + threadIdx.x / 4, rows + threadIdx.x / 4 + 8};
-  real split_product[2][2], streamed_product[2][2];
+  real split_product[2][2], last_product[2][1], streamed_product[2][2];
   write_points(rows, columns, 24, true);
   SplitProduct<2, 24, true>(own).multiply(split_product, columns, 48, 8);
+  SplitProduct<2, 24, false>(own).multiply(last_product, columns, 48, 8);
   write_points(rows, columns, 48, false);
   StreamedProduct<32, 2, 8, 48>(stages, own, columns, 48, 8).take(streamed_product);
-  bool agree = true;
+  bool agree = is_product(last_product[0][0], 0, 0, 24) & is_product(last_product[1][0], 1, 0, 24);
 #pragma unroll
   for (int k = 0; k < 4; k++)
     agree &= is_product(split_product[k / 2][k % 2], k / 2, k % 2, 24) & is_product(streamed_product[k / 2][k % 2], k / 2, k % 2, 48);
