@@ -1,4 +1,4 @@
-//! A wide sum of products, taken apart into its factors, so that it is recognised however the formula spells it.
+//! A sum of products, taken apart into its factors, so that it is recognised however the formula spells it.
 
 use super::dots::largest_size;
 use super::{Binary, Guards, Map, NARROW, Op, Term, Unary, Varies};
@@ -17,7 +17,7 @@ pub enum Weights<'g> {
 
 pub struct Factors<'g> {
     pub dim: usize,
-    dtype: Dtype,
+    pub dtype: Dtype,
     pub weights: Weights<'g>,
     /// The vectors that vary with the points.
     pub vectors: Vec<Term<'g>>,
@@ -34,19 +34,22 @@ pub fn apply<'g>(matrix: Term<'g>, vector: Term<'g>, transposed: bool) -> Term<'
     matrix.contract(vector, Guards::NONE, matrix_map(vector.dim(), transposed), vector.dim())
 }
 
-/// The matrix and the vector of a product of a square matrix of parameters by a vector of the pair.
-fn as_applied(term: Term<'_>) -> Option<(Term<'_>, Term<'_>)> {
-    let Op::Contract(map, Guards::NONE, matrix, vector) = term.node().op else { return None };
-    let (graph, dim) = (term.graph, term.dim());
-    let (matrix, vector) = (graph.term(matrix), graph.term(vector));
-    let is_square =
-        (matrix.dim(), vector.dim()) == (dim * dim, dim) && graph.map(map) == matrix_map(dim, false);
-    (is_square && matrix.varies() <= Varies::ONCE && vector.varies() == Varies::PAIR)
-        .then_some((matrix, vector))
+/// The A of a quadratic form v·(A·v) in parameters, from its two factors. It may come transposed, which is the same.
+fn matrix_of_form<'g>(image: Term<'g>, vector: Term<'g>) -> Option<Term<'g>> {
+    let Op::Contract(map, Guards::NONE, a, b) = image.node().op else { return None };
+    let (graph, dim) = (image.graph, image.dim());
+    let (matrix, map) = match vector.id {
+        id if id == b => (graph.term(a), graph.map(map)),
+        id if id == a => (graph.term(b), graph.map(map).permuted([0, 2, 1])),
+        _ => return None,
+    };
+    let is_square = matrix.dim() == dim * dim
+        && [false, true].into_iter().any(|transposed| map == matrix_map(dim, transposed));
+    (is_square && matrix.varies() <= Varies::ONCE).then_some(matrix)
 }
 
 impl<'g> Factors<'g> {
-    /// Those of a sum over all the components of a wide vector of the pair.
+    /// Those of a sum over all the components of a vector of the pair.
     pub fn of(sum: Term<'g>, dtype: Dtype) -> Option<Self> {
         let (graph, op) = (sum.graph, sum.node().op);
         let (map, strides) = match op {
@@ -57,16 +60,17 @@ impl<'g> Factors<'g> {
         let mut pending: Vec<Term<'g>> = op.operands().into_iter().map(|id| graph.term(id)).collect();
         let dim = pending[0].dim();
         let is_whole = graph.map(map).is(dim, strides) && pending.iter().all(|factor| factor.dim() == dim);
-        if !is_whole || dim <= NARROW || sum.dim() > 1 || sum.varies() != Varies::PAIR {
+        if !is_whole || sum.dim() > 1 || sum.varies() != Varies::PAIR {
             return None;
         }
         let mut factors =
             Self { dim, dtype, weights: Weights::None, vectors: Vec::new(), scales: Vec::new() };
         if let [a, b] = pending[..]
-            && let Some(((matrix, vector), other)) =
-                [(a, b), (b, a)].into_iter().find_map(|(one, other)| Some((as_applied(one)?, other)))
+            && let Some((matrix, vector)) = [(a, b), (b, a)]
+                .into_iter()
+                .find_map(|(image, vector)| Some((matrix_of_form(image, vector)?, vector)))
         {
-            return Some(Self { weights: Weights::Full(matrix), vectors: vec![vector, other], ..factors });
+            return Some(Self { weights: Weights::Full(matrix), vectors: vec![vector; 2], ..factors });
         }
         for _ in 0..MOST_STEPS {
             let Some(factor) = pending.pop() else { break };
@@ -129,9 +133,9 @@ impl<'g> Factors<'g> {
         }
     }
 
-    /// The vectors of the row and of the column whose dot product this is, but for the scales.
+    /// The vectors of the row and of the column whose dot product this is, but for the scales, if it is wide.
     pub fn row_and_column(&self) -> Option<(Term<'g>, Term<'g>)> {
-        let row = self.side(Varies::I).filter(|_| self.side(Varies::PAIR).is_none())?;
+        let row = self.side(Varies::I).filter(|_| self.dim > NARROW && self.side(Varies::PAIR).is_none())?;
         Some((self.weigh(row)?, self.side(Varies::J)?))
     }
 

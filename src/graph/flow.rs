@@ -3,7 +3,8 @@
 //! The chain rule is free to order its products. Keeping factors apart by what they vary with lets the ones that
 //! belong to a point be hoisted, or taken out of a sum, and lets scalars meet before any vector is scaled.
 
-use super::{Domain, Fold, Graph, Part, Reduce, Term, Varies};
+use super::matrices::sum_over;
+use super::{Domain, Graph, Term, Varies};
 
 const LEVELS: [Varies; 4] = [Varies::ONCE, Varies::I, Varies::J, Varies::PAIR];
 
@@ -92,7 +93,6 @@ impl<'g> Flow<'g> {
     /// The sum over a domain. An empty sum is a guard, so that a point with no pairs has no gradient.
     pub fn reduced(mut self, domain: Domain) -> Self {
         let outside = self.split(|_, level, _| !LEVELS[level].with(domain.over()));
-        let reduce = Reduce { fold: Fold::Sum, domain, value: self.value().id, weight: None };
-        outside.times(self.graph.reduce(reduce, Part::Values), true)
+        outside.times(sum_over(self.value(), domain), true)
     }
 }

@@ -54,6 +54,11 @@ impl Map {
         self.axes.iter().map(|axis| axis.extent).product()
     }
 
+    /// How many terms each component of the result adds up.
+    pub fn terms(&self) -> usize {
+        self.iterations() / self.reach(0)
+    }
+
     /// How many components of the result (role 0) or of an operand are touched.
     pub fn reach(&self, role: usize) -> usize {
         self.axes.iter().filter(|axis| axis.strides[role] != 0).map(|axis| axis.extent).product()

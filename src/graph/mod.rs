@@ -4,10 +4,12 @@
 
 mod bounds;
 mod derivative;
+mod difference;
 mod dots;
 mod factors;
 mod flow;
 mod map;
+mod matrices;
 mod metric;
 mod op;
 mod print;

@@ -246,9 +246,9 @@ pub enum Op {
     /// The components of a vector that no pair changes, at places that are computed for each pair and are in range.
     Pick(NodeId, NodeId),
     Reduce(Reduce, Part),
-    // `find_products` makes these.
-    /// A select between scalars, whose second operand is computed only where the mask is set.
+    /// A select between scalars, whose second operand is computed only where the mask is set. It has no derivative.
     Redo(NodeId, NodeId, NodeId),
+    /// Made by `find_products`.
     Dot(Dot, NodeId, NodeId),
 }
 

@@ -39,7 +39,7 @@ pub fn find_products(
                     .filter(|factors| screens && is_exact && factors.scales.is_empty())?;
                 match (factors.row_and_column().filter(|_| factors.is_bare()), multiplier.bounds) {
                     (Some((x, y)), Some(Dot::Shorts)) => Some(enclose_dot(x, y, dtype)),
-                    _ => Distance::of(&factors)?.enclose(multiplier.bounds, dtype),
+                    _ => Some(Distance::of(&factors)?.enclose(multiplier.bounds, dtype)),
                 }
             };
             let lower = bounds::lower(graph.term(reduce.value), &enclose)?;

@@ -6,7 +6,8 @@
 use std::f64::consts::LOG2_E;
 
 use super::rebuild::{Care, Context, rebuild};
-use super::{Binary, Graph, Guards, Node, NodeId, Op, Root, Term, Unary, Varies};
+use super::{Binary, Compare, Graph, Guards, Node, NodeId, Op, Root, Term, Unary, Varies};
+use crate::float::Ty;
 use crate::function::Function;
 
 /// Powers up to this are within 4 ulp by multiplication.
@@ -14,6 +15,10 @@ const ACCURATE_POWER: u32 = 4;
 /// A value that is already rounded loses nothing by multiplication, and a power of a whole number that is compared
 /// must be exact. Beyond this, `pow` is no slower.
 const CHEAP_POWER: u32 = 1 << 12;
+/// A power of a root multiplies that root's rounding too.
+const MOST_HALVES: f64 = 15.0;
+/// The error of a power from its logarithm grows with that, and large powers are the ones that decide a sum.
+const LARGEST_LOG2: f64 = 32.0;
 
 pub fn simplify(graph: &Graph, roots: &[Root]) -> (Graph, Vec<Root>) {
     let (graph, roots) = rebuild(graph, roots, Care::Exact, rewrite);
@@ -81,6 +86,10 @@ fn rewrite<'g>(context: &Context<'_>, id: NodeId, graph: &'g Graph, node: Node) 
                 _ => scale(a, b),
             }
         }
+        Op::Binary(Binary::Pow, x, exponent) if loose && rounded => {
+            let (x, exponent) = (graph.term(x), graph.term(exponent));
+            power_of_root(x, exponent).or_else(|| power_by_logarithm(x, exponent))?
+        }
         Op::Binary(Binary::Div, a, b) if loose => {
             let (a, b) = (graph.term(a), graph.term(b));
             // A reciprocal overflows for the tiniest divisors, so a bare quotient of inputs stays a quotient.
@@ -111,6 +120,27 @@ fn accurate_matern<'g>(x: Term<'g>, r: Term<'g>, factor: f64, curvature: f64) ->
     let excess = is_far.select((largest + rest) * (1.0 - power * libm::exp(-shift)), 0.0);
     (is_far.select(shift, 0.0) - r).exp().guarding(largest + (rest - excess))
         * is_far.select(1.0 / power, 1.0)
+}
+
+/// A power of a whole number and a half.
+fn power_of_root<'g>(x: Term<'g>, exponent: Term<'g>) -> Option<Term<'g>> {
+    let is_odd = |halves: &f64| halves.abs() % 2.0 == 1.0 && halves.abs() <= MOST_HALVES;
+    let halves = Some(2.0 * exponent.as_constant()?).filter(is_odd)?;
+    let root = if halves < 0.0 { x.call(Function::Rsqrt) } else { x.unary(Unary::LooseSqrt) };
+    // The root of -0 keeps its sign, and the power does not.
+    Some(by_squaring(if x.is_never_negative() { root } else { root.abs() }, halves.abs() as u32))
+}
+
+/// It is as accurate as any exponential of a computed argument. Large powers, and those of negative numbers, are redone.
+fn power_by_logarithm<'g>(x: Term<'g>, exponent: Term<'g>) -> Option<Term<'g>> {
+    let exact = x.binary(Binary::Pow, exponent);
+    // A whole exponent may well come with negative bases.
+    if exact.dim() > 1 || exponent.as_constant().is_some_and(|exponent| exponent.fract() == 0.0) {
+        return None;
+    }
+    let log2 = x.log() * (exponent * LOG2_E);
+    let spoiled = log2.compare(Compare::NotLess, LARGEST_LOG2);
+    Some(x.graph.combine(Op::Redo(spoiled.id, exact.id, log2.call(Function::Exp2).id), 1, Ty::Real))
 }
 
 fn is_scale(term: Term<'_>) -> bool {

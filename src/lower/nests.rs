@@ -24,7 +24,7 @@ pub fn define(values: &Values<'_>, id: NodeId) -> Vec<Value> {
     };
     let (summed, kept): (Vec<MapAxis>, Vec<MapAxis>) = map.axes.iter().partition(|axis| axis.is_summed());
     let in_registers = values.forms.of(id) == Form::Registers;
-    let sums_unroll = if in_registers { unrolls(&map) } else { map.iterations() / map.reach(0) <= NARROW };
+    let sums_unroll = if in_registers { unrolls(&map) } else { map.terms() <= NARROW };
     let loops = !in_registers || !sums_unroll && !summed.is_empty();
     let operands = node
         .op

@@ -10,8 +10,8 @@ use crate::graph::{Axis, Binary, Compare, Graph, Guards, Map, NARROW, Node, Node
 
 /// A formula with more steps than this is not bounded.
 const MOST_STEPS: usize = 2048;
-/// A wide sum may be a matrix product, which loses up to this many times as much.
-const PRODUCT_LOSS: usize = 32;
+/// An estimate, such as a matrix product, loses up to this many times as much as a wide sum.
+const ESTIMATE_LOSS: usize = 32;
 
 pub struct Expansion<'g> {
     graph: &'g Graph,
@@ -114,7 +114,7 @@ impl<'g> Expansion<'g> {
             Op::Redo(_, exact, _) => {
                 let terms =
                     self.graph.node(exact).op.operands().first().map_or(1, |&a| self.graph.node(a).dim);
-                vec![self.widened(self.component(exact, 0), PRODUCT_LOSS * terms)]
+                vec![self.widened(self.component(exact, 0), ESTIMATE_LOSS * terms.max(NARROW))]
             }
             _ => (0..node.dim).map(|component| self.elementwise(node, component)).collect::<Option<_>>()?,
         })
@@ -217,7 +217,7 @@ impl<'g> Expansion<'g> {
 
     /// The engines add in any order, and may fuse the products.
     fn sum(&mut self, terms: &[(Reg, Option<(Reg, Guards)>)], zero: Reg) -> Reg {
-        let ulps = (terms.len() + 2) * if terms.len() > NARROW { PRODUCT_LOSS } else { 1 };
+        let ulps = (terms.len() + 2) * if terms.len() > NARROW { ESTIMATE_LOSS } else { 1 };
         let margin = Operation::Widen(Margin::of_sum(terms.len().max(1), ulps, self.dtype));
         match *terms {
             [] => zero,

@@ -117,6 +117,37 @@ fn tensor_cores_take_every_wide_product_that_may_be_rounded() {
 }
 
 #[test]
+fn no_pair_multiplies_by_a_matrix_of_parameters() {
+    let operations = |reduction: &Reduction| {
+        let text = explain(reduction, "x86-64-v3");
+        let counts = text.lines().filter_map(|line| line.trim().strip_prefix("about ")?.split(' ').next());
+        counts.map(|count| count.parse::<usize>().unwrap()).max().unwrap()
+    };
+    for (distance, dim) in
+        ["SqNorm2(MatVecMult(A,x-y))", "SqNorm2(VecMatMult((x-y)/l,A))", "WeightedSqDist(A,x,y)"]
+            .into_iter()
+            .flat_map(|distance| [(distance, 12), (distance, 100)])
+    {
+        let matrix = [format!("A=Pm({})", dim * dim)];
+        let [mapped, plain] = [distance, "SqDist(x,y)"].map(|distance| {
+            let kernel = sum(&format!("Exp(-{distance})*b"), dim).declare(&matrix).unwrap();
+            let nearest = declared(Reduction::new(Reduce::ArgKMin(3), distance).unwrap(), dim, 1);
+            [
+                kernel.gradient(["x"], "e").unwrap(),
+                kernel.gradient(["y"], "e").unwrap(),
+                kernel,
+                nearest.declare(&matrix).unwrap(),
+            ]
+            .map(|reduction| operations(&reduction))
+        });
+        assert!(
+            mapped.iter().zip(plain).all(|(&mapped, plain)| mapped <= 2 * plain),
+            "{distance}: {mapped:?} {plain:?}"
+        );
+    }
+}
+
+#[test]
 fn a_product_that_is_summed_in_blocks_keeps_its_register_tile() {
     for dim in [64, 784] {
         assert!(explain(&sum(GAUSSIAN, dim), "x86-64-v3").contains("a register tile of 3 by"), "D = {dim}");

@@ -1,6 +1,6 @@
 //! Wide dot products and distances, on the points that an expansion into matrix products finds hardest.
 
-use keopsc::ndarray::{Array1, Array2, ArrayD, ArrayView1, Axis};
+use keopsc::ndarray::{Array1, Array2, ArrayD, ArrayView1, Axis, s};
 use keopsc::{Args, Dtype, Engine, EngineKind, Float, Reduce, Reduction};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -198,6 +198,100 @@ impl<T: Float> Trial<T> {
         self.check(&Reduction::new(Reduce::None, &formula).unwrap(), &args, &[expected]);
     }
 
+    /// A matrix with `rows` rows, of entries between -1/D and 1/D. Where it `cancels`, they are nearly all alike.
+    fn matrix(&self, rows: usize, cancels: bool) -> Array2<f64> {
+        let (rng, dim) = (&mut StdRng::seed_from_u64(rows as u64), self.x.ncols());
+        Array2::from_shape_fn((rows, dim), |(_, k)| {
+            let entry: f64 = rng.random_range(-1.0..1.0);
+            round_to(T::DTYPE, if cancels { [0.9, -0.9][k % 2] + entry / 50.0 } else { entry } / dim as f64)
+        })
+    }
+
+    /// Each spelling of a distance through a matrix, in pairs, in a ranking and in a gradient.
+    fn check_matrices(&self, rows: usize, cancels: bool) {
+        let (dim, a) = (self.x.ncols(), self.matrix(rows, cancels));
+        let w = Array1::from_shape_fn(dim, |k| [0.5, 3.0, -0.75][k % 3]);
+        let square = self.matrix(dim, cancels);
+        let definite = square.t().dot(&square).mapv(|entry| round_to(T::DTYPE, entry));
+        let norm = |matrix: &Array2<f64>, d: &Array1<f64>| {
+            let (image, reach) = (matrix.dot(d), matrix.abs().dot(&d.abs()));
+            // The second term is the square of the error in an image that cancels altogether.
+            (image.dot(&image), image.abs().dot(&reach) + reach.dot(&reach) * 1e-9)
+        };
+        let form = |matrix: &Array2<f64>, d: &Array1<f64>| {
+            (matrix.dot(d).dot(d), matrix.abs().dot(&d.abs()).dot(&d.abs()))
+        };
+        let spellings: [(&str, &dyn Fn(&Array1<f64>) -> Sized); 5] = [
+            ("SqNorm2(MatVecMult(A,x-y))", &|d| norm(&a, d)),
+            ("WeightedSqDist(P,x,y)", &|d| form(&definite, d)),
+            ("SqNorm2(VecMatMult((y-x)/w,B))", &|d| norm(&a, &(d / &w))),
+            ("(VecMatMult(x-y,S)|x-y)", &|d| form(&square, d)),
+            ("SqNorm2(Extract(MatVecMult(S,x-y),1,3))", &|d| norm(&square.slice(s![1..4, ..]).to_owned(), d)),
+        ];
+        let [given_a, given_b, given_p, given_s, given_w] =
+            [a.view(), a.t(), definite.view(), square.view(), w.view().insert_axis(Axis(0))]
+                .map(|matrix| Array1::from_iter(matrix.iter().map(|&entry| T::from_f64(entry))));
+        let params = [("A", &given_a), ("B", &given_b), ("P", &given_p), ("S", &given_s), ("w", &given_w)];
+        let args = |formula: &str| {
+            let is_used = |name| {
+                [format!("({name},"), format!(",{name})"), format!("/{name}")]
+                    .iter()
+                    .any(|text| formula.contains(text))
+            };
+            params
+                .iter()
+                .filter(|(name, _)| is_used(name))
+                .fold(self.args(), |args, &(name, value)| args.param(name, value))
+        };
+        let difference = |(i, j)| &self.x.row(i) - &self.y.row(j);
+
+        let formulas = spellings.iter().map(|(formula, _)| (*formula).to_owned());
+        let all = formulas.reduce(|all, next| format!("Concat({all},{next})")).unwrap();
+        let pair = |(pair, _)| spellings.map(|(_, value)| value(&difference(pair)));
+        let expected = self.squares.indexed_iter().flat_map(pair).collect();
+        self.check(&Reduction::new(Reduce::None, &all).unwrap(), &args(&all), &[expected]);
+
+        // A bound must change nothing, and a formula that is no monotonic function of the distance gets none.
+        for (formula, _) in &spellings[..2] {
+            let [screened, plain] = [(*formula).to_owned(), format!("{formula}+0*(Elem(x,0)<Elem(y,0))")]
+                .map(|formula| {
+                    self.results(
+                        &Reduction::new(Reduce::KMinArgKMin(NEIGHBOURS), &formula).unwrap(),
+                        &args(&formula),
+                    )
+                });
+            let value = spellings.iter().find(|(other, _)| other == formula).unwrap().1;
+            for ((label, screened), (_, plain)) in screened.iter().zip(&plain) {
+                let size =
+                    |(i, j): (usize, f64)| if j < 0.0 { 0.0 } else { value(&difference((i, j as usize))).1 };
+                let expected = plain[0]
+                    .indexed_iter()
+                    .map(|(place, &least)| (least, size((place[0], plain[1][&place]))));
+                Self::assert_close(label, &screened[0], &Vec::from_iter(expected));
+            }
+        }
+    }
+
+    /// The matrices leave the sums of the gradient.
+    fn check_gradients_through_matrices(&self, rows: usize) {
+        let (a, s) = (self.matrix(rows, false), self.matrix(self.x.ncols(), false));
+        let (slope, reach) =
+            (2.0 * a.t().dot(&a) + &s + s.t(), 2.0 * a.abs().t().dot(&a.abs()) + s.abs() + s.abs().t());
+        let [mut by_x, mut by_y] = [&self.x, &self.y].map(|points| points.mapv(|_| (0.0, 0.0)));
+        let b = Array1::from_shape_fn(self.y.nrows(), |j| [1.0, -2.0, 0.5][j % 3]);
+        for ((i, j), _) in self.squares.indexed_iter() {
+            let d = (&self.x.row(i) - &self.y.row(j)) * b[j];
+            for (k, (term, size)) in slope.dot(&d).into_iter().zip(reach.dot(&d.abs())).enumerate() {
+                by_x[[i, k]] = (by_x[[i, k]].0 + term, by_x[[i, k]].1 + size);
+                by_y[[j, k]] = (by_y[[j, k]].0 - term, by_y[[j, k]].1 + size);
+            }
+        }
+        let [a, s, b] = [a.flatten(), s.flatten(), b.flatten()].map(|array| array.mapv(T::from_f64));
+        let sum = Reduction::sum("(SqNorm2(MatVecMult(A,x-y))+WeightedSqDist(S,x,y))*b").unwrap();
+        let args = self.args().param("A", &a).param("S", &s).j("b", &b).with("e", T::from_f64(1.0));
+        self.check(&sum.gradient(["x", "y"], "e").unwrap(), &args, &[by_x, by_y].map(Vec::from_iter));
+    }
+
     /// The bandwidth is that of each point's near neighbours, whose distances then decide the sum.
     fn check_kernel_sums(&self) {
         let nearest = |row: ArrayView1<'_, f64>| {
@@ -343,4 +437,35 @@ fn weights_and_scales_may_stand_anywhere_in_a_wide_sum() {
 fn a_gpu_that_reads_its_rows_again_to_hold_their_sums_gives_the_same_gradients() {
     Trial::<f32>::new(Cloud::Clustered, [35, 70, 64], &[EngineKind::Cuda]).check_gradients();
     Trial::<f64>::new(Cloud::Duplicates, [35, 70, 48], &[EngineKind::Cuda]).check_gradients();
+}
+
+/// Narrow and wide points, mapped to narrow and wide ones.
+fn sweep_matrices<T: Float>(compiled: &[[usize; 2]]) {
+    for [dim, rows] in [[4, 4], [6, 3], [12, 12], [9, 20], [21, 5], [24, 24], [70, 67]] {
+        let kinds = if is_full() || compiled.contains(&[dim, rows]) { &KINDS[..] } else { &KINDS[..1] };
+        // With NaN or overflow, the result depends on the order of the operations.
+        for cloud in [
+            Cloud::Plain,
+            Cloud::FarFromOrigin,
+            Cloud::Clustered,
+            Cloud::Duplicates,
+            Cloud::Alternating,
+            Cloud::Huge,
+        ] {
+            let trial = Trial::<T>::new(cloud, [19, 70, dim], kinds);
+            trial.check_matrices(rows, false);
+            trial.check_matrices(rows, true);
+            trial.check_gradients_through_matrices(rows);
+        }
+    }
+}
+
+#[test]
+fn distances_through_matrices_in_f32() {
+    sweep_matrices::<f32>(&[[6, 3], [24, 24]]);
+}
+
+#[test]
+fn distances_through_matrices_in_f64() {
+    sweep_matrices::<f64>(&[[21, 5]]);
 }
