@@ -16,7 +16,7 @@ const SMALLEST_SHARE: f64 = 0.125;
 /// Those of a map reach a distance through its root.
 const SHARE_OF_REACH: f64 = 1.0 / 256.0;
 /// So do those of the points, if the distance is taken from their differences.
-const SHARE_IN_DIFFERENCES: f64 = 1.0 / 16.0;
+const SHARE_IN_DIFFERENCES: f64 = 1.0 / 4.0;
 /// The terms of a quadratic form that cancel have small partial sums.
 const SHARE_OF_MIXED_TERMS: f64 = 1.0 / 8.0;
 /// A narrow distance is expanded only to spare each pair a matrix of at least this many entries.

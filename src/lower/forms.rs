@@ -47,6 +47,18 @@ impl Forms {
         let graph = hoisting.graph;
         let is_computed = |id| hoisting.origin(id, home) == Origin::Computed;
         let order = graph.needed(roots.iter().chain(rare).copied(), is_computed);
+        let mut always: FxHashSet<NodeId> = roots.iter().copied().collect();
+        let mut redone: Vec<_> = rare.iter().map(|&root| (root, root)).collect();
+        for &id in order.iter().rev() {
+            match graph.node(id).op {
+                _ if !always.contains(&id) || !is_computed(id) => {}
+                Op::Redo(mask, exact, estimate) => {
+                    always.extend([mask, estimate]);
+                    redone.push((id, exact));
+                }
+                op => always.extend(op.operands()),
+            }
+        }
 
         // How often each component would be computed if its node were fused, and whether a nest comes back to it.
         let mut uses: FxHashMap<NodeId, (usize, bool)> = FxHashMap::default();
@@ -57,7 +69,9 @@ impl Forms {
             for (place, operand) in operands.iter().enumerate() {
                 let (count, revisited) = uses.entry(*operand).or_default();
                 *count += usize::from(!operands[..place].contains(operand));
-                if let Op::Linear(map, _) | Op::Contract(map, ..) = op {
+                // A rare branch is no reason to store a vector on the usual path.
+                let is_rarer = always.contains(operand) && !always.contains(&id);
+                if let (Op::Linear(map, _) | Op::Contract(map, ..), false) = (op, is_rarer) {
                     *revisited |= graph.map(map).reach(place + 1) < graph.map(map).iterations();
                 }
             }
@@ -103,18 +117,6 @@ impl Forms {
                 }
             };
             forms.insert(id, form);
-        }
-        let mut always: FxHashSet<NodeId> = roots.iter().copied().collect();
-        let mut redone: Vec<_> = rare.iter().map(|&root| (root, root)).collect();
-        for &id in order.iter().rev() {
-            match graph.node(id).op {
-                _ if !always.contains(&id) || !is_computed(id) => {}
-                Op::Redo(mask, exact, estimate) => {
-                    always.extend([mask, estimate]);
-                    redone.push((id, exact));
-                }
-                op => always.extend(op.operands()),
-            }
         }
         let rare = |exact| {
             let nodes = graph.needed([exact], |id| is_computed(id) && !always.contains(&id));
