@@ -247,6 +247,10 @@ fn through_map<'g>(flow: Flow<'g>, y: Term<'g>, map: u32, place: usize, [to, fro
     let leaves_zeros = map.reach(0) < dim_of(to);
     let value = flow.value().repeat(dim_of(from));
     match other {
+        None if leaves_zeros && !flow.is_guarded() && map.axes.iter().all(|axis| axis.strides[0] == 1) => {
+            let (start, len) = (map.offsets[0], map.reach(0));
+            Flow::of_slice(value.linear(map, dim_of(to)), start, start + len)
+        }
         None => Flow::new(value.linear(map, dim_of(to)), flow.is_guarded() || leaves_zeros),
         Some((other, guarded)) => {
             let product = value.contract(other, Guards([flow.is_guarded(), guarded]), map, dim_of(to));

@@ -14,6 +14,8 @@ pub struct Flow<'g> {
     graph: &'g Graph,
     /// A factor whose zeros mean "not taken", and so absorb infinities and NaN in all the others.
     guard: Option<Term<'g>>,
+    /// If the only zeros that guard are those around one slice, its start and its end.
+    slice: Option<[u32; 2]>,
     /// The scalar factors, then the vector ones, each by level.
     factors: [[Option<Term<'g>>; 4]; 2],
 }
@@ -24,11 +26,16 @@ fn product<'g>(factors: impl IntoIterator<Item = Option<Term<'g>>>) -> Option<Te
 
 impl<'g> Flow<'g> {
     fn one(graph: &'g Graph) -> Self {
-        Self { graph, guard: None, factors: Default::default() }
+        Self { graph, guard: None, slice: None, factors: Default::default() }
     }
 
     pub fn new(value: Term<'g>, guarded: bool) -> Self {
         Self::one(value.graph).times(value, guarded)
+    }
+
+    /// A vector that is 0 outside these components, and needs no guard within them.
+    pub fn of_slice(value: Term<'g>, start: usize, end: usize) -> Self {
+        Self { slice: Some([start as u32, end as u32]), ..Self::new(value, true) }
     }
 
     pub fn is_guarded(&self) -> bool {
@@ -37,6 +44,7 @@ impl<'g> Flow<'g> {
 
     pub fn times(mut self, factor: Term<'g>, guarded: bool) -> Self {
         let factor = factor.unrepeated().real();
+        self.slice = None;
         if guarded {
             let both = super::Binary::Mul(super::Guards([true; 2]));
             self.guard = Some(self.guard.map_or(factor, |guard| guard.binary(both, factor)));
@@ -72,6 +80,18 @@ impl<'g> Flow<'g> {
     }
 
     pub fn plus(mut self, mut other: Self) -> Self {
+        if let (Some(a), Some(b)) = (self.slice, other.slice)
+            && a[0].max(b[0]) <= a[1].min(b[1])
+        {
+            // Slices that together leave nothing out, as those of a softmax do, need no guard.
+            let (sum, start, end) =
+                (self.value() + other.value(), a[0].min(b[0]) as usize, a[1].max(b[1]) as usize);
+            return if end - start == sum.dim().max(2) {
+                Self::new(sum, false)
+            } else {
+                Self::of_slice(sum, start, end)
+            };
+        }
         // A guard protects its zeros from every factor, so a sum with one unguarded term can share none.
         let alike = self.is_guarded() == other.is_guarded();
         let mut common =

@@ -8,7 +8,9 @@ use super::factors::Factors;
 use super::metric::{Distance, centre_of, expand_local, safe_length, summing_error};
 use super::rebuild::{Care, copy, rebuild};
 use super::slack::Slacks;
-use super::{Compare, Domain, Dot, Fold, Graph, Node, Op, Reduce, Root, Term, Varies, bounds};
+use super::{
+    Compare, Domain, Dot, Fold, Graph, Guards, NARROW, Node, Op, Reduce, Root, Term, Varies, bounds,
+};
 use crate::float::{Dtype, Ty};
 
 /// How a machine computes products. `None` is one multiply-add for each component.
@@ -46,14 +48,30 @@ pub fn find_products(
             return Some(graph.reduce(Reduce { weight: Some(lower.id), ..reduce }, part));
         }
         let exact = graph.insert(node);
-        let factors = Factors::of(exact, dtype).filter(|_| context.facts[&id].care != Care::Exact)?;
+        let bare = unguarded(exact);
+        let factors = Factors::of(bare, dtype).filter(|_| context.facts[&id].care != Care::Exact)?;
         // Scales are applied after the product, so its own slack is not that of the node.
         let slack = slacks
             .of(id, graph, |factor| copy(context.old, factor, graph))
             .filter(|slack| factors.scales.is_empty() && slack.varies() != Varies::PAIR);
-        let (estimate, spoiled) = estimate(&factors, multiplier.values, slack, dtype)?;
+        let (estimate, spoiled) = estimate(&factors, multiplier.values, slack, dtype)
+            .or_else(|| (bare != exact && factors.dim > NARROW).then(|| (bare, is_not_finite(bare))))?;
         Some(graph.combine(Op::Redo(spoiled.id, exact.id, estimate.id), 1, Ty::Real))
     })
+}
+
+/// Guards cost as much as the product itself, and they change only a result that would be NaN.
+fn unguarded(term: Term<'_>) -> Term<'_> {
+    match term.node() {
+        node @ Node { op: Op::Contract(map, _, a, b), dim: 1, .. } => {
+            term.graph.insert(Node { op: Op::Contract(map, Guards::NONE, a, b), ..node })
+        }
+        _ => term,
+    }
+}
+
+fn is_not_finite(term: Term<'_>) -> Term<'_> {
+    term.abs().compare(Compare::NotLess, f64::INFINITY)
 }
 
 /// The sum by a matrix product, and the mask of the pairs where that cannot be trusted.
@@ -70,7 +88,7 @@ fn estimate<'g>(
         (None, Some((x, y))) => {
             let product = dots::product(dot, x, y);
             // Splitting turns infinities, and the largest finite numbers, into NaN. Gathered factors may overflow.
-            (product, product.abs().compare(Compare::NotLess, f64::INFINITY))
+            (product, is_not_finite(product))
         }
     };
     if factors.scales.is_empty() {

@@ -17,10 +17,10 @@ use super::forms::{Form, Forms};
 use super::hoist::{Class, Hoisting, Origin};
 use super::powers::FusedPowers;
 use super::values::Values;
-use crate::body::{Builder, Index, Place, Reg, Scope, Space};
+use crate::body::{self, Builder, Index, Place, Reg, Scope, Space};
 use crate::float::Ty;
 use crate::function::Function;
-use crate::graph::{Array, Binary, Dot, NARROW, NodeId, Op, Unary};
+use crate::graph::{Array, Binary, Dot, Guards, NARROW, NodeId, Op, Unary};
 use crate::schedule::Staging;
 
 /// Columns in the register tile of a product.
@@ -294,14 +294,26 @@ impl Stages<'_, '_> {
         wide.into_iter().for_each(|(fold, vector, powers)| self.wide_sum(fold, vector, powers));
     }
 
+    /// Whether a vector has guards, and would be the same without them wherever that is not NaN.
+    fn guards_only_against_nan(&self, vector: NodeId) -> bool {
+        let ops = Vec::from_iter(
+            self.below(&[vector], |_| false).0.into_iter().map(|id| self.hoisting.graph.node(id).op),
+        );
+        ops.iter().any(|op| matches!(op, Op::Binary(Binary::Mul(guards), ..) if *guards != Guards::NONE))
+            && ops.iter().all(|&op| {
+                is_cheap(op) && !matches!(op, Op::Compare(..)) || matches!(op, Op::MulAdd(..) | Op::Const(_))
+            })
+    }
+
     /// `powers` is the slot of a factor that the fold puts on each term.
     fn wide_sum(&mut self, fold: &FoldState, vector: NodeId, powers: Option<usize>) {
         let (b, forms, sums) = (self.b, Forms::fused(self.hoisting, &[vector]), fold.sums());
         let width = self.staging.summed;
+        let tries_unguarded = self.guards_only_against_nan(vector);
         let mut block = |first: Index, len: usize| {
             let start = |k| (first.clone() + k, b.variable(sums.carry(b, &(first.clone() + k))));
             let partials: Vec<(Index, Reg)> = (0..len).map(start).collect();
-            self.sweep(&forms, 1, |values, _| {
+            let add = |values: &Values<'_>| {
                 let power = powers.map_or(b.real(1.0), |slot| b.load(staged(slot, 0), Ty::Real));
                 for (index, partial) in &partials {
                     b.assign(
@@ -309,7 +321,17 @@ impl Stages<'_, '_> {
                         b.accumulate(*partial, b.mul(power, values.element(vector, 0, index))),
                     );
                 }
-            });
+            };
+            if tries_unguarded {
+                self.sweep(&forms, 1, |values, _| add(&values.unguarded()));
+                let total = partials.iter().fold(b.real(0.0), |total, &(_, partial)| b.add(total, partial));
+                b.scope(Scope::Any(b.op(body::Op::NotEqual, &[total; 2])), || {
+                    partials.iter().for_each(|(index, partial)| b.assign(*partial, sums.carry(b, index)));
+                    self.sweep(&forms, 1, |values, _| add(values));
+                });
+            } else {
+                self.sweep(&forms, 1, |values, _| add(values));
+            }
             partials.iter().for_each(|(index, partial)| sums.add_carried(b, index, *partial));
         };
         let (blocks, rest) = (sums.dim / width, sums.dim % width);

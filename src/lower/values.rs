@@ -95,6 +95,8 @@ pub struct Values<'a> {
     pub columns: usize,
     /// If this is one column of a group, taken by itself in a rare branch, its place in the group.
     pub alone: Option<usize>,
+    /// Whether products have their guards.
+    guards: bool,
     values: FxHashMap<NodeId, Vec<Value>>,
 }
 
@@ -108,7 +110,8 @@ impl<'a> Values<'a> {
         folded: &[(NodeId, Value)],
     ) -> Self {
         let values = folded.iter().map(|(id, value)| (*id, vec![value.clone()])).collect();
-        let mut this = Self { builder, graph: hoisting.graph, forms, columns, alone: None, values };
+        let mut this =
+            Self { builder, graph: hoisting.graph, forms, columns, alone: None, guards: true, values };
         let (stored, computed): (Vec<NodeId>, Vec<NodeId>) =
             forms.order.iter().partition(|&&id| hoisting.origin(id, forms.home) == Origin::Memory);
         this.define_all(hoisting, &stored);
@@ -127,9 +130,15 @@ impl<'a> Values<'a> {
         rare: bool,
     ) -> Self {
         let (alone, values) = (rare.then_some(0), FxHashMap::default());
-        let mut this = Self { builder, graph: hoisting.graph, forms, columns: 1, alone, values };
+        let mut this =
+            Self { builder, graph: hoisting.graph, forms, columns: 1, alone, guards: true, values };
         this.define_all(hoisting, &forms.order);
         this
+    }
+
+    /// The same, where what is still to be computed may be NaN for want of its guards.
+    pub fn unguarded(&self) -> Self {
+        Self { guards: false, values: self.values.clone(), ..*self }
     }
 
     /// Loads of a column's record that stand together become vector loads.
@@ -297,6 +306,7 @@ impl<'a> Values<'a> {
             Op::Binary(Binary::Add, ..) => body::Op::Add,
             Op::Binary(Binary::Sub, ..) => body::Op::Sub,
             Op::Binary(Binary::Mul(guards), ..) => {
+                let guards = if self.guards { guards } else { Guards::NONE };
                 return b.op(body::Op::Mul, &guarded_factors(b, guards, args[0], args[1]));
             }
             Op::Binary(Binary::Div, ..) => body::Op::Div,

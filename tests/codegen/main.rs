@@ -116,13 +116,14 @@ fn tensor_cores_take_every_wide_product_that_may_be_rounded() {
     assert!(uses_them(&neighbours, "sm_90", Dtype::F32), "a product rules out most neighbours");
 }
 
+/// The most that a pair takes in any pass of an explanation.
+fn operations(text: &str) -> usize {
+    let counts = text.lines().filter_map(|line| line.trim().strip_prefix("about ")?.split(' ').next());
+    counts.map(|count| count.parse().unwrap()).max().unwrap()
+}
+
 #[test]
 fn no_pair_multiplies_by_a_matrix_of_parameters() {
-    let operations = |reduction: &Reduction| {
-        let text = explain(reduction, "x86-64-v3");
-        let counts = text.lines().filter_map(|line| line.trim().strip_prefix("about ")?.split(' ').next());
-        counts.map(|count| count.parse::<usize>().unwrap()).max().unwrap()
-    };
     for (distance, dim) in
         ["SqNorm2(MatVecMult(A,x-y))", "SqNorm2(VecMatMult((x-y)/l,A))", "WeightedSqDist(A,x,y)"]
             .into_iter()
@@ -138,12 +139,22 @@ fn no_pair_multiplies_by_a_matrix_of_parameters() {
                 kernel,
                 nearest.declare(&matrix).unwrap(),
             ]
-            .map(|reduction| operations(&reduction))
+            .map(|reduction| operations(&explain(&reduction, "x86-64-v3")))
         });
         assert!(
             mapped.iter().zip(plain).all(|(&mapped, plain)| mapped <= 2 * plain),
             "{distance}: {mapped:?} {plain:?}"
         );
+    }
+}
+
+#[test]
+fn both_products_of_a_backward_pass_are_on_tensor_cores() {
+    let attention = Reduction::weighted(Reduce::SumSoftMaxWeight, "(x|y)", "b").unwrap();
+    for forward in [attention, Reduction::sum("IfElse(l,(x|y)*b*(x|y),0)").unwrap()] {
+        let text = explain(&declared(forward, 40, 40).gradient(["x"], "e").unwrap(), "sm_90");
+        let last = text.lines().rfind(|line| line.contains("operations for each pair")).unwrap();
+        assert!(last.contains("on tensor cores") && operations(last) < 200, "{text}");
     }
 }
 

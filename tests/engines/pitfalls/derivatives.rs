@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use keopsc::ndarray::{Array1, Axis, array};
+use keopsc::ndarray::{Array1, Array2, Axis, array};
 use keopsc::{Args, Reduce};
 
 use crate::support::arrays::{flat, gaussian, random};
@@ -93,6 +93,40 @@ fn a_nan_in_the_branch_not_taken_reaches_nothing() {
     let (choice, args) = (sum("IfElse(x,Sqrt(x),x*x)"), Args::new().i("x", &[-2.0, 4.0]).with("e", 1.0));
     assert_gives(&gradient(&choice, &["x"]), &args, &[&[-4.0, 0.25]], 1e-15);
     assert_gives(&choice.directional([("x", "e")]).unwrap(), &args, &[&[-4.0, 0.25]], 1e-15);
+}
+
+#[test]
+fn a_wide_column_that_is_not_taken_may_be_nan() {
+    for dim in [12, 40] {
+        let (x, mut y) = (Array2::<f32>::ones((19, dim)), Array2::from_elem((70, dim), 2.0));
+        let mut is_taken = [1.0; 70];
+        for (j, value) in [(3, f32::NAN), (66, f32::INFINITY)] {
+            (y[[j, dim / 2]], is_taken[j]) = (value, -1.0);
+        }
+        let args = Args::new().i("x", &x).j("y", &y).j("t", &is_taken).with("e", 1.0);
+        assert_gives(
+            &gradient(&sum("IfElse(t,SqDist(x,y),0)"), &["x"]),
+            &args,
+            &[&vec![-136.0; 19 * dim]],
+            0.0,
+        );
+        let by_scale = gradient(&sum("IfElse(t,Elem(x,0)*y,0)"), &["x"]);
+        let row = Vec::from_iter((0..dim).map(|k| if k == 0 { 136.0 * dim as f64 } else { 0.0 }));
+        assert_gives(&by_scale, &args, &[&row.repeat(19)], 0.0);
+    }
+}
+
+#[test]
+fn slices_leave_out_only_what_none_of_them_has() {
+    let args = Args::new().i("x", &[-1.0]).j("y", &[2.0]).with("e", 1.0);
+    for (parts, slices) in [("x*y,Concat(Sqrt(x*y),x*y)", [0, 2]), ("x*y,Concat(x*y,Log(x*y))", [0, 1])] {
+        let [first, second] = slices.map(|k| format!("Elem(Exp(0*x)*Concat({parts}),{k})"));
+        assert_gives(&gradient(&sum(&format!("{first}+{second}")), &["x"]), &args, &[&[4.0]], 0.0);
+    }
+    let (x, mut y) = (Array2::<f32>::ones((3, 20)), Array2::ones((5, 20)));
+    y.column_mut(0).fill(f32::NAN);
+    let args = Args::new().i("x", &x).j("y", &y).i("s", &[2.0; 3]).with("e", 1.0);
+    assert_gives(&gradient(&sum("Extract(s*(x+y),1,19)"), &["s"]), &args, &[&[190.0; 3]], 0.0);
 }
 
 #[test]
