@@ -86,6 +86,10 @@ impl Nest for VectorNest<'_> {
         ))
     }
 
+    fn after_sum(&self) -> Option<&'static str> {
+        Some("IN_ORDER;")
+    }
+
     fn flag(&self, row: usize, _: usize, mask: &str) -> String {
         format!("flags_{row} = 2*flags_{row} + any_lane_bit({mask});")
     }

@@ -9,6 +9,12 @@
 #else
 #define LEAVE
 #endif
+/* GCC would start all the terms of a register tile at once, and with 16 registers then spill its sums. */
+#if defined(__x86_64__) && BYTES < 64
+#define IN_ORDER __asm__ volatile("")
+#else
+#define IN_ORDER
+#endif
 #define INFINITE __builtin_inff()
 #define NOT_A_NUMBER __builtin_nanf("")
 #define WIDTH (BYTES * WORDS / 8)

@@ -56,6 +56,11 @@ pub trait Nest {
         None
     }
 
+    /// A statement to follow each running sum in a loop over components.
+    fn after_sum(&self) -> Option<&'static str> {
+        None
+    }
+
     /// What goes before a statement that writes to the state or to a port.
     fn guard(&self, _row: usize) -> String {
         String::new()
@@ -353,6 +358,15 @@ impl<N: Nest> Printer<'_, N> {
                 _ => args[0].clone(),
             };
             self.text.push(format!("{ty}{} = {value};", self.name(reg, row)));
+        }
+        let is_in = |wanted: fn(&Scope) -> bool| self.open.iter().any(wanted);
+        if matches!(instr, Instr::Assign(..))
+            && is_in(|scope| matches!(scope, Scope::Count(..)))
+            && is_in(|scope| matches!(scope, Scope::Columns(_)))
+            && !is_in(|scope| matches!(scope, Scope::Any(_)))
+            && let Some(statement) = self.nest.after_sum()
+        {
+            self.text.push(statement);
         }
     }
 

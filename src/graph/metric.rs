@@ -21,6 +21,8 @@ const SHARE_IN_DIFFERENCES: f64 = 1.0 / 4.0;
 const SHARE_OF_MIXED_TERMS: f64 = 1.0 / 8.0;
 /// A narrow distance is expanded only to spare each pair a matrix of at least this many entries.
 const SMALLEST_MATRIX: usize = 16;
+/// Points of so few components are often close, and their differences cost little more than their product.
+const MOST_SUBTRACTED: usize = 10;
 /// Components beyond this, and NaN, would move the centre away from all the other points.
 const LARGEST_FOR_CENTRE: f64 = 1e30;
 
@@ -213,8 +215,8 @@ impl<'g> Distance<'g> {
             Some(mapping) => self.squared_reach(mapping).map(|terms| (-terms).smallest() * -SHARE_OF_REACH),
             None => [norms[0].graph.constant(0.0); 2],
         };
-        // Narrow points are often close, and their differences cost little more than their product.
-        let subtracts = self.is_narrow() && self.mapping.is_some();
+
+        let subtracts = self.points[0].dim() <= MOST_SUBTRACTED && self.mapping.is_some();
         let share = if subtracts { SHARE_IN_DIFFERENCES } else { 1.0 };
         let sizes = [0, 1].map(|point| sizes[point] * share + of_maps[point]);
         let (estimate, floor) = match self.balanced().filter(|_| dot == Some(Dot::Crossed)) {
