@@ -1,11 +1,12 @@
 //! A vector of the pair that is a row minus a column, also after linear maps: A·(x - y) is A·x - A·y.
 
-use super::dots::largest_size;
-use super::metric::{centre_of, summing_error};
-use super::{Binary, Guards, NodeId, Op, Term, Unary, Varies};
+use super::dots::{largest_size, summing_error};
+use super::{Axis, Binary, Domain, Fold, Guards, NodeId, Op, Part, Reduce, Term, Unary, Varies};
 use crate::float::{Dtype, Ty};
 
 const MOST_MAPS: usize = 4;
+/// Components beyond this, and NaN, would move the centre away from all the other points.
+const LARGEST_FOR_CENTRE: f64 = 1e30;
 
 #[derive(Clone, Copy)]
 pub struct Difference<'g> {
@@ -84,4 +85,15 @@ impl<'g> Difference<'g> {
         }
         Some(Self { points, mapping })
     }
+}
+
+/// The mean of a few columns. A poor centre costs time, never accuracy.
+pub fn centre_of(y: Term<'_>) -> Term<'_> {
+    let sum = |value: Term<'_>| {
+        y.graph.reduce(
+            Reduce { fold: Fold::Sum, domain: Domain::Sample(Axis::J), value: value.id, weight: None },
+            Part::Values,
+        )
+    };
+    sum(y.abs().less(LARGEST_FOR_CENTRE).select(y, 0.0)) / sum(y.graph.constant(1.0))
 }

@@ -20,6 +20,12 @@ pub fn largest_size(dtype: Dtype) -> f64 {
     dtype.pick(1e30, 1e290)
 }
 
+/// The most that the roundings in one sum of components come to, as a share of the sum of their sizes.
+pub fn summing_error(dim: usize, dtype: Dtype) -> f64 {
+    let depth = dim.min(256 + dim / 64) as f64;
+    (depth + 16.0) * dtype.pick(f32::EPSILON.into(), f64::EPSILON) / 2.0
+}
+
 pub fn plain<'g>(a: Term<'g>, b: Term<'g>) -> Term<'g> {
     (a * b).sum()
 }

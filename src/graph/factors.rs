@@ -30,6 +30,10 @@ fn matrix_map(dim: usize, transposed: bool) -> Map {
     Map::new([0; 3], [(dim, [1, outer, 0]), (dim, [0, inner, 1])])
 }
 
+pub fn diagonal(matrix: Term<'_>, dim: usize) -> Term<'_> {
+    matrix.strided(0, dim, dim as isize + 1)
+}
+
 pub fn apply<'g>(matrix: Term<'g>, vector: Term<'g>, transposed: bool) -> Term<'g> {
     matrix.contract(vector, Guards::NONE, matrix_map(vector.dim(), transposed), vector.dim())
 }

@@ -1,12 +1,12 @@
-//! Wide squared distances as matrix products: |x|² + |y|² - 2·x·y.
+//! Squared distances that are wide, or go through a matrix, as matrix products: |x|² + |y|² - 2·x·y.
 //!
 //! That difference cancels where two points are much closer to each other than to the origin. So the origin moves to
 //! the middle of the data, and each expansion says how far it can be trusted.
 
 use super::difference::{Difference, Mapping};
-use super::dots::{self, Shorts, largest_size, plain};
-use super::factors::{Factors, Weights, apply};
-use super::{Axis, Compare, Domain, Dot, Fold, NARROW, Part, Reduce, Term, Varies};
+use super::dots::{self, largest_size, plain};
+use super::factors::{Factors, Weights, apply, diagonal};
+use super::{Compare, Dot, NARROW, Term, Varies};
 use crate::float::Dtype;
 
 /// The error of an expanded distance is a few roundings of |x|² + |y|². It is kept if, with its slack, it is at
@@ -23,20 +23,6 @@ const SHARE_OF_MIXED_TERMS: f64 = 1.0 / 8.0;
 const SMALLEST_MATRIX: usize = 16;
 /// Points of so few components are often close, and their differences cost little more than their product.
 const MOST_SUBTRACTED: usize = 10;
-/// Components beyond this, and NaN, would move the centre away from all the other points.
-const LARGEST_FOR_CENTRE: f64 = 1e30;
-
-/// The most that the roundings in one sum of components come to, as a share of the sum of their sizes.
-pub fn summing_error(dim: usize, dtype: Dtype) -> f64 {
-    let depth = dim.min(256 + dim / 64) as f64;
-    (depth + 16.0) * dtype.pick(f32::EPSILON.into(), f64::EPSILON) / 2.0
-}
-
-/// The root of a squared norm, with room for underflow. NaN if products with the point could overflow.
-pub fn safe_length(size: Term<'_>, dim: usize, dtype: Dtype) -> Term<'_> {
-    let largest = largest_size(dtype);
-    size.less(largest).select(size + dim as f64 / largest, f64::NAN).sqrt()
-}
 
 /// The least estimate that can be trusted, for a sum of squared norms.
 fn floor<'g>(size: Term<'g>, slack: Option<Term<'g>>) -> Term<'g> {
@@ -49,9 +35,9 @@ fn floor<'g>(size: Term<'g>, slack: Option<Term<'g>>) -> Term<'g> {
 /// The squared distance of a row from a column, both centred.
 #[derive(Clone, Copy)]
 pub struct Distance<'g> {
-    weights: Weights<'g>,
-    points: [Term<'g>; 2],
-    mapping: Option<Mapping<'g>>,
+    pub weights: Weights<'g>,
+    pub points: [Term<'g>; 2],
+    pub mapping: Option<Mapping<'g>>,
 }
 
 /// The difference of a row and a column, if just two of the vectors vary with the pair, and both are that.
@@ -59,19 +45,6 @@ fn squared_difference<'g>(factors: &Factors<'g>) -> Option<Difference<'g>> {
     let of_pair = Vec::from_iter(factors.vectors.iter().filter(|vector| vector.varies() == Varies::PAIR));
     let [&vector, &other] = of_pair[..] else { return None };
     (vector == other).then(|| Difference::of(vector, factors.dtype))?
-}
-
-fn diagonal(matrix: Term<'_>, dim: usize) -> Term<'_> {
-    matrix.strided(0, dim, dim as isize + 1)
-}
-
-/// Weights w for which Σ w·x² is at least |x|·|A|·|x|, whatever the units of the components are.
-fn dominating(matrix: Term<'_>, dim: usize, dtype: Dtype) -> Term<'_> {
-    let diagonal = diagonal(matrix, dim).abs();
-    let units = diagonal.equals(0.0).select(1.0, diagonal.sqrt());
-    let [rows, columns] = [false, true].map(|transposed| apply(matrix.abs(), 1.0 / units, transposed));
-    // The addend covers underflow.
-    (rows + columns) * units * 0.5 + 1.0 / largest_size(dtype)
 }
 
 /// As [`Distance::expand`], where each point of one side has weights of its own, as in a mixture of Gaussians. The
@@ -114,12 +87,12 @@ impl<'g> Distance<'g> {
         })
     }
 
-    fn is_narrow(self) -> bool {
+    pub fn is_narrow(self) -> bool {
         self.points[0].dim() <= NARROW
     }
 
     /// For each point, the terms of the squared norm of its reach.
-    fn squared_reach(self, mapping: Mapping<'g>) -> [Term<'g>; 2] {
+    pub fn squared_reach(self, mapping: Mapping<'g>) -> [Term<'g>; 2] {
         mapping.reach.map(|reach| match self.weights {
             Weights::Diagonal(weights) => weights.abs() * reach * reach,
             _ => reach.square(),
@@ -127,7 +100,7 @@ impl<'g> Distance<'g> {
     }
 
     /// Each point's squared norm, and the sizes that the roundings in them go by.
-    fn norms(self) -> [[Term<'g>; 2]; 2] {
+    pub fn norms(self) -> [[Term<'g>; 2]; 2] {
         let [row, column] = self.points.map(|x| match self.weights {
             Weights::None => [plain(x, x); 2],
             Weights::Diagonal(weights) => [plain(weights * x, x), plain((weights * x).abs(), x.abs())],
@@ -146,7 +119,7 @@ impl<'g> Distance<'g> {
     }
 
     /// What the distance has besides the norms.
-    fn product(self, dot: Option<Dot>) -> Term<'g> {
+    pub fn product(self, dot: Option<Dot>) -> Term<'g> {
         let [x, y] = self.points;
         let row = match self.weights {
             Weights::None => -2.0 * x,
@@ -157,7 +130,7 @@ impl<'g> Distance<'g> {
     }
 
     /// Two vectors whose product is half of [`Self::product`], and whose squared norms are the sizes.
-    fn balanced(self) -> Option<[Term<'g>; 2]> {
+    pub fn balanced(self) -> Option<[Term<'g>; 2]> {
         let [x, y] = self.points;
         match self.weights {
             Weights::None => Some([-x, y]),
@@ -169,44 +142,6 @@ impl<'g> Distance<'g> {
         }
     }
 
-    /// For each point, how far the roundings of the maps can move the distance.
-    fn margins_of_maps(self, sizes: [Term<'g>; 2]) -> [Term<'g>; 2] {
-        let Some(mapping) = self.mapping else { return [sizes[0].graph.constant(0.0); 2] };
-        // A vector v that is off by e moves its square by t·v² + (1 + 1/t)·e² at most, for any t. Both the exact
-        // vector and the points are off.
-        let (t, reach) = (mapping.error.sqrt() / 8.0, self.squared_reach(mapping));
-        let share = 8.0 * mapping.error.powi(2) * (1.0 + 1.0 / t);
-        [0, 1].map(|point| sizes[point] * (2.0 * t) + reach[point].sum() * share)
-    }
-
-    /// Bounds on the distance as exact differences would compute it, or NaN.
-    pub fn enclose(self, dot: Option<Dot>, dtype: Dtype) -> [Term<'g>; 2] {
-        let ([norms, sizes], dim, largest) = (self.norms(), self.points[0].dim(), largest_size(dtype));
-        let dot = dot.filter(|_| !self.is_narrow());
-        let sizes = match self.weights {
-            // Two sums follow each other.
-            Weights::Full(matrix) => self.points.map(|x| plain(2.0 * dominating(matrix, dim, dtype) * x, x)),
-            _ => sizes,
-        };
-        // The norms and the product cost one such error each, and the exact distance two. Tensor cores, which
-        // truncate three products, cost five more.
-        let summed = summing_error(dim, dtype) * if dot == Some(Dot::Split) { 9.0 } else { 4.0 };
-        let round = |(point, size)| Shorts::new(point, safe_length(size, dim, dtype), dtype);
-        let balanced = self.balanced().filter(|_| dot == Some(Dot::Shorts));
-        let shorts = balanced.map(|[a, b]| [(a, sizes[0]), (b, sizes[1])].map(round));
-        let share = summed + shorts.map_or(0.0, |_| Shorts::error(dim));
-        let add_product = |norms: Term<'g>| match shorts {
-            Some([a, b]) => (a.dot(b) * (2.0 * a.unit)).mul_add(b.unit, norms),
-            None => norms + self.product(dot),
-        };
-        let margins = self.margins_of_maps(sizes);
-        let [row, column] = [0, 1].map(|point| {
-            let margin = sizes[point] * share + dim as f64 / largest + margins[point];
-            sizes[point].less(largest).select(margin, f64::NAN)
-        });
-        [(norms[0] - row) + (norms[1] - column), (norms[0] + row) + (norms[1] + column)].map(add_product)
-    }
-
     /// The estimate of the distance, and the mask of the pairs where it cannot be trusted.
     pub fn expand(self, dot: Option<Dot>, slack: Option<Term<'g>>, dtype: Dtype) -> (Term<'g>, Term<'g>) {
         let [norms, sizes] = self.norms();
@@ -215,10 +150,13 @@ impl<'g> Distance<'g> {
             Some(mapping) => self.squared_reach(mapping).map(|terms| (-terms).smallest() * -SHARE_OF_REACH),
             None => [norms[0].graph.constant(0.0); 2],
         };
-
         let subtracts = self.points[0].dim() <= MOST_SUBTRACTED && self.mapping.is_some();
         let share = if subtracts { SHARE_IN_DIFFERENCES } else { 1.0 };
-        let sizes = [0, 1].map(|point| sizes[point] * share + of_maps[point]);
+        let mut sizes = [0, 1].map(|point| sizes[point] * share + of_maps[point]);
+        if let Weights::Full(_) = self.weights {
+            // Its terms can overflow well before its sizes do.
+            sizes = sizes.map(|size| size.less(largest_size(dtype)).select(size, f64::INFINITY));
+        }
         let (estimate, floor) = match self.balanced().filter(|_| dot == Some(Dot::Crossed)) {
             Some([a, b]) => {
                 let (product, excess) = dots::crossed(a, b);
@@ -246,15 +184,4 @@ impl<'g> Distance<'g> {
         let size = if let Weights::None = self.weights { estimate } else { estimate.abs() };
         (estimate, floor.compare(Compare::NotLess, size))
     }
-}
-
-/// The mean of a few columns. A poor centre costs time, never accuracy.
-pub fn centre_of(y: Term<'_>) -> Term<'_> {
-    let sum = |value: Term<'_>| {
-        y.graph.reduce(
-            Reduce { fold: Fold::Sum, domain: Domain::Sample(Axis::J), value: value.id, weight: None },
-            Part::Values,
-        )
-    };
-    sum(y.abs().less(LARGEST_FOR_CENTRE).select(y, 0.0)) / sum(y.graph.constant(1.0))
 }

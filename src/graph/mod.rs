@@ -6,6 +6,7 @@ mod bounds;
 mod derivative;
 mod difference;
 mod dots;
+mod enclosure;
 mod factors;
 mod flow;
 mod map;

@@ -3,9 +3,10 @@
 //! A dot product of a row and a column is one once its weights have joined the row. A squared distance is expanded into
 //! one, which halves its work, and lets tensor cores do it. The pairs that the expansion would spoil are redone.
 
-use super::dots::{self, Shorts, largest_size, plain};
+use super::dots::{self, largest_size};
+use super::enclosure::enclose_dot;
 use super::factors::Factors;
-use super::metric::{Distance, centre_of, expand_local, safe_length, summing_error};
+use super::metric::{Distance, expand_local};
 use super::rebuild::{Care, copy, rebuild};
 use super::slack::Slacks;
 use super::{
@@ -99,21 +100,6 @@ fn estimate<'g>(
     let size = spoiled.select(0.0, product.abs().less(largest).select(product.abs(), 0.0));
     let scaled = factors.scales.iter().fold(product, |product, &(op, scale)| product.binary(op, scale));
     Some((scaled, size.less(1.0 / largest)))
-}
-
-/// Bounds on the product of a row and a column as multiply-adds would compute it, or NaN. It is x·c + x·(y - c) for
-/// the centre c, so that the 16 bits go to what tells the columns apart.
-fn enclose_dot<'g>(x: Term<'g>, y: Term<'g>, dtype: Dtype) -> [Term<'g>; 2] {
-    let (dim, centre) = (x.dim(), centre_of(y));
-    let [row_length, column_length, centre_length] =
-        [x, y - centre, centre].map(|point| safe_length(plain(point, point), dim, dtype));
-    let (row, column) = (Shorts::new(x, row_length, dtype), Shorts::new(y - centre, column_length, dtype));
-    // The product by the centre and the exact product cost one such error each, and the third covers all the rest.
-    let share = 3.0 * summing_error(dim, dtype);
-    let slack = column_length * (share + Shorts::error(dim)) + centre_length * share;
-    let slack = slack * Shorts::LENGTH;
-    [-slack, slack]
-        .map(|slack| row.dot(column).mul_add(column.unit, slack).mul_add(row.unit, plain(x, centre)))
 }
 
 fn has_one_fold_of_pairs(graph: &Graph, roots: &[Root]) -> bool {
