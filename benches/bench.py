@@ -14,6 +14,7 @@ from importlib import metadata
 from pathlib import Path
 
 import costs
+import formulas
 import memory
 import programs
 import pruning
@@ -38,6 +39,7 @@ SECTIONS = (
     "memory",
     "pruning",
     "sweep",
+    "formulas",
     "fits",
     "workloads",
     "sinkhorn",
@@ -163,6 +165,8 @@ def run_section(section: str, options: argparse.Namespace, level: str) -> None:
             costs.blocks(rounds, seconds)
         case "backward":
             costs.backward(rounds, seconds)
+        case "formulas":
+            formulas.run(rounds, seconds)
         case "memory":
             memory.run(rounds, options.quick)
         case "fits":
