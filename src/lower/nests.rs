@@ -2,7 +2,7 @@
 
 use super::forms::{Form, unrolls};
 use super::values::{Value, Values, guarded_factors, sweep};
-use crate::body::{Builder, Index, Reg};
+use crate::body::{Builder, Dialect, Index, Reg};
 use crate::float::Ty;
 use crate::graph::{Guards, MapAxis, NARROW, NodeId, Op};
 
@@ -11,6 +11,9 @@ const BLOCK: usize = 128;
 
 /// A pair that is computed alone has no others to hide the latency of its sum, and so makes it in this many parts.
 const CHAINS: usize = 4;
+
+/// The running sums that a loop can keep in a CPU's registers.
+const CPU_SUMS: usize = 8;
 
 /// A position in the result and in each operand.
 type Indices = [Index; 3];
@@ -38,7 +41,8 @@ pub fn define(values: &Values<'_>, id: NodeId) -> Vec<Value> {
         let mut starts = Vec::new();
         walk(b, &kept, true, &origin, &mut |at| starts.push(at.clone()));
         let mut results = vec![vec![b.real(0.0); node.dim]; values.columns];
-        for (place, sum) in nest.sums(&starts).into_iter().enumerate() {
+        let sums = starts.chunks(nest.most_at_once()).flat_map(|starts| nest.sums(starts));
+        for (place, sum) in sums.enumerate() {
             results[place % values.columns][starts[place / values.columns][0].offset as usize] = sum;
         }
         return results.into_iter().map(Value::Registers).collect();
@@ -91,6 +95,19 @@ struct Nest<'a> {
 }
 
 impl Nest<'_> {
+    fn chains(&self) -> usize {
+        if self.values.alone.is_some() { CHAINS } else { 1 }
+    }
+
+    /// How many components of the result share a loop. On a CPU, a group of columns comes with two rows or more.
+    fn most_at_once(&self) -> usize {
+        match (self.values.builder.dialect(), self.values.columns) {
+            (Dialect::Cpu, 1) if !self.sums_unroll => CPU_SUMS / self.chains(),
+            (Dialect::Cpu, columns) if !self.sums_unroll => CPU_SUMS.div_ceil(2 * columns),
+            _ => usize::MAX,
+        }
+    }
+
     /// The sums that begin at `starts`, each for every column. They share one set of loops.
     fn sums(&self, starts: &[Indices]) -> Vec<Reg> {
         let b = self.values.builder;
@@ -106,7 +123,7 @@ impl Nest<'_> {
         let add = |sums: &[Reg], at: &Indices, k: Index| {
             self.add_terms(sums, starts, &advanced(at, inner, &k), |place, sum| b.assign(sums[place], sum))
         };
-        let chains = if self.values.alone.is_some() { CHAINS } else { 1 };
+        let chains = self.chains();
         let run = |sums: &[Reg], at: &Indices, len: usize| {
             let others: Vec<Vec<Reg>> = (1..chains).map(|_| variables()).collect();
             let all = || [sums].into_iter().chain(others.iter().map(Vec::as_slice));
