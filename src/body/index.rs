@@ -19,6 +19,15 @@ impl Index {
     pub fn constant(&self) -> Option<usize> {
         self.terms.is_empty().then_some(self.offset as usize)
     }
+
+    /// The row and the column in a matrix this wide. The loops must step by whole rows, or stay within one.
+    pub fn in_matrix(&self, width: usize) -> [Self; 2] {
+        let width = width as isize;
+        let (mut rows, terms): (SmallVec<_>, SmallVec<_>) =
+            self.terms.iter().copied().partition(|(_, step)| step % width == 0);
+        rows.iter_mut().for_each(|term: &mut (Counter, isize)| term.1 /= width);
+        [Self { offset: self.offset / width, terms: rows }, Self { offset: self.offset % width, terms }]
+    }
 }
 
 impl From<usize> for Index {

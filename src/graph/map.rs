@@ -64,6 +64,18 @@ impl Map {
         self.axes.iter().filter(|axis| axis.strides[role] != 0).map(|axis| axis.extent).product()
     }
 
+    /// If this is an outer product, the operand that runs along each row of the result, and that row's length.
+    pub fn outer(&self) -> Option<(usize, usize)> {
+        let [rows, columns] = self.axes[..] else { return None };
+        let width = columns.extent as isize;
+        let operand = match (self.offsets, rows.strides, columns.strides) {
+            ([0, 0, 0], [step, 1, 0], [1, 0, 1]) if step == width => 1,
+            ([0, 0, 0], [step, 0, 1], [1, 1, 0]) if step == width => 0,
+            _ => return None,
+        };
+        Some((operand, columns.extent))
+    }
+
     /// Whether this is the one axis given, from the start of each vector.
     pub fn is(&self, extent: usize, strides: [isize; 3]) -> bool {
         *self == Self::new([0; 3], [(extent, strides)])

@@ -134,7 +134,7 @@ impl Forms {
         }
     }
 
-    /// For element-wise vectors of the pair body that are used one component at a time.
+    /// For element-wise vectors and outer products of the pair body that are used one component at a time.
     pub fn fused(hoisting: &Hoisting<'_>, roots: &[NodeId]) -> Self {
         let mut this = Self::new(hoisting, Class::Pair, roots);
         for (&id, form) in &mut this.forms {

@@ -16,7 +16,7 @@ use super::folds::{FoldState, flag_columns};
 use super::forms::{Form, Forms};
 use super::hoist::{Class, Hoisting, Origin};
 use super::powers::FusedPowers;
-use super::values::Values;
+use super::values::{Values, sweep};
 use crate::body::{self, Builder, Index, Place, Reg, Scope, Space};
 use crate::float::Ty;
 use crate::function::Function;
@@ -70,6 +70,16 @@ struct Stages<'a, 'g> {
     slots: usize,
 }
 
+/// A sum that has a stage of its own.
+struct WideSum<'a> {
+    fold: &'a FoldState,
+    vector: NodeId,
+    /// If the vector is made from an outer product, the length of its rows.
+    row: Option<usize>,
+    /// The slot of a factor that the fold puts on each term.
+    powers: Option<usize>,
+}
+
 fn staged(slot: usize, column: usize) -> Place {
     Place { column, ..Place::new(Space::Staged, slot) }
 }
@@ -101,13 +111,24 @@ impl Stages<'_, '_> {
     }
 
     /// If each component of these vectors can be made by itself, at no more cost, the scalars that this takes.
-    fn streamed_from(&self, forms: &Forms, vectors: &[NodeId]) -> Option<Vec<NodeId>> {
+    /// The loops must have a counter for each axis of `outer`.
+    fn streamed_from(&self, forms: &Forms, vectors: &[NodeId], outer: Option<NodeId>) -> Option<Vec<NodeId>> {
         let (inner, scalars) = self.below(vectors, |id| self.is_scalar(id));
         let streams = |&id: &NodeId| {
             let op = self.hoisting.graph.node(id).op;
-            forms.of(id) == Form::Fused || is_cheap(op) || matches!(op, Op::Const(_))
+            forms.of(id) == Form::Fused || is_cheap(op) || matches!(op, Op::Const(_)) || Some(id) == outer
         };
         (inner.iter().all(streams) && scalars.len() <= MOST_HANDED_ON).then_some(scalars)
+    }
+
+    /// An outer product that a vector is made from, too large for the registers, and the length of its rows.
+    fn outer_product(&self, forms: &Forms, vector: NodeId) -> Option<(NodeId, usize)> {
+        let graph = self.hoisting.graph;
+        self.below(&[vector], |id| self.is_scalar(id)).0.into_iter().find_map(|id| {
+            let Op::Contract(map, ..) = graph.node(id).op else { return None };
+            let is_whole = [graph.map(map).iterations(), graph.node(id).dim] == [graph.node(vector).dim; 2];
+            Some((id, graph.map(map).outer().filter(|_| is_whole && forms.of(id) == Form::Stored)?.1))
+        })
     }
 
     fn take_slot(&mut self) -> usize {
@@ -138,7 +159,7 @@ impl Stages<'_, '_> {
             };
             let is_product = is_wide
                 && self.is_scalar(id)
-                && self.streamed_from(&whole, &op.operands()).is_some_and(|scalars| scalars.is_empty());
+                && self.streamed_from(&whole, &op.operands(), None).is_some_and(|scalars| scalars.is_empty());
             if !is_product || self.slots == MOST_HANDED_ON {
                 continue;
             }
@@ -240,8 +261,9 @@ impl Stages<'_, '_> {
             let vector = fold.summed_vector(is_shifted).filter(|&id| {
                 self.hoisting.graph.node(id).dim > self.staging.held_sums && wide.len() < MOST_HANDED_ON
             });
+            let (outer, row) = vector.and_then(|id| self.outer_product(&whole, id)).unzip();
             let Some((vector, scalars)) =
-                vector.and_then(|id| Some((id, self.streamed_from(&whole, &[id])?)))
+                vector.and_then(|id| Some((id, self.streamed_from(&whole, &[id], outer)?)))
             else {
                 // The plain sweep that may follow would compute a weight again.
                 let fuses = is_shifted && self.staging.fuses_powers;
@@ -254,13 +276,13 @@ impl Stages<'_, '_> {
                     slots.push((id, self.take_slot()));
                 }
             }
-            wide.push((fold, vector, is_shifted.then(|| self.take_slot())));
+            wide.push(WideSum { fold, vector, row, powers: is_shifted.then(|| self.take_slot()) });
         }
 
         let roots = narrow.iter().flat_map(|(fold, ..)| fold.operands());
         let roots = roots
             .chain(slots.iter().map(|&(id, _)| id))
-            .chain(wide.iter().filter_map(|wide| wide.0.exponent()));
+            .chain(wide.iter().filter_map(|wide| wide.fold.exponent()));
         self.sweep(&work.forms_of(self.hoisting, roots), self.staging.columns, |values, hoisting| {
             let mut flags = Vec::new();
             for (fold, is_shifted, fused) in &narrow {
@@ -274,7 +296,7 @@ impl Stages<'_, '_> {
             flag_columns(values, &flags);
             values.write_ports(work.emitted);
             slots.iter().for_each(|&(id, slot)| values.write(id, staged(slot, 0), 1));
-            for (fold, slot) in wide.iter().filter_map(|&(fold, _, slot)| Some((fold, slot?))) {
+            for (fold, slot) in wide.iter().filter_map(|wide| Some((wide.fold, wide.powers?))) {
                 fold.powers(values)
                     .into_iter()
                     .enumerate()
@@ -291,7 +313,7 @@ impl Stages<'_, '_> {
         });
         narrow.iter().for_each(|(fold, ..)| fold.end_tile(b));
         self.hoisting.staged.extend(slots);
-        wide.into_iter().for_each(|(fold, vector, powers)| self.wide_sum(fold, vector, powers));
+        wide.into_iter().for_each(|wide| self.wide_sum(wide));
     }
 
     /// Whether a vector has guards, and would be the same without them wherever that is not NaN.
@@ -299,14 +321,13 @@ impl Stages<'_, '_> {
         let ops = Vec::from_iter(
             self.below(&[vector], |_| false).0.into_iter().map(|id| self.hoisting.graph.node(id).op),
         );
-        ops.iter().any(|op| matches!(op, Op::Binary(Binary::Mul(guards), ..) if *guards != Guards::NONE))
+        ops.iter().any(|op| matches!(op, Op::Binary(Binary::Mul(guards), ..) | Op::Contract(_, guards, ..) if *guards != Guards::NONE))
             && ops.iter().all(|&op| {
-                is_cheap(op) && !matches!(op, Op::Compare(..)) || matches!(op, Op::MulAdd(..) | Op::Const(_))
+                is_cheap(op) && !matches!(op, Op::Compare(..)) || matches!(op, Op::MulAdd(..) | Op::Contract(..) | Op::Const(_))
             })
     }
 
-    /// `powers` is the slot of a factor that the fold puts on each term.
-    fn wide_sum(&mut self, fold: &FoldState, vector: NodeId, powers: Option<usize>) {
+    fn wide_sum(&mut self, WideSum { fold, vector, row, powers }: WideSum<'_>) {
         let (b, forms, sums) = (self.b, Forms::fused(self.hoisting, &[vector]), fold.sums());
         let width = self.staging.summed;
         let tries_unguarded = self.guards_only_against_nan(vector);
@@ -334,10 +355,15 @@ impl Stages<'_, '_> {
             }
             partials.iter().for_each(|(index, partial)| sums.add_carried(b, index, *partial));
         };
-        let (blocks, rest) = (sums.dim / width, sums.dim % width);
-        b.repeat(blocks, |k| block(&k * width as isize, width));
-        if rest > 0 {
-            block((blocks * width).into(), rest);
-        }
+        let len = row.unwrap_or(sums.dim);
+        let (blocks, rest) = (len / width, len % width);
+        sweep(b, sums.dim / len, row.is_none(), |row| {
+            let first = row * len as isize;
+            // The counter of a lone block would pass for that of the rows.
+            sweep(b, blocks, len == width, |k| block(first.clone() + k * width as isize, width));
+            if rest > 0 {
+                block(first + blocks * width, rest);
+            }
+        });
     }
 }

@@ -231,8 +231,8 @@ impl<'a> Values<'a> {
                 Value::Memory { first: whole.place(&map.offsets[1].into()), stride: stride * step }
             }),
             (_, Op::Dot(dot, a, b)) => super::dots::define(self, id, dot, [a, b]),
-            (_, op) if !op.is_elementwise() && !matches!(op, Op::Pick(..)) => super::nests::define(self, id),
             (Form::Fused, _) => each_column(&|_| Value::Fused),
+            (_, op) if !op.is_elementwise() && !matches!(op, Op::Pick(..)) => super::nests::define(self, id),
             (Form::Registers, _) => each_column(&|column| {
                 Value::Registers((0..node.dim).map(|k| self.evaluate(id, column, &k.into())).collect())
             }),
@@ -263,7 +263,7 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// Applies an element-wise node at one index, after the fused nodes below it.
+    /// Applies an element-wise node or an outer product at one index, after the fused nodes below it.
     fn evaluate(&self, id: NodeId, column: usize, index: &Index) -> Reg {
         if let Op::Pick(list, places) = self.graph.node(id).op {
             let Value::Memory { first, stride } = self.value(list, column) else {
@@ -272,7 +272,14 @@ impl<'a> Values<'a> {
             let at = self.element(places, column, index);
             return self.builder.gather(first.clone(), *stride, at, self.graph.node(id).ty);
         }
-        let is_fused = |id| self.forms.of(id) == Form::Fused;
+        if let Op::Contract(map, guards, a, b) = self.graph.node(id).op {
+            let (along, width) = self.graph.map(map).outer().expect("no other product is fused");
+            let places = index.in_matrix(width);
+            let factors =
+                [self.element(a, column, &places[1 - along]), self.element(b, column, &places[along])];
+            return self.product(guards, factors);
+        }
+        let is_fused = |id| self.forms.of(id) == Form::Fused && self.graph.node(id).op.is_elementwise();
         let apply = |id, fused: &FxHashMap<NodeId, Reg>| {
             let operand = |a| fused.get(&a).copied().unwrap_or_else(|| self.element(a, column, index));
             let args: SmallVec<[Reg; 3]> =
@@ -285,6 +292,11 @@ impl<'a> Values<'a> {
             fused.insert(below, apply(below, &fused));
         }
         apply(id, &fused)
+    }
+
+    fn product(&self, guards: Guards, [a, b]: [Reg; 2]) -> Reg {
+        let guards = if self.guards { guards } else { Guards::NONE };
+        self.builder.op(body::Op::Mul, &guarded_factors(self.builder, guards, a, b))
     }
 
     fn apply(&self, id: NodeId, args: &[Reg], index: &Index) -> Reg {
@@ -305,10 +317,7 @@ impl<'a> Values<'a> {
             Op::Binary(Binary::Pow, ..) => return call(b, Function::Pow, args),
             Op::Binary(Binary::Add, ..) => body::Op::Add,
             Op::Binary(Binary::Sub, ..) => body::Op::Sub,
-            Op::Binary(Binary::Mul(guards), ..) => {
-                let guards = if self.guards { guards } else { Guards::NONE };
-                return b.op(body::Op::Mul, &guarded_factors(b, guards, args[0], args[1]));
-            }
+            Op::Binary(Binary::Mul(guards), ..) => return self.product(guards, [args[0], args[1]]),
             Op::Binary(Binary::Div, ..) => body::Op::Div,
             Op::Binary(Binary::LooseDiv, ..) => body::Op::LooseDiv,
             Op::Binary(Binary::PushShort, ..) => body::Op::PushShort,

@@ -1,6 +1,6 @@
 //! Wide variables, outputs and cotangents.
 
-use keopsc::ndarray::{Array1, Array2, ArrayView1, Axis, array, s};
+use keopsc::ndarray::{Array1, Array2, Array3, ArrayView1, Axis, array, s};
 use keopsc::{Args, Dtype, Emit, Reduce, Reduction};
 
 use crate::support::arrays::{flat, random, squared_distances};
@@ -169,6 +169,28 @@ fn wide_points_keep_their_indices_through_packing_and_finishing() {
     let mut dy = [0.0; 90];
     order[..k].iter().enumerate().for_each(|(rank, &j)| dy[j] = 21.0 * rank as f64);
     assert_gives(&gradient(&reduce(Reduce::KMin(k), "y+0*x"), &["y"]), &args.with("e", &e), &[&dy], 0.0);
+}
+
+/// Whole numbers, whose sums are exact. The rows of the products are shorter than a block of sums, as long, and longer.
+#[test]
+fn outer_products_are_summed_in_either_order() {
+    let whole = |shape, seed| random(shape, seed).mapv(|value| (value * 3.0).round() as f32);
+    for (dim, other) in [(40, 2), (23, 4), (9, 11), (3, 30)] {
+        let (x, y, u, v) =
+            (whole((19, dim), 1), whole((70, dim), 2), whole((19, other), 3), whole((70, other), 4));
+        let b = whole((70, 1), 5);
+        let entry = |i: usize, p: usize, q: usize| {
+            (0..70).map(|j| f64::from((x[[i, p]] - y[[j, p]]) * (u[[i, q]] + v[[j, q]]) * b[[j, 0]])).sum()
+        };
+        let products = Array3::from_shape_fn((19, dim, other), |(i, p, q)| entry(i, p, q));
+        let transposed = Vec::from_iter(products.view().permuted_axes([0, 2, 1]).iter().copied());
+        let both = joined([
+            sum("b*TensorProd(x-y,u+v)"),
+            sum(&format!("TensorDot((x-y)*b,u+v,[{dim}],[{other}],[],[],[1,0])")),
+        ]);
+        let args = Args::new().i("x", &x).j("y", &y).i("u", &u).j("v", &v).j("b", &b);
+        assert_gives(&both, &args, &[&Vec::from_iter(products), &transposed], 0.0);
+    }
 }
 
 #[test]
