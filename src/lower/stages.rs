@@ -318,13 +318,15 @@ impl Stages<'_, '_> {
 
     /// Whether a vector has guards, and would be the same without them wherever that is not NaN.
     fn guards_only_against_nan(&self, vector: NodeId) -> bool {
-        let ops = Vec::from_iter(
-            self.below(&[vector], |_| false).0.into_iter().map(|id| self.hoisting.graph.node(id).op),
-        );
-        ops.iter().any(|op| matches!(op, Op::Binary(Binary::Mul(guards), ..) | Op::Contract(_, guards, ..) if *guards != Guards::NONE))
-            && ops.iter().all(|&op| {
-                is_cheap(op) && !matches!(op, Op::Compare(..)) || matches!(op, Op::MulAdd(..) | Op::Contract(..) | Op::Const(_))
-            })
+        let (nodes, _) = self.below(&[vector], |_| false);
+        let is_guarded = |&id: &NodeId| match self.hoisting.graph.node(id).op {
+            Op::Binary(Binary::Mul(guards), ..) | Op::Contract(_, guards, ..) => Some(guards != Guards::NONE),
+            Op::Binary(Binary::Add | Binary::Sub, ..) | Op::Unary(Unary::Neg | Unary::Same, _) => Some(false),
+            Op::MulAdd(..) | Op::Const(_) => Some(false),
+            // It might not pass a NaN on.
+            _ => None,
+        };
+        nodes.iter().map(is_guarded).collect::<Option<Vec<_>>>().is_some_and(|all| all.contains(&true))
     }
 
     fn wide_sum(&mut self, WideSum { fold, vector, row, powers }: WideSum<'_>) {
