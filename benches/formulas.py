@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
-
 from cases import CASES, GAUSSIAN, Job, aliases, points
 from processes import Keopsc, alternate
 from report import paragraph, progress, table
@@ -40,7 +39,9 @@ def comparisons() -> list[tuple[str, int, Job, Job]]:
         "Exp(-SqNorm2((x-y)/(2+Abs(b)))/l)*b",
     ):
         plain_job = Job(GAUSSIAN, aliases(3))
-        found.append((f"`{formula}`", 3, replace(plain_job, formula=formula), plain_job))
+        found.append(
+            (f"`{formula}`", 3, replace(plain_job, formula=formula), plain_job)
+        )
     attention = CASES["attention64"].job()
     for name in "x", "y", "b":
         gradient = replace(attention, gradients=(name,))

@@ -221,7 +221,8 @@ impl<T: Float> Trial<T> {
         let form = |matrix: &Array2<f64>, d: &Array1<f64>| {
             (matrix.dot(d).dot(d), matrix.abs().dot(&d.abs()).dot(&d.abs()))
         };
-        let spellings: [(&str, &dyn Fn(&Array1<f64>) -> Sized); 5] = [
+        type Distance<'a> = &'a dyn Fn(&Array1<f64>) -> Sized;
+        let spellings: [(&str, Distance<'_>); 5] = [
             ("SqNorm2(MatVecMult(A,x-y))", &|d| norm(&a, d)),
             ("WeightedSqDist(P,x,y)", &|d| form(&definite, d)),
             ("SqNorm2(VecMatMult((y-x)/w,B))", &|d| norm(&a, &(d / &w))),
