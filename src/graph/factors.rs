@@ -1,7 +1,7 @@
 //! A sum of products, taken apart into its factors, so that it is recognised however the formula spells it.
 
 use super::dots::largest_size;
-use super::{Binary, Guards, Map, NARROW, Op, Term, Unary, Varies};
+use super::{Binary, Guards, Map, Op, Term, Unary, Varies};
 use crate::float::Dtype;
 
 const MOST_STEPS: usize = 16;
@@ -137,9 +137,9 @@ impl<'g> Factors<'g> {
         }
     }
 
-    /// The vectors of the row and of the column whose dot product this is, but for the scales, if it is wide.
+    /// The vectors of the row and of the column whose dot product this is, but for the scales.
     pub fn row_and_column(&self) -> Option<(Term<'g>, Term<'g>)> {
-        let row = self.side(Varies::I).filter(|_| self.dim > NARROW && self.side(Varies::PAIR).is_none())?;
+        let row = self.side(Varies::I).filter(|_| self.side(Varies::PAIR).is_none())?;
         Some((self.weigh(row)?, self.side(Varies::J)?))
     }
 

@@ -55,8 +55,7 @@ pub fn expand_local<'g>(
     slack: Option<Term<'g>>,
     dtype: Dtype,
 ) -> Option<(Term<'g>, Term<'g>)> {
-    let is_plain = |difference: &Difference<'g>| difference.mapping.is_none() && factors.dim > NARROW;
-    let [x, y] = squared_difference(factors).filter(is_plain)?.points;
+    let [x, y] = squared_difference(factors).filter(|difference| difference.mapping.is_none())?.points;
     let (weights, own, other) = match (factors.side(Varies::I), factors.side(Varies::J)) {
         (Some(weights), None) => (factors.weigh(weights)?, x, y),
         (None, Some(weights)) => (factors.weigh(weights)?, y, x),

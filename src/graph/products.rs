@@ -38,7 +38,7 @@ pub fn find_products(
         if let Op::Reduce(reduce @ Reduce { fold: Fold::Least(_), .. }, part) = node.op {
             let is_exact = context.facts[&context.old.node(id).op.operands()[0]].care == Care::Exact;
             let enclose = |term| {
-                let factors = Factors::of(term, dtype)
+                let factors = candidate(term, dtype)
                     .filter(|factors| screens && is_exact && factors.scales.is_empty())?;
                 match (factors.row_and_column().filter(|_| factors.is_bare()), multiplier.bounds) {
                     (Some((x, y)), Some(Dot::Shorts)) => Some(enclose_dot(x, y, dtype)),
@@ -50,15 +50,20 @@ pub fn find_products(
         }
         let exact = graph.insert(node);
         let bare = unguarded(exact);
-        let factors = Factors::of(bare, dtype).filter(|_| context.facts[&id].care != Care::Exact)?;
+        let factors = candidate(bare, dtype).filter(|_| context.facts[&id].care != Care::Exact)?;
         // Scales are applied after the product, so its own slack is not that of the node.
         let slack = slacks
             .of(id, graph, |factor| copy(context.old, factor, graph))
             .filter(|slack| factors.scales.is_empty() && slack.varies() != Varies::PAIR);
         let (estimate, spoiled) = estimate(&factors, multiplier.values, slack, dtype)
-            .or_else(|| (bare != exact && factors.dim > NARROW).then(|| (bare, is_not_finite(bare))))?;
+            .or_else(|| (bare != exact).then(|| (bare, is_not_finite(bare))))?;
         Some(graph.combine(Op::Redo(spoiled.id, exact.id, estimate.id), 1, Ty::Real))
     })
+}
+
+/// The factors of a sum that is wide, or is a distance through a matrix.
+fn candidate(sum: Term<'_>, dtype: Dtype) -> Option<Factors<'_>> {
+    Factors::of(sum, dtype).filter(|factors| factors.dim > NARROW || Distance::of(factors).is_some())
 }
 
 /// Guards cost as much as the product itself, and they change only a result that would be NaN.

@@ -92,9 +92,9 @@ fn rewrite<'g>(context: &Context<'_>, id: NodeId, graph: &'g Graph, node: Node) 
         }
         Op::Binary(Binary::Div, a, b) if loose => {
             let (a, b) = (graph.term(a), graph.term(b));
-            // A reciprocal overflows for the tiniest divisors, so a bare quotient of inputs stays a quotient.
             let is_difference =
                 matches!(a.node().op, Op::Binary(Binary::Sub, ..)) && a.varies() == Varies::PAIR;
+            // A reciprocal overflows for the tiniest divisors, so a bare quotient of inputs stays a quotient.
             let hoists = rounded || facts.feeds_arithmetic && (b.varies() <= Varies::ONCE || is_difference);
             if hoists && b.varies() != Varies::PAIR {
                 scale(a, 1.0 / b)
