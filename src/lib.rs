@@ -50,7 +50,7 @@ pub use base::{Axis, Dtype, Error, ErrorKind, Result};
 pub use compiler::lower::SumScheme;
 #[doc(hidden)]
 pub use exec::diagnostics;
-pub use exec::{Element, Progress, Pruning, Ranks};
+pub use exec::{Element, Progress, Pruning, Ranks, SparseRows};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -127,6 +127,13 @@ impl<'a> Untyped<'a> {
         Self { first: view.as_ptr().cast(), span, element: TypeId::of::<E>(), borrow: PhantomData }
     }
 
+    /// An array that nobody writes.
+    pub fn of_strided<E: Pod + Sync>(array: Strided<'a, E>) -> Self {
+        assert!(!array.writable, "the array may be written");
+        let (first, element) = (array.first.cast_const().cast(), TypeId::of::<E>());
+        Self { first, span: array.span, element, borrow: PhantomData }
+    }
+
     /// As [`Strided::read`].
     #[inline(always)]
     pub fn read<E: Copy + 'static>(

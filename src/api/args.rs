@@ -4,19 +4,19 @@ use std::ops::Index;
 use std::sync::Arc;
 
 use keopsc_runtime::cuda;
-use keopsc_runtime::strided::Strided;
+use keopsc_runtime::strided::{Strided, Untyped};
 use ndarray::{ArrayBase, ArrayView, ArrayView1, Data as ArrayData, Dimension};
 
 use super::binding::checked_len;
 use super::{DeviceArray, Float};
-use crate::base::Result;
+use crate::base::{Dtype, Result};
 use crate::compiler::graph::Varies;
-use crate::exec::{Buffer, Data, Dims, Element, Foreign, Place, Strides, compact_strides};
+use crate::exec::{Buffer, Data, Dims, Element, Foreign, Place, SparseRows, Strides, compact_strides};
 
 /// A borrowed array, or a number.
 ///
-/// It is made with `into` from an `ndarray` array or view of any strides, a slice, a `Vec`, a number or a
-/// [`DeviceArray`]. An array of one axis is one column, unless its variable is declared wider: then it holds row after
+/// It is made with `into` from an `ndarray` array or view of any strides, a slice, a `Vec`, a number, a
+/// [`DeviceArray`] or [`SparseRows`]. An array of one axis is one column, unless its variable is declared wider: then it holds row after
 /// row. A matrix for each point, or as a parameter, may keep its two axes if its variable is declared.
 #[derive(Clone, Debug)]
 pub struct Operand<'a, T> {
@@ -31,6 +31,8 @@ pub struct Operand<'a, T> {
 enum Storage<'a, T> {
     Number(T),
     Borrowed(Data<'a, T>),
+    /// An array that a solver has made.
+    Shared(Arc<Buffer<f64>>),
     /// No memory, on a GPU.
     Absent(Arc<cuda::Buffer>),
 }
@@ -64,12 +66,35 @@ impl<'a, T: Float> Operand<'a, T> {
         Self { storage, shape: buffer.shape.clone(), strides: compact_strides(&buffer.shape), is_flat: false }
     }
 
-    /// A matrix with no memory, for a plan that is made before its arrays.
-    pub(crate) fn placeholder(place: Place<'_>, shape: [usize; 2]) -> Result<Self> {
+    pub(crate) fn shared(buffer: Arc<Buffer<f64>>) -> Self {
+        let (shape, strides) = (buffer.shape.clone(), compact_strides(&buffer.shape));
+        Self { storage: Storage::Shared(buffer), shape, strides, is_flat: false }
+    }
+
+    /// The same array, read with all its digits.
+    pub(crate) fn widened(&self) -> Operand<'a, f64> {
+        let storage = match &self.storage {
+            Storage::Number(number) => Storage::Number(number.to_f64()),
+            Storage::Borrowed(Data::Values(values)) => {
+                let array = Untyped::of_strided(*values);
+                Storage::Borrowed(Data::Foreign(match T::DTYPE {
+                    Dtype::F32 => Foreign::of_untyped::<f32>(array),
+                    Dtype::F64 => Foreign::of_untyped::<f64>(array),
+                }))
+            }
+            Storage::Borrowed(Data::Foreign(values)) => Storage::Borrowed(Data::Foreign(values.widened())),
+            Storage::Shared(buffer) => Storage::Shared(buffer.clone()),
+            Storage::Borrowed(_) | Storage::Absent(_) => unreachable!("these are not values on the host"),
+        };
+        Operand { storage, shape: self.shape.clone(), strides: self.strides.clone(), is_flat: self.is_flat }
+    }
+
+    /// An array with no memory, for a plan that is made before its arrays.
+    pub(crate) fn placeholder<const N: usize>(place: Place<'_>, shape: [usize; N]) -> Result<Self> {
         checked_len(&shape, "an array")?;
         let absent = place.map(|gpu| gpu.alloc(0).map(Arc::new)).transpose()?;
         let storage = absent.map_or(Storage::Number(T::default()), Storage::Absent);
-        Ok(Self { storage, shape: shape[..].into(), strides: [0; 2][..].into(), is_flat: false })
+        Ok(Self { storage, shape: shape[..].into(), strides: [0; N][..].into(), is_flat: false })
     }
 
     pub(crate) fn data(&self) -> Data<'_, T> {
@@ -78,6 +103,7 @@ impl<'a, T: Float> Operand<'a, T> {
                 Data::Values(Strided::of(&ArrayView1::from(std::slice::from_ref(number))))
             }
             Storage::Borrowed(data) => *data,
+            Storage::Shared(buffer) => Data::Foreign(Foreign::of(&ArrayView1::from(&buffer[..]))),
             Storage::Absent(buffer) => Data::Device(buffer),
         }
     }
@@ -123,6 +149,13 @@ impl<'a, T: Float> From<&'a Vec<T>> for Operand<'a, T> {
 impl<'a, T: Float> From<&'a DeviceArray<T>> for Operand<'a, T> {
     fn from(array: &'a DeviceArray<T>) -> Self {
         Self::of_buffer(&array.buffer)
+    }
+}
+
+impl<'a, T: Float> From<&'a SparseRows> for Operand<'a, T> {
+    fn from(rows: &'a SparseRows) -> Self {
+        let (storage, shape) = (Storage::Borrowed(Data::Foreign(Foreign::Sparse(rows))), rows.shape());
+        Self { storage, shape: shape[..].into(), strides: compact_strides(&shape), is_flat: false }
     }
 }
 

@@ -3,6 +3,7 @@
 use keopsc_runtime::strided::Untyped;
 use ndarray::{ArrayView, Dimension};
 
+use super::SparseRows;
 use crate::base::Scalar;
 
 /// A type of element that [`Operand::converted`](crate::Operand::converted) reads.
@@ -32,26 +33,41 @@ elements! {
     half::f16, half::bf16 => |half| half.to_f32().into();
 }
 
+/// It is made for the array's type, so that the type is looked at once for a line and not for each element.
+type ReadLine<T> = fn(Untyped<'_>, isize, isize, &mut [T]);
+
 #[derive(Clone, Copy, Debug)]
-pub struct Foreign<'a, T> {
-    array: Untyped<'a>,
-    /// Made for the array's type, so that the type is looked at once for a line and not for each element.
-    read_line: fn(Untyped<'_>, isize, isize, &mut [T]),
+pub enum Foreign<'a, T> {
+    Dense(Untyped<'a>, ReadLine<T>, ReadLine<f64>),
+    Sparse(&'a SparseRows),
+}
+
+fn read_line<E: Element, T: Scalar>(array: Untyped<'_>, offset: isize, stride: isize, out: &mut [T]) {
+    let elements = array.read::<E>(offset, stride, out.len());
+    elements.zip(out).for_each(|(element, out)| *out = T::from_double(element.value()));
 }
 
 impl<'a, T: Scalar> Foreign<'a, T> {
     pub fn of<E: Element, D: Dimension>(view: &ArrayView<'a, E, D>) -> Self {
-        Self {
-            array: Untyped::of(view),
-            read_line: |array, offset, stride, out| {
-                let elements = array.read::<E>(offset, stride, out.len());
-                elements.zip(out).for_each(|(element, out)| *out = T::from_double(element.value()));
-            },
+        Self::of_untyped::<E>(Untyped::of(view))
+    }
+
+    pub fn of_untyped<E: Element>(array: Untyped<'a>) -> Self {
+        Self::Dense(array, read_line::<E, T>, read_line::<E, f64>)
+    }
+
+    pub fn widened(self) -> Foreign<'a, f64> {
+        match self {
+            Self::Dense(array, _, read) => Foreign::Dense(array, read, read),
+            Self::Sparse(rows) => Foreign::Sparse(rows),
         }
     }
 
     /// Reads the values that are `stride` apart from `offset` on.
     pub fn read(&self, offset: isize, stride: isize, out: &mut [T]) {
-        (self.read_line)(self.array, offset, stride, out);
+        match *self {
+            Self::Dense(array, read, _) => read(array, offset, stride, out),
+            Self::Sparse(rows) => rows.read(offset, stride, out),
+        }
     }
 }
