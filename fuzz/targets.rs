@@ -22,7 +22,11 @@ pub struct Target {
 pub const ALL: [Target; 4] = [
     Target { name: "formulas", samples: formulas, check: formula },
     Target { name: "tables", samples: tables, check: table },
-    Target { name: "models", samples: || vec![MODEL[..MODEL.len() - 32].to_vec()], check: model },
+    Target {
+        name: "models",
+        samples: || MODELS.map(|model| model[..model.len() - 32].to_vec()).into(),
+        check: model,
+    },
     Target { name: "cache", samples: entries, check: entry },
 ];
 
@@ -95,7 +99,11 @@ fn table(bytes: &[u8]) {
     }
 }
 
-const MODEL: &[u8] = include_bytes!("../tests/data/model_v1.keopsc");
+const MODELS: [&[u8]; 3] = [
+    include_bytes!("../tests/data/model_v1.keopsc"),
+    include_bytes!("../tests/data/model_v2_scaled.keopsc"),
+    include_bytes!("../tests/data/model_v2_process.keopsc"),
+];
 
 /// The bytes get a right checksum, or little past it would be reached.
 fn model(bytes: &[u8]) {
@@ -104,7 +112,8 @@ fn model(bytes: &[u8]) {
     let mut saved = Vec::new();
     match accepted(AnyModel::read_from(&sealed[..])) {
         Some(AnyModel::F32(model)) => {
-            _ = model.predict(&ENGINE, &Array2::<f32>::ones((2, model.dim())));
+            let x = Array2::<f32>::ones((2, model.dim()));
+            _ = (model.predict(&ENGINE, &x), model.predict_std(&ENGINE, &x));
             model.write_to(&mut saved).unwrap()
         }
         Some(AnyModel::F64(model)) => {

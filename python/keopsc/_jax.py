@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from . import _native, _routine
+from . import _native, _routine, _system
 from ._routine import PLAIN, Routine, Setting
 
 _reduction = Primitive("keopsc")
@@ -44,6 +44,28 @@ def run_plan(
     if any(isinstance(array, jax.core.Tracer) for array in arrays):
         raise TypeError("a plan cannot be traced: call the reduction itself under jit, grad and vmap")
     return tuple(_to_jax(output) for output in plan.run(arrays, setting.pairs, out))
+
+
+def solve(system: _system.System, arrays: Sequence[Any], alpha: Any) -> Any:
+    """JAX differentiates the solution through the product, so the solver itself can stay on the host."""
+    b = jnp.broadcast_to(arrays[system.unknown], system.shape(arrays))
+    places = [place for place, array in enumerate(arrays) if not isinstance(array, PLAIN) and place != system.unknown]
+
+    def product(v: Any) -> Any:
+        return run(system.routine, system.setting, system.substitute(arrays, v))[0] + jnp.asarray(alpha, b.dtype) * v
+
+    def on_host(right: Any, alpha: Any, *values: Any) -> Any:
+        given = dict(zip(places, (np.asarray(value, right.dtype) for value in values), strict=True))
+        own = [given.get(place, array) for place, array in enumerate(arrays)]
+        return _system.solve(system, system.substitute(own, np.asarray(right)), np.asarray(alpha))
+
+    def inverse(_: Any, right: Any) -> Any:
+        fixed = jax.lax.stop_gradient([jnp.asarray(alpha), *(jnp.asarray(arrays[place]) for place in places)])
+        return jax.pure_callback(
+            on_host, jax.ShapeDtypeStruct(b.shape, b.dtype), right, *fixed, vmap_method="sequential"
+        )
+
+    return jax.lax.custom_linear_solve(product, b, inverse, symmetric=True)
 
 
 def _to_jax(output: Any) -> Any:

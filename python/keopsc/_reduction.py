@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _native, _routine
+from . import _native, _routine, _system
 from ._engine import Costs, Engine, resolve
 from ._routine import DEFAULT, Routine, Setting
 
@@ -227,6 +227,40 @@ class Reduction:
         routine, ordered = self._bind(mapping, arrays)
         outputs = _library(ordered).run(routine, _setting(engine, ranges, blocks), ordered, _routine.destinations(out))
         return outputs[0] if len(outputs) == 1 else outputs
+
+    def solve(
+        self,
+        unknown: str,
+        mapping: Mapping[str, Any] | None = None,
+        /,
+        *,
+        alpha: Any = 0.0,
+        eps: float | None = None,
+        ranges: Any = None,
+        blocks: Any = None,
+        engine: Engine | str | None = None,
+        **arrays: Any,
+    ) -> Any:
+        """Solves (alpha + K)·a = b, where K·a is this sum, and K is symmetric. torch and JAX differentiate a.
+
+        Args:
+            unknown: The variable in which the formula is linear. Its array is b, of shape (..., points, dimension).
+            eps: The true relative residual to reach, or else it raises `LinAlgError`. The default solves to 1e-6, and
+                accepts up to 1e-3 where rounding leaves that.
+        """
+        routine, ordered = self._bind(mapping, arrays)
+        places = [place for place, variable in enumerate(routine.variables) if variable.name == unknown]
+        if routine.source is None or not places:
+            raise ValueError(f"only a plain sum can be solved, for one of its variables; `{unknown}` is not such")
+        system, library = (
+            _system.System(routine, _setting(engine, ranges, blocks), places[0], eps),
+            _library([*ordered, alpha]),
+        )
+        if library.__name__.endswith("_autograd"):
+            from .torch import _solve
+
+            return _solve.solve(system, ordered, alpha)
+        return (_system.solve_in_numpy if library is _routine else library.solve)(system, ordered, alpha)
 
     def plan(
         self,

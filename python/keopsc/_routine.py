@@ -55,6 +55,17 @@ def declarations(aliases: Sequence[str], *formulas: str | None) -> dict[int, Dec
     return dict(sorted(found.items()))
 
 
+def with_names(formula: str, aliases: Sequence[str], spell: Callable[[str], str]) -> str:
+    """The formula with no comments, and with a name in place of each variable that it declares."""
+    known = declarations(aliases, formula)
+
+    def name(match: re.Match[str]) -> str:
+        [position] = declarations([], match[0])
+        return (f"{match[1]}=" if match[1] else "") + spell(known[position].name)
+
+    return _DECLARATION.sub(name, re.sub("#.*", "", formula))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Routine:
     native: _native.Routine
@@ -68,6 +79,8 @@ class Routine:
     """For a derivative: of what, whether in reverse mode, and by which variables."""
     dims: Mapping[str, int] = field(default_factory=dict)
     """Of the variables that have an alias."""
+    source: tuple[str, str, tuple[str, ...]] | None = None
+    """For a plain sum: its formula, the index that it reduces, and its aliases."""
     _derivatives: dict[tuple[bool, tuple[int, ...]], Routine] = field(default_factory=dict, init=False)
 
     @staticmethod
@@ -89,7 +102,8 @@ class Routine:
         name = reduce.lower()
         are_indices = (False, True) if "_arg" in name else (name.startswith("arg"),)
         dims = {variable.name: variable.dim for variable in declarations(aliases, formula, weight).values()}
-        return Routine(native, are_indices, (None,) * len(are_indices), dims=dims)
+        source = (formula, over, tuple(aliases)) if name == "sum" else None
+        return Routine(native, are_indices, (None,) * len(are_indices), dims=dims, source=source)
 
     def __repr__(self) -> str:
         return f"Routine({', '.join(variable.name for variable in self.variables)})"
@@ -140,7 +154,7 @@ class Routine:
         origin = None if self.origin is None else (self.origin[0].settled, *self.origin[1:])
         return replace(self, native=self.native.settled(), origin=origin)
 
-    def _own_axes(self, place: int, shape: Shape) -> int:
+    def own_axes(self, place: int, shape: Shape) -> int:
         """A declared matrix may have two axes of components."""
         name, role, _ = self.variables[place]
         is_matrix = len(shape) > OWN_AXES[role] and shape[-1] != self.dims.get(name, shape[-1])
@@ -154,7 +168,7 @@ class Routine:
             for place, (_, role, _) in enumerate(self.variables)
             if role != "seed"
         }
-        ranks = {place: len(shape) - self._own_axes(place, shape) for place, shape in given.items()}
+        ranks = {place: len(shape) - self.own_axes(place, shape) for place, shape in given.items()}
         rank = max(ranks.values())
         stacked = []
         for place, (array, (_, role, like)) in enumerate(zip(arrays, self.variables, strict=True)):

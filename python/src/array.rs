@@ -418,6 +418,7 @@ pub enum Argument {
     Number(f64),
     Numbers(Vec<f64>),
     Array(Array),
+    Sparse(Box<keopsc::SparseRows>),
 }
 
 impl Argument {
@@ -446,6 +447,41 @@ impl Argument {
         }
     }
 
+    /// The same for a solver, which also takes SciPy's sparse matrices.
+    pub fn read_points(name: &str, object: &Bound<'_, PyAny>) -> Result<Self> {
+        if !object.hasattr("tocsr")? {
+            return Self::read(name, object);
+        }
+        let rows = object.call_method1("tocsr", (true,))?;
+        rows.call_method0("sum_duplicates")?;
+        let read = |part: &str, dtype: Element| {
+            Array::read(name, &rows.getattr(part)?.call_method1("astype", (dtype.name(),))?)
+        };
+        let indices = |part| {
+            read(part, Element::I64)
+                .map(|own| own.view::<i64>().iter().map(|&index| index as usize).collect())
+        };
+        let (values, (_, width)) = (
+            read("data", Element::F64)?.view::<f64>().iter().copied().collect(),
+            rows.getattr("shape")?.extract::<(usize, _)>()?,
+        );
+        Ok(Self::Sparse(Box::new(keopsc::SparseRows::new(
+            width,
+            indices("indptr")?,
+            indices("indices")?,
+            values,
+        )?)))
+    }
+
+    pub fn rows(&self) -> usize {
+        match self {
+            Self::Number(_) => 0,
+            Self::Numbers(numbers) => numbers.len(),
+            Self::Array(array) => array.shape.first().copied().unwrap_or(0),
+            Self::Sparse(rows) => rows.shape()[0],
+        }
+    }
+
     pub fn array(&self) -> Option<&Array> {
         if let Self::Array(array) = self { Some(array) } else { None }
     }
@@ -456,6 +492,7 @@ impl Argument {
         match self {
             Self::Number(number) => holds(number),
             Self::Numbers(numbers) => numbers.iter().all(holds),
+            Self::Sparse(_) => false,
             Self::Array(array) => {
                 array.element != Element::F64 || array.buffer.is_none() && array.view().iter().all(holds)
             }
@@ -477,6 +514,7 @@ impl Argument {
         Ok(match self {
             Self::Number(number) => T::from_f64(*number).into(),
             Self::Numbers(numbers) => Operand::converted(ArrayView1::from(numbers)),
+            Self::Sparse(rows) => (&**rows).into(),
             Self::Array(Array { buffer: Some(buffer), shape, strides, .. }) => {
                 Operand::on_device(buffer, shape, strides)?
             }

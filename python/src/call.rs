@@ -105,6 +105,19 @@ pub fn report(status: Status) -> ControlFlow<()> {
     attend(Some(status))
 }
 
+/// Runs Python from within a call. An exception cancels the call, and is raised when that ends.
+pub fn call_back(work: impl FnOnce(Python<'_>) -> Result<()>) -> ControlFlow<()> {
+    let Some(mut call) = CURRENT.take() else { return ControlFlow::Break(()) };
+    leave();
+    let outcome = Python::try_attach(work);
+    enter();
+    let flow =
+        if matches!(outcome, Some(Ok(()))) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) };
+    call.raised = outcome.and_then(Result::err).map(PyErr::from);
+    CURRENT.set(Some(call));
+    flow
+}
+
 fn attend(status: Option<Status>) -> ControlFlow<()> {
     // Only the calling thread has one. It is out of its cell while Python runs, which may make calls of its own.
     let Some(mut call) = CURRENT.take() else { return ControlFlow::Continue(()) };

@@ -26,11 +26,16 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<model::Model>()?;
     module.add_class::<routine::Plan>()?;
     module.add_class::<routine::Routine>()?;
-    module.add_class::<solve::Cholesky>()?;
-    module.add_class::<solve::Fit>()?;
+    module.add_class::<solve::cholesky::Cholesky>()?;
+    module.add_class::<solve::operator::Operator>()?;
+    module.add_class::<solve::regression::Fit>()?;
     module.add_function(wrap_pyfunction!(call::after_fork, module)?)?;
     module.add_function(wrap_pyfunction!(call::before_fork, module)?)?;
     module.add_function(wrap_pyfunction!(cuda_interface::gpu_holding, module)?)?;
     module.add_function(wrap_pyfunction!(engine::gpu_count, module)?)?;
-    module.add_function(wrap_pyfunction!(solve::sinkhorn, module)?)
+    module.add_function(wrap_pyfunction!(solve::learn::estimate, module)?)?;
+    module.add_function(wrap_pyfunction!(solve::learn::fit_process, module)?)?;
+    module.add_function(wrap_pyfunction!(solve::learn::process_likelihood, module)?)?;
+    module.add_function(wrap_pyfunction!(solve::system::solve_system, module)?)?;
+    module.add_function(wrap_pyfunction!(solve::sinkhorn::sinkhorn, module)?)
 }

@@ -48,10 +48,33 @@ def check():
         lazy(x, y.astype(jnp.float32), arrays[2], 1.0)
 
 
+def check_solve():
+    import jax
+    import jax.numpy as jnp
+    import numpy as np
+
+    from keopsc import Reduction
+
+    rng, product = np.random.default_rng(0), Reduction("Exp(-SqDist(x,y)/l)*a", i="x", j="y a")
+    x, b = jnp.asarray(rng.random((6, 2))), jnp.asarray(rng.random((3, 6, 1)))
+
+    def lazy(x, b, width, alpha):
+        return (product.solve("a", x=x, y=x, a=b, l=width, alpha=alpha, eps=1e-13, engine="interpreter") ** 2).sum()
+
+    def dense(x, b, width, alpha):
+        return (jnp.linalg.solve(jnp.exp(-((x[:, None] - x) ** 2).sum(-1) / width) + alpha * jnp.eye(6), b) ** 2).sum()
+
+    for transform in lambda f: jax.jit(jax.grad(f, (0, 1, 2, 3))), lambda f: jax.hessian(f, 2):
+        found, expected = (jax.vmap(transform(f), (None, 0, None, None))(x, b, 0.5, 0.1) for f in (lazy, dense))
+        for own, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+            np.testing.assert_allclose(own, other, rtol=1e-8)
+
+
 def test_jit_grad_and_vmap(program):
     assert program(None, __file__) == "right\n"
 
 
 if __name__ == "__main__":
     check()
+    check_solve()
     sys.stdout.write("right\n")

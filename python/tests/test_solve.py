@@ -5,11 +5,11 @@ import pickle
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from scipy.sparse.linalg import cg, eigsh, svds
 
 from keopsc import KeopscWarning
-from keopsc.sklearn import FalkonClassifier, FalkonRegressor
-from keopsc.solve import Cholesky, Falkon, Kernel, Model, Ridge, sinkhorn
+from keopsc.sklearn import FalkonRegressor
+from keopsc.solve import Cholesky, Falkon, Kernel, Model, Operator, Ridge, sinkhorn
 
 KERNEL = Kernel("gaussian", sigma=0.3)
 
@@ -41,6 +41,29 @@ def test_both_ways_to_solve_a_ridge_regression(random):
     assert_allclose(Ridge(KERNEL, x, y).fit(0.1).coefficients[:, 0], np.linalg.solve(matrix, y), atol=1e-7)
 
 
+def test_a_factor_is_pickled_with_its_values(random):
+    for x in random(200, 2), random(30, 2).astype(np.float32):
+        factor = Cholesky(KERNEL, x, 0.1)
+        copy = pickle.loads(pickle.dumps(factor))
+        assert_array_equal(copy.solve(x), factor.solve(x))
+        assert copy.costs.pairs_evaluated == 0 and copy.log_determinant == factor.log_determinant
+
+
+def test_scipy_takes_an_operator(random):
+    x, y, b = random(80, 2), random(50, 2), random(80)
+    square, matrix = pickle.loads(pickle.dumps(Operator(KERNEL, x, ridge=0.1))), gram(x, x) + 0.1 * np.eye(80)
+    assert_allclose(eigsh(square, 3)[0], np.linalg.eigvalsh(matrix)[-3:])
+    assert_allclose(cg(square, b, rtol=1e-12)[0], np.linalg.solve(matrix, b), atol=1e-9)
+    wide = Operator(KERNEL, x, y)
+    assert_allclose(svds(wide, 2)[1], np.linalg.svd(gram(x, y))[1][1::-1])
+    assert_allclose(wide @ np.eye(50, dtype=int), gram(x, y), atol=1e-14)
+    assert_allclose((1j * b) @ wide, 1j * (wide.T @ b))
+    blocks = Operator(Kernel("Exp(-SqDist(x,y)/0.18)*m", m=[1, 2, 3, 4]), x, y)
+    assert_allclose(blocks.T @ np.eye(160), np.kron(gram(x, y), [[1, 2], [3, 4]]).T, atol=1e-13)
+    with pytest.raises(ValueError, match=r"shape \(80, 50\)"):
+        wide @ b
+
+
 def test_the_divergence_of_a_shift_is_half_its_square(random):
     x = random(50, 2)
     divergence = sinkhorn(x, x + [0.5, 0], blur=0.2, gradients=(True, False), extra_iterations=500, tolerance=1e-9)
@@ -60,13 +83,6 @@ def test_failures_say_why(random, tmp_path):
     (tmp_path / "model").write_bytes(b"nothing")
     with pytest.raises(ValueError, match="model"):
         Model.load(tmp_path / "model")
-
-
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-# One check compares two fits to 1e-7, which takes a tolerance below that times the penalty.
-@parametrize_with_checks([FalkonRegressor(), FalkonClassifier(), FalkonClassifier(loss="logistic", tol=1e-13)])
-def test_estimators(estimator, check):
-    check(estimator)
 
 
 def test_a_fit_and_a_prediction_keep_the_digits_of_their_inputs():

@@ -10,7 +10,7 @@ const ASTRAY: f64 = 100.0;
 
 /// What is solved, and by whom.
 pub struct System<'a, T> {
-    /// It is symmetric and positive definite.
+    /// It is symmetric, and for conjugate gradients positive definite.
     pub operator: &'a mut dyn LinearOperator<T>,
     pub preconditioner: Option<&'a mut dyn Preconditioner<T>>,
     pub ranks: &'a Communicator,
@@ -33,6 +33,19 @@ impl Tridiagonal {
         self.off_diagonal.extend(last.map(|last| momentum.sqrt() / last));
         self.diagonal.push(step.recip() + last.map_or(0.0, |last| momentum / last));
         self.last_step = step;
+    }
+
+    /// The first entry of the matrix's logarithm: the integral of 1/(1 + t) less the resolvent's first entry.
+    pub fn first_of_logarithm(&self) -> f64 {
+        // The trapezoid rule in log t is exact to rounding at this step.
+        const STEP: f64 = 0.5;
+        let Some((last, others)) = self.diagonal.split_last() else { return 0.0 };
+        let term = |t: f64| {
+            let rows = others.iter().zip(&self.off_diagonal).rev();
+            let pivot = rows.fold(last + t, |pivot, (entry, beside)| entry + t - beside * beside / pivot);
+            t * ((1.0 + t).recip() - pivot.recip())
+        };
+        (-100..=100).map(|k| STEP * term((STEP * f64::from(k)).exp())).sum()
     }
 }
 
@@ -63,7 +76,7 @@ struct Column {
 
 /// The vectors of a solve. An iteration allocates nothing.
 pub struct CgState<T> {
-    /// The caller fills this, and a solve spoils it.
+    /// The caller fills this.
     pub right: Buffer<T>,
     pub solution: Buffer<T>,
     /// Each column of the solution, when its residual was least.
@@ -103,9 +116,31 @@ impl<T: Dense> CgState<T> {
     }
 
     /// Solves from zero.
-    pub fn solve(&mut self, mut system: System<'_, T>, rule: Rule) -> Result<Outcome> {
-        let system = &mut system;
+    pub fn solve(&mut self, system: &mut System<'_, T>, rule: Rule) -> Result<Outcome> {
+        self.solution.fill(T::default());
         self.start(rule, system.ranks)?;
+        self.iterate(system, rule)
+    }
+
+    /// Goes on from the solution that is there, in the columns where that is better than zero.
+    pub fn resume(&mut self, system: &mut System<'_, T>, rule: Rule) -> Result<Outcome> {
+        self.start(rule, system.ranks)?;
+        self.measure(system)?;
+        if self.go_back(|column| column.residual > 1.0) {
+            self.measure(system)?;
+        }
+        self.judge(rule);
+        self.columns.iter_mut().for_each(|column| column.checked = f64::INFINITY);
+        self.iterate(system, rule)
+    }
+
+    /// The right sides, the solutions, and vectors that are free between solves.
+    pub fn parts(&mut self) -> (&Buffer<T>, &mut Buffer<T>, [&mut Buffer<T>; 4]) {
+        let Self { right, solution, best, residual, direction, product, .. } = self;
+        (right, solution, [best, residual, direction, product])
+    }
+
+    fn iterate(&mut self, system: &mut System<'_, T>, rule: Rule) -> Result<Outcome> {
         let mut iterations = 0;
         while self.is_active() && iterations < rule.max_iterations {
             let restart = iterations;
@@ -130,7 +165,9 @@ impl<T: Dense> CgState<T> {
             self.judge(rule);
         }
         (system.report)(iterations, self.worst())?;
-        update(&mut self.solution, &self.right, &self.columns, |value, _, column| value * column.scale);
+        for vectors in [&mut self.solution, &mut self.right] {
+            update(vectors, &self.product, &self.columns, |value, _, column| value * column.scale);
+        }
         if !is_finite(&self.solution) {
             return Err(overflow());
         }
@@ -154,8 +191,9 @@ impl<T: Dense> CgState<T> {
             let largest = entries.fold(f64::MIN_POSITIVE, |most, value| value.to_double().abs().max(most));
             *column = Column { scale: largest.log2().floor().exp2(), ..Column::default() };
         }
-        update(&mut self.right, &self.product, &self.columns, |value, _, column| value / column.scale);
-        self.solution.fill(T::default());
+        for vectors in [&mut self.solution, &mut self.right] {
+            update(vectors, &self.product, &self.columns, |value, _, column| value / column.scale);
+        }
         self.best.fill(T::default());
         self.direction.fill(T::default());
         self.residual.copy_from_slice(&self.right);
@@ -298,10 +336,11 @@ mod tests {
         let mut state = CgState::new(&Allocator::default(), 4, 1).unwrap();
         state.right.fill(3.0);
         state.lanczos.push(Tridiagonal::default());
-        let system = System { operator, preconditioner: None, ranks, report: &|_, _| Ok(()) };
+        let system = &mut System { operator, preconditioner: None, ranks, report: &|_, _| Ok(()) };
         assert!(state.solve(system, Rule { max_iterations: 9, tolerance: 1e-12 }).unwrap().converged());
         let Tridiagonal { diagonal, off_diagonal, .. } = &state.lanczos[0];
         assert_eq!(diagonal.len(), 4);
+        assert!((state.lanczos[0].first_of_logarithm() - 90f64.ln() / 4.0).abs() < 1e-12);
         for eigenvalue in operator.0 {
             let rows = diagonal[1..].iter().zip(off_diagonal);
             let pivot = rows.fold(diagonal[0] - eigenvalue, |pivot, (a, b)| a - eigenvalue - b * b / pivot);

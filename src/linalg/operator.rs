@@ -18,16 +18,32 @@ pub trait Preconditioner<T> {
     fn solve(&mut self, vectors: &Buffer<T>, out: &mut Buffer<T>) -> Result<()>;
 }
 
-/// An operator plus a multiple of the identity.
-pub struct Shifted<'a, T>(pub &'a mut dyn LinearOperator<T>, pub f64);
+/// An operator plus a diagonal matrix, whose entry a function gives for each row.
+pub struct Shifted<'a>(pub &'a mut dyn LinearOperator<f64>, pub &'a dyn Fn(usize) -> f64);
 
-impl<T: Dense> LinearOperator<T> for Shifted<'_, T> {
-    fn apply(&mut self, vectors: &Buffer<T>, out: &mut Buffer<T>) -> Result<()> {
-        self.0.apply(vectors, out).map(|()| add_multiple(out, self.1, vectors))
+impl LinearOperator<f64> for Shifted<'_> {
+    fn apply(&mut self, vectors: &Buffer<f64>, out: &mut Buffer<f64>) -> Result<()> {
+        self.0.apply(vectors, out)?;
+        let columns = vectors.shape[1];
+        let rows = out.chunks_exact_mut(columns).zip(vectors.chunks_exact(columns));
+        rows.enumerate().for_each(|(row, (out, vectors))| add_multiple(out, self.1(row), vectors));
+        Ok(())
     }
 }
 
+/// It keeps several sums, so that it vectorises.
+#[inline]
+pub fn dot(left: &[f64], right: &[f64]) -> f64 {
+    let len = left.len().min(right.len());
+    let ((left, left_end), (right, right_end)) =
+        (left[..len].as_chunks::<4>(), right[..len].as_chunks::<4>());
+    let add = |sums: [f64; 4], (a, b): (&[f64; 4], &[f64; 4])| std::array::from_fn(|k| sums[k] + a[k] * b[k]);
+    let [a, b, c, d] = left.iter().zip(right).fold([0.0; 4], add);
+    left_end.iter().zip(right_end).fold((a + c) + (b + d), |sum, (a, b)| sum + a * b)
+}
+
 /// BLAS's axpy, with one rounding.
+#[inline]
 pub fn add_multiple<T: Dense>(values: &mut [T], factor: f64, others: &[T]) {
     for (value, other) in values.iter_mut().zip(others) {
         *value = T::from_double(value.to_double() + factor * other.to_double());

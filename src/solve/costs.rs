@@ -1,9 +1,10 @@
 //! The account of what a solver costs.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
-use crate::api::EngineKind;
+use crate::api::{EngineKind, Report};
+use crate::base::lock;
 use crate::exec::{Allocator, Memory};
 
 /// What a solver has cost.
@@ -60,20 +61,32 @@ impl Costs {
 pub struct Meter {
     pub allocator: Allocator,
     pairs: Arc<AtomicU64>,
+    loaded: Arc<Mutex<Loaded>>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Loaded {
+    engine: Option<EngineKind>,
+    kernels_compiled: usize,
+    compile_seconds: f64,
 }
 
 impl Meter {
     pub fn add_pairs(&self, pairs: u64) {
         self.pairs.fetch_add(pairs, Relaxed);
     }
+
+    pub fn add_plan(&self, engine: EngineKind, report: &Report) {
+        let loaded = &mut *lock(&self.loaded);
+        loaded.engine = Some(engine);
+        loaded.kernels_compiled += report.kernels_compiled();
+        loaded.compile_seconds += report.compile_seconds();
+    }
 }
 
 #[derive(Clone, Default)]
 pub struct Account {
     pub meter: Meter,
-    pub engine: Option<EngineKind>,
-    pub kernels_compiled: usize,
-    pub compile_seconds: f64,
     pub planned: Memory,
 }
 
@@ -83,10 +96,11 @@ impl Account {
     }
 
     pub fn costs(&self) -> Costs {
+        let Loaded { engine, kernels_compiled, compile_seconds } = *lock(&self.meter.loaded);
         Costs {
-            engine: self.engine.unwrap_or(EngineKind::Native),
-            kernels_compiled: self.kernels_compiled,
-            compile_seconds: self.compile_seconds,
+            engine: engine.unwrap_or(EngineKind::Native),
+            kernels_compiled,
+            compile_seconds,
             planned_bytes: self.planned.largest(),
             planned_host_bytes: self.planned.host,
             peak_bytes: self.meter.allocator.count().peak.largest(),

@@ -1,10 +1,11 @@
-//! Solvers: kernel operators, kernel ridge regression, Falkon and the Sinkhorn divergence.
+//! Solvers: kernel operators, kernel ridge regression, Falkon, estimators, Gaussian processes and the Sinkhorn divergence.
 //!
 //! Each states its memory before it starts, keeps to the engine's budget, reports its progress, can be cancelled, and
 //! says why it stopped. Arrays have one row for each point, are on the host, and may have any strides or float type.
-//! `docs/solvers.md` is the manual.
+//! `docs/models.md` and `docs/solvers.md` are the manual.
 
 mod costs;
+mod estimator;
 mod falkon;
 mod kernel;
 mod matrix;
@@ -12,18 +13,28 @@ mod model;
 mod operator;
 mod planner;
 mod points;
+mod process;
+mod random;
 mod reductions;
 mod ridge;
+mod scaling;
 mod sinkhorn;
 mod status;
+mod system;
+mod vecchia;
 
 pub use costs::Costs;
-pub use falkon::{Falkon, FalkonPlan};
+pub use estimator::{Estimator, EstimatorPlan, Scores, Summary};
+pub use falkon::{Falkon, FalkonPlan, Method};
 pub use kernel::Kernel;
 pub use matrix::Storage;
 pub use model::{AnyModel, Model};
 pub use operator::Operator;
+pub use process::{
+    GaussianProcess, LogLikelihood, Posterior, Process, ProcessMethod, ProcessPlan, ProcessSummary,
+};
 pub use ridge::{Cholesky, CholeskyPlan, Ridge, RidgePlan};
+pub use scaling::Scaling;
 pub use sinkhorn::{Cloud, Divergence, Sinkhorn, SinkhornPlan};
 pub use status::{Stage, Status};
 

@@ -1,7 +1,7 @@
 //! A kernel matrix as an operator.
 
 use std::fmt;
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 
 use ndarray::{Array2, ArrayViewMut2, Axis};
 
@@ -10,7 +10,7 @@ use super::kernel::Kernel;
 use super::matrix::{Blocks, KernelMatrix, Product, Storage};
 use super::planner::Planner;
 use super::points::{Points, zeros};
-use super::status::Watch;
+use super::status::{Status, Watch};
 use crate::api::{Engine, Float, Operand};
 use crate::base::{Result, bad_input};
 use crate::exec::Memory;
@@ -79,7 +79,14 @@ impl<'a, T: Float> Operator<'a, T> {
         columns: usize,
         tolerance: f64,
     ) -> Result<Self> {
-        engine.ranks().agree(Self::plan(engine, kernel, [x.into(), y.into()], columns, [tolerance, 0.0]))
+        engine.ranks().agree(Self::plan(
+            engine,
+            kernel,
+            [x.into(), y.into()],
+            columns,
+            [tolerance, 0.0],
+            Watch::default(),
+        ))
     }
 
     /// The same, but a recomputed product may interpolate, as with [`Reduction::accuracy`](crate::Reduction::accuracy).
@@ -91,7 +98,34 @@ impl<'a, T: Float> Operator<'a, T> {
         columns: usize,
         accuracy: f64,
     ) -> Result<Self> {
-        engine.ranks().agree(Self::plan(engine, kernel, [x.into(), y.into()], columns, [0.0, accuracy]))
+        engine.ranks().agree(Self::plan(
+            engine,
+            kernel,
+            [x.into(), y.into()],
+            columns,
+            [0.0, accuracy],
+            Watch::default(),
+        ))
+    }
+
+    /// The same with a callback that can cancel a product, for the Python package. It is not part of the stable API.
+    #[doc(hidden)]
+    pub fn watched(
+        engine: &Engine,
+        kernel: &Kernel,
+        points: [Operand<'a, T>; 2],
+        columns: usize,
+        accuracy: f64,
+        callback: fn(Status) -> ControlFlow<()>,
+    ) -> Result<Self> {
+        engine.ranks().agree(Self::plan(
+            engine,
+            kernel,
+            points,
+            columns,
+            [0.0, accuracy],
+            Watch::new(callback),
+        ))
     }
 
     fn plan(
@@ -100,9 +134,10 @@ impl<'a, T: Float> Operator<'a, T> {
         [x, y]: [Operand<'a, T>; 2],
         columns: usize,
         [tolerance, accuracy]: [f64; 2],
+        watch: Watch,
     ) -> Result<Self> {
         super::status::check_amount("tolerance", tolerance)?;
-        let (x, y, watch) = (Points::new("x", x)?, Points::new("y", y)?, Watch::default());
+        let (x, y) = (Points::new("x", x)?, Points::new("y", y)?);
         x.check_same_dim(&y)?;
         x.check_not_empty().and_then(|()| y.check_not_empty())?;
         let mut kernel = kernel.check::<T>(x.dim())?.with_accuracy(accuracy)?;

@@ -6,7 +6,7 @@ use super::costs::{Account, Meter};
 use super::status::{Stage, Watch};
 use crate::api::{Args, Destination, Engine, Float, Plan, Reduction};
 use crate::base::{Result, bad_input};
-use crate::exec::{Budget, Fit, Lease, Memory, Place, fit, system};
+use crate::exec::{Allocator, Budget, Fit, Lease, Memory, Place, fit, system};
 use crate::linalg::dense;
 
 /// At this level every tile is as small as it can be. Each level before it has half the memory of the last.
@@ -24,12 +24,35 @@ pub struct Metered<T> {
 
 impl<T: Float> Metered<T> {
     pub fn run(&mut self, args: &Args<'_, T>, out: Destination<'_, T>) -> Result<()> {
-        self.plan.run_into(args, out).map(|()| self.workspace.set(self.plan.used()))
+        self.run_all(args, &mut [out])
+    }
+
+    pub fn run_all(&mut self, args: &Args<'_, T>, out: &mut [Destination<'_, T>]) -> Result<()> {
+        self.plan.run_into_all(args, out).map(|()| self.workspace.set(self.plan.used()))
     }
 
     /// The same, where each of its pairs is an evaluation of the kernel.
     pub fn evaluate(&mut self, args: &Args<'_, T>, out: Destination<'_, T>) -> Result<()> {
         self.run(args, out).map(|()| self.meter.add_pairs(self.plan.report().pairs_evaluated()))
+    }
+}
+
+/// Memory that a plan has set aside for parts that it makes later, one after another.
+#[derive(Clone)]
+pub struct Allowance {
+    pub engine: Engine,
+    pub watch: Watch,
+    pub meter: Meter,
+    pub limit: Memory,
+    /// The part of the limit that the plan itself holds.
+    pub held: Memory,
+}
+
+impl Allowance {
+    pub fn planner(&self) -> Planner<'_> {
+        let account = Account { meter: self.meter.clone(), ..Account::default() };
+        Planner::within(&self.engine, &self.watch, account, [self.limit.clone(), self.limit.clone()])
+            .beside(&self.held)
     }
 }
 
@@ -43,6 +66,8 @@ pub struct Planner<'a> {
     pub uses_faer: bool,
     pub account: Account,
     pub reserved: Memory,
+    /// What others hold of the budget.
+    pub held: Memory,
     /// The most that is held before the latest parts allocate.
     earlier: Memory,
     level: u32,
@@ -59,8 +84,61 @@ impl<'a> Planner<'a> {
             limit = limit.with(Some(gpu), system::share(Some(gpu), gpu.memory()?.0).min(stated));
         }
         let budget = limit.clone().with(None, system::share(None, free).min(stated));
-        let (reports_pairs, uses_faer, account, reserved, earlier, level) = Default::default();
-        Ok(Self { engine, watch, reports_pairs, uses_faer, account, reserved, earlier, level, budget, limit })
+        Ok(Self::within(engine, watch, Account::default(), [budget, limit]))
+    }
+
+    fn within(engine: &'a Engine, watch: &'a Watch, account: Account, [budget, limit]: [Memory; 2]) -> Self {
+        let (reports_pairs, uses_faer, reserved, held, earlier, level) = Default::default();
+        Self {
+            engine,
+            watch,
+            reports_pairs,
+            uses_faer,
+            account,
+            reserved,
+            held,
+            earlier,
+            level,
+            budget,
+            limit,
+        }
+    }
+
+    /// Another planner with the same budget and meter, for a part that lives beside this memory.
+    pub fn beside(&self, held: &Memory) -> Self {
+        let limits = [self.budget.clone(), self.limit.clone()];
+        Self { held: held.clone(), ..Self::within(self.engine, self.watch, self.account.clone(), limits) }
+    }
+
+    pub fn allocator(&self) -> Allocator {
+        self.account.meter.allocator.clone()
+    }
+
+    /// Reserves what `build` takes, for parts of that size or less that are made later on this engine.
+    pub fn defer(&mut self, on: &Engine, build: impl FnOnce(&mut Self) -> Result<()>) -> Result<Allowance> {
+        let (before, earlier) = (self.reserved.clone(), std::mem::take(&mut self.earlier));
+        build(self)?;
+        self.reserved = std::mem::replace(&mut self.earlier, earlier).max(&self.reserved);
+        Ok(Allowance {
+            engine: on.clone(),
+            held: Memory::default(),
+            ..self.allowance(self.reserved.clone() - &before)
+        })
+    }
+
+    pub fn allowance(&self, limit: Memory) -> Allowance {
+        let (engine, watch, meter) = (self.engine.clone(), self.watch.clone(), self.account.meter.clone());
+        Allowance { engine, watch, meter, limit, held: self.held.clone() }
+    }
+
+    /// The most that its parts hold at once.
+    pub fn planned(&self) -> Memory {
+        self.reserved.clone().max(&self.earlier)
+    }
+
+    /// As much of this as the budget has.
+    pub fn afford(&self, wanted: Memory) -> Memory {
+        wanted.min(&self.budget)
     }
 
     /// What something that would like this many bytes may take.
@@ -99,9 +177,7 @@ impl<'a> Planner<'a> {
         };
         let mut plan = on.plan_within(reduction, args, self.allow(wanted))?;
         self.reserve(plan.planned());
-        self.account.engine = Some(plan.engine());
-        self.account.kernels_compiled += plan.report().kernels_compiled();
-        self.account.compile_seconds += plan.report().compile_seconds();
+        self.account.meter.add_plan(plan.engine(), &plan.report());
         if self.watch.is_set() {
             let watch = if self.reports_pairs { self.watch.clone() } else { self.watch.quiet() };
             plan.on_progress(move |pairs| {
@@ -122,8 +198,8 @@ impl<'a> Planner<'a> {
         let (engine, mut least) = (self.engine, Memory::default());
         for (budget, deepest) in [(self.budget.clone(), STILL_FAST), (self.limit.clone(), SMALLEST)] {
             let plans = (0..=deepest).map(|level| {
-                (self.level, self.reserved, self.earlier) = (level, Memory::default(), Memory::default());
-                Ok((build(self)?, self.reserved.clone().max(&self.earlier)))
+                (self.level, self.reserved, self.earlier) = (level, self.held.clone(), Memory::default());
+                Ok((build(self)?, self.planned()))
             });
             let Fit { plan, memory, fits } = fit(&budget, Some(engine.ranks()), plans)?;
             if fits && self.uses_faer {
@@ -150,7 +226,7 @@ impl<'a> Planner<'a> {
     }
 
     pub fn finish(self) -> Account {
-        Account { planned: self.reserved.max(&self.earlier), ..self.account }
+        Account { planned: self.planned(), ..self.account }
     }
 }
 

@@ -19,6 +19,8 @@ pub struct Points<'a, T> {
     name: &'static str,
     array: Operand<'a, T>,
     selected: Option<Arc<[usize]>>,
+    /// What is subtracted from each column as it is read.
+    offsets: Option<Arc<[f64]>>,
     len: usize,
     dim: usize,
     strides: [isize; 2],
@@ -40,7 +42,7 @@ impl<'a, T: Float> Points<'a, T> {
                     .advise("it needs one row for each point, and at least one column"));
             }
         };
-        Ok(Self { name, array, selected: None, len, dim, strides })
+        Ok(Self { name, array, selected: None, offsets: None, len, dim, strides })
     }
 
     pub fn of_slice(name: &'static str, values: &'a [T], dim: usize) -> Self {
@@ -49,8 +51,40 @@ impl<'a, T: Float> Points<'a, T> {
         Self::new(name, view).expect("it is a matrix on the host")
     }
 
+    pub fn ones(len: usize, dim: usize) -> Self {
+        let mut array = Operand::from(T::from_f64(1.0));
+        (array.shape, array.strides) = ([len, dim][..].into(), [0; 2][..].into());
+        Self::new("v", array).expect("it is a matrix on the host")
+    }
+
+    /// A matrix that a solver has made.
+    pub fn shared(name: &'static str, values: impl Into<Arc<Buffer<f64>>>) -> Self {
+        Self::new(name, Operand::shared(values.into())).expect("it is a matrix on the host")
+    }
+
     pub fn select(&self, rows: Arc<[usize]>) -> Self {
+        let rows =
+            if self.is_selection() { rows.iter().map(|&row| self.original(row)).collect() } else { rows };
         Self { len: rows.len(), selected: Some(rows), ..self.clone() }
+    }
+
+    /// The same rows less these offsets, for what reads them and does not take their [`Self::array`].
+    pub fn centred(&self, offsets: &[f64]) -> Self {
+        Self { offsets: Some(offsets.into()), ..self.clone() }
+    }
+
+    /// The same rows, read with all their digits.
+    pub fn widened(&self) -> Points<'a, f64> {
+        let Self { name, len, dim, strides, .. } = *self;
+        Points {
+            name,
+            array: self.array.widened(),
+            selected: self.selected.clone(),
+            offsets: self.offsets.clone(),
+            len,
+            dim,
+            strides,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -83,13 +117,21 @@ impl<'a, T: Float> Points<'a, T> {
     pub fn read(&self, row: usize, column: usize, out: &mut [T]) {
         let offset = self.original(row) as isize * self.strides[0] + column as isize * self.strides[1];
         self.array.data().read(offset, self.strides[1], out);
+        if let Some(offsets) = &self.offsets {
+            out.iter_mut()
+                .zip(&offsets[column..])
+                .for_each(|(value, offset)| *value = T::from_f64(value.to_f64() - offset));
+        }
     }
 
     /// Copies rows to the start of a row-major tile. The last of them fills any rows to spare, so that one plan serves
     /// every tile.
     pub fn gather(&self, rows: Range<usize>, tile: &mut [T]) {
         let (own, spare) = tile.split_at_mut(rows.len() * self.dim);
-        if self.selected.is_none() && self.strides[0] == self.strides[1] * self.dim as isize {
+        if self.selected.is_none()
+            && self.offsets.is_none()
+            && self.strides[0] == self.strides[1] * self.dim as isize
+        {
             self.array.data().read(rows.start as isize * self.strides[0], self.strides[1], own);
         } else {
             rows.zip(own.chunks_exact_mut(self.dim)).for_each(|(row, out)| self.read(row, 0, out));
@@ -177,8 +219,12 @@ impl<'a, T: Float> Points<'a, T> {
 
     /// The first number of a row.
     pub fn first(&self, row: usize) -> T {
+        self.get(row, 0)
+    }
+
+    pub fn get(&self, row: usize, column: usize) -> T {
         let mut value = [T::default()];
-        self.read(row, 0, &mut value);
+        self.read(row, column, &mut value);
         value[0]
     }
 }
@@ -188,20 +234,4 @@ pub fn zeros<T: Float>(rows: usize, columns: usize, purpose: &str) -> Result<nda
     let len = rows.saturating_mul(columns);
     system::check_host_has(len.saturating_mul(size_of::<T>()), purpose)?;
     Ok(ndarray::Array2::from_shape_vec((rows, columns), zeroed(len, purpose)?).expect("the shape fits"))
-}
-
-/// `count` different rows of `len`, in order. A seed gives the same rows in every release.
-pub fn sample(len: usize, count: usize, mut seed: u64) -> Arc<[usize]> {
-    // Floyd's algorithm, on SplitMix64.
-    let mut chosen = std::collections::BTreeSet::new();
-    for last in len - count..len {
-        seed = seed.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let bits = (seed ^ seed >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        let row = ((u128::from(bits ^ bits >> 31) * (last as u128 + 1)) >> 64) as usize;
-        if !chosen.insert(row) {
-            chosen.insert(last);
-        }
-    }
-    chosen.into_iter().collect()
 }

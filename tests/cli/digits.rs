@@ -58,7 +58,7 @@ fn a_fit_on_times_keeps_their_digits() {
 #[test]
 fn a_model_in_f32_predicts_in_f64_where_the_points_need_it() {
     let sandbox = Sandbox::new();
-    let fit = "fit --device interpreter --x 16777216 --y 1 --sigma 1 --dtype f32 -o model";
+    let fit = "fit --device interpreter --x 16777216 --y 1 --sigma 1 --no-intercept --dtype f32 -o model";
     sandbox.keopsc(fit).succeeds();
     let found = sandbox.keopsc("predict model --device interpreter --x 16777216,16777217").numbers();
     assert_close(&[found[1] / found[0]], &[f64::exp(-0.5)], 1e-12);

@@ -37,7 +37,7 @@ fn a_fit_solves_the_stated_system() {
     let alpha =
         moment / (points.iter().map(|&(x, _, w)| w * kernel(x).powi(2)).sum::<f64>() + 3.0 * 0.1 * 1.5);
     sandbox.write("y.csv", "1,2,-1\n");
-    let data = "--x 0,1,3 --y y.csv --weights 1,3,2 --center-rows 1 --penalty 0.1 --jitter 0.5 -o model";
+    let data = "--x 0,1,3 --y y.csv --weights 1,3,2 --center-rows 1 --penalty 0.1 --jitter 0.5 --no-intercept -o model";
     for spelling in ["--kernel gaussian --sigma 2", "--p sigma=2", "--kernel Exp(-SqDist(x,y)/l) --p l=8"] {
         assert_mentions(sandbox.fit(&format!("{data} {spelling}")).succeeds(), &["the fit converged"]);
         assert_close(&sandbox.predict("model --x 1,2").numbers(), &[alpha, alpha * kernel(2.0)], 1e-10);
@@ -74,7 +74,7 @@ fn a_fit_that_does_not_converge_warns_and_writes_its_model() {
     let sandbox = Sandbox::new();
     sandbox.sine_problem(200);
     let outcome =
-        sandbox.fit("--x x.npy --y y.npy --centers 20 --maxiter 1 --rtol 1e-12 -o model --report fit.json");
+        sandbox.fit("--x x.npy --y y.npy --centers 20 --method iterative --maxiter 1 --rtol 1e-12 -o model --report fit.json");
     outcome.fails(0, &["warning: the fit did not converge in 1 iteration"]);
     assert_eq!(sandbox.json("fit.json")["converged"], false);
     assert_eq!(sandbox.predict("model --x 1").numbers().len(), 1);
@@ -144,6 +144,11 @@ fn bad_input_is_named_and_leaves_the_old_model() {
         ("--x 1,2 --y 1,2 --center-rows 0.5", &["not an index"]),
         ("--x 1,2 --y 4,4 --classify", &["two classes"]),
         ("--x 1,2 --y latin.csv --classify", &["not in UTF-8"]),
+        ("--x 1,2 --y 1,2 --sigma 1,2", &["`sigma` has 2 values"]),
+        ("--x 1,2 --y 1,2 --noise 1", &["--noise has no meaning for --model falkon"]),
+        ("--x 1,2 --y 1,2 --model gp --penalty 1", &["--penalty has no meaning for --model gp"]),
+        ("--x 1,2 --y 1,2 --model gp --method direct", &["unknown method `direct`", "vecchia"]),
+        ("--x many.npy --y many.npy --model gp --method cholesky", &["bytes", "use `vecchia`"]),
         ("--x many.npy --y many.npy --classify", &["1000000 different labels"]),
         ("--x many.npy --y many.npy --centers 1000000", &["bytes"]),
     ] {
@@ -156,6 +161,8 @@ fn bad_input_is_named_and_leaves_the_old_model() {
         ("model --x 1,2,3;4,5,6", &["2 columns", "have 3"][..]),
         ("model --x 1,2;3,4 --y 1,2,3", &["shape (3,)", "shape (2, 1)"]),
         ("model --x 1,2;3,4 --y 1,nan", &["row 1, column 0", "NaN"]),
+        ("model --x 1,2 --std", &["need a Gaussian process"]),
+        ("model --x 1,2 --probabilities", &["needs the logistic loss"]),
         ("cut --x 1,2", &["cut: "]),
         ("many.npy --x 1,2", &["not a keopsc model"]),
         ("absent --x 1,2", &["absent: "]),
@@ -203,4 +210,104 @@ fn a_long_fit_shows_its_progress_and_stops_on_a_signal() {
     await_log(&mut child, "% done");
     interrupt(child, libc::SIGINT);
     assert_eq!(sandbox.files(), ["x.npy", "y.npy"]);
+}
+
+impl Sandbox {
+    /// A table in units of its own, whose target is smooth in both columns, with noise of deviation 0.07.
+    fn raw_table(&self) {
+        let rows = (0..120).map(|row| {
+            (1900.0 + f64::from(row), f64::from(row * 37 % 120) * 1e-5, f64::from(row * row).sin() / 10.0)
+        });
+        self.write(
+            "x.csv",
+            rows.clone()
+                .fold("year,dose\n".to_owned(), |text, (year, dose, _)| text + &format!("{year},{dose}\n")),
+        );
+        self.write(
+            "turned.csv",
+            rows.clone()
+                .fold("Dose;Year\n".to_owned(), |text, (year, dose, _)| text + &format!("{dose};{year}\n")),
+        );
+        self.save(
+            "y.npy",
+            &[120],
+            rows.map(|(year, dose, noise)| 1013.0 + (year / 20.0).sin() + (dose * 4e3).sin() + noise),
+        );
+    }
+}
+
+#[test]
+fn a_default_fit_says_what_it_chose_and_knows_its_columns_by_name() {
+    let sandbox = Sandbox::new();
+    sandbox.raw_table();
+    let said = sandbox.fit("--x x.csv --y y.npy -o model --report fit.json");
+    assert_mentions(
+        said.succeeds(),
+        &["sigma ", "penalty ", "120 centres", "scaled features", "validation on 120 rows", "baseline"],
+    );
+    let scores = &sandbox.json("fit.json")["validation"];
+    assert!(
+        scores["mean_squared_error"].as_f64().unwrap() < 0.01
+            && scores["baseline_mean_squared_error"].as_f64().unwrap() > 0.5
+    );
+    assert_eq!(
+        sandbox.predict("model --x turned.csv").numbers(),
+        sandbox.predict("model --x x.csv").numbers()
+    );
+
+    sandbox.write("other.csv", "dose,age\n0,1\n");
+    sandbox.predict("model --x other.csv").fails(2, &["no column `year`"]);
+    sandbox.write("renamed.csv", "when,dose\n1950,0\n");
+    sandbox.predict("model --x renamed.csv").fails(0, &["`when` is taken for it"]);
+    sandbox
+        .fit("--x x.csv --y y.npy --sigma 1 --centers 5 --no-intercept -o bad")
+        .fails(1, &["worse than the baseline"]);
+    assert!(!sandbox.path("bad").exists());
+}
+
+#[test]
+fn a_gaussian_process_gives_deviations_and_samples() {
+    let sandbox = Sandbox::new();
+    sandbox.raw_table();
+    let said = sandbox.fit("--model gp --x x.csv --y y.npy -o model --report fit.json");
+    assert_mentions(said.succeeds(), &["noise ", "method cholesky", "log marginal likelihood", "baseline"]);
+    // scikit-learn finds these with one width on standardised columns.
+    let learned = ["log_likelihood", "noise"].map(|key| sandbox.json("fit.json")[key].as_f64().unwrap());
+    assert!((learned[0] - 77.48686).abs() < 1e-3 && (learned[1] - 0.00312).abs() < 2e-5, "{learned:?}");
+    let [near, latent] =
+        ["", "--no-noise"].map(|flag| sandbox.predict(&format!("model --x 1960,0 --std {flag}")).numbers());
+    assert!(
+        (near[0] - 1013.0 - 98f64.sin()).abs() < 2.0 * latent[1]
+            && near[0] == latent[0]
+            && latent[1] < near[1]
+            && near[1] < 0.12,
+        "{near:?}"
+    );
+    let samples = ndarray::Array1::from(sandbox.predict("model --x 1960,0 --samples 2000").numbers());
+    assert!(
+        (samples.mean().unwrap() - near[0]).abs() < 0.01 && (samples.std(1.0) / near[1] - 1.0).abs() < 0.1
+    );
+    assert_mentions(
+        sandbox.predict("model --x x.csv --y y.npy --std").succeeds(),
+        &["inside the 95% interval"],
+    );
+
+    let stated = "--kernel Exp(-SqDist(x,y)/l)*a --p a=2 --start l=300 --variance 1 --noise 0.5";
+    sandbox.fit(&format!("--model gp --x x.csv --y y.npy {stated} -o model --report fit.json")).succeeds();
+    let report = sandbox.json("fit.json");
+    assert!(
+        report["params"]["a"][0] == 2.0 && report["params"]["l"][0] != 300.0 && report["noise"] == 0.5,
+        "{report}"
+    );
+}
+
+#[test]
+fn several_classes_get_probabilities_and_balanced_weights() {
+    let sandbox = Sandbox::new();
+    // The points cannot be told apart, so the probabilities are the classes' shares.
+    let data = "--x 0,0,0,0,0,0,0,0 --y 1,1,1,1,1,2,2,3 --classify --loss logistic -o model";
+    for (flag, shares) in [("", [0.625, 0.25, 0.125]), ("--balanced", [1.0 / 3.0; 3])] {
+        sandbox.fit(&format!("{data} {flag}")).succeeds();
+        assert_close(&sandbox.predict("model --x 0 --probabilities").numbers(), &shares, 1e-6);
+    }
 }

@@ -5,7 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use keopsc::ndarray::{Array2, array, s};
-use keopsc::solve::{Cloud, Falkon, Kernel, Operator, Ridge, Sinkhorn, Stage, Storage};
+use keopsc::solve::{
+    Cloud, Estimator, Falkon, GaussianProcess, Kernel, Operator, ProcessMethod, Ridge, Sinkhorn, Stage,
+    Storage,
+};
 use keopsc::{Device, Engine, ErrorKind};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -93,6 +96,61 @@ fn every_solver_keeps_to_its_plan_and_its_plan_to_the_budget() {
 }
 
 #[test]
+fn estimators_and_processes_keep_to_their_plans_and_their_plans_to_the_budget() {
+    let _turn = take_turn();
+    let x = random((1100, 2), 1);
+    let y = (&x * 3.0).sin() + random((1100, 2), 2) / 10.0;
+    let ([narrow_x, narrow_y], labels) =
+        ([&x, &y].map(|array| array.mapv(|value| value as f32)), y.slice(s![.., ..1]).signum());
+    let (estimator, process) = (
+        Estimator::new("gaussian".parse().unwrap()),
+        GaussianProcess::new("matern".parse().unwrap()).max_iterations(1),
+    );
+    for budget in [3_000_000, 400_000_000] {
+        let engine = &on(Device::Cpu).threads(1).memory(budget).build().unwrap();
+        let check = |name: &str, job: &dyn Fn() -> keopsc::solve::Costs| {
+            job();
+            let (heap, costs) = heap_peak(job);
+            assert!([1, costs.peak_bytes(), costs.planned_bytes(), budget].is_sorted(), "{name}: {costs:?}");
+            assert!(
+                heap <= costs.planned_host_bytes() + 4 * BOOKKEEPING,
+                "{name}: {heap} bytes with {costs:?}"
+            );
+        };
+        check("f32", &|| {
+            let mut plan =
+                estimator.clone().centers(100).kmeans().plan(engine, &narrow_x, &narrow_y).unwrap();
+            plan.fit().map(|_| plan.costs()).unwrap()
+        });
+        check("logistic", &|| {
+            let mut plan = estimator.clone().centers(50).logistic().plan(engine, &x, &labels).unwrap();
+            plan.fit().map(|_| plan.costs()).unwrap()
+        });
+        for method in [ProcessMethod::Auto, ProcessMethod::Vecchia, ProcessMethod::Iterative] {
+            let fit = || {
+                let mut plan = process.clone().method(method).plan(engine, &x, &y).unwrap();
+                (plan.fit().unwrap().0, plan.costs())
+            };
+            check(&method.to_string(), &|| fit().1);
+            let (model, test) = (fit().0, x.slice(s![..70, ..]));
+            model.predict_std(engine, test).unwrap();
+            let (heap, _) = heap_peak(|| model.predict_std(engine, test).unwrap());
+            assert!(heap <= budget, "{heap} bytes for {method}");
+        }
+    }
+}
+
+#[test]
+fn an_estimator_needs_no_memory_for_each_row() {
+    let _turn = take_turn();
+    let zero = array![[0.0f32]];
+    let (x, y) = (zero.broadcast((100_000_000, 8)).unwrap(), zero.broadcast((100_000_000, 1)).unwrap());
+    let engine = on(Device::Cpu).memory(100_000_000).build().unwrap();
+    let plan = Estimator::new("gaussian".parse().unwrap()).centers(1000).plan(&engine, x, y).unwrap();
+    assert!(plan.costs().planned_bytes() <= 100_000_000);
+}
+
+#[test]
 fn iterations_allocate_nothing_and_leave_the_points_on_the_device() {
     let _turn = take_turn();
     let (x, y) = (random((1000, 4), 1), random((1000, 2), 2));
@@ -172,7 +230,19 @@ fn solve_all(engine: &Engine, len: usize) -> keopsc::Result<Vec<Array2<f64>>> {
     ] {
         answers.push(plan.fit(1e-2)?.0.predict(engine, &x)?);
     }
-    let mut ridge = Ridge::new(Kernel::gaussian(0.7)).rank(8).max_iterations(2).plan(engine, &x, &y)?;
+    let (few_x, few_y) = (x.slice(s![..len.min(24), ..]), y.slice(s![..len.min(24), ..]));
+    let estimator = Estimator::new(Kernel::gaussian(0.7)).centers(len.min(10));
+    answers.push(estimator.plan(engine, few_x, few_y)?.fit()?.0.predict(engine, few_x)?);
+    for method in [ProcessMethod::Vecchia, ProcessMethod::Iterative] {
+        let process = GaussianProcess::new(Kernel::gaussian(0.7))
+            .variance(1.0)
+            .neighbors(3)
+            .max_iterations(1)
+            .method(method);
+        answers.push(process.plan(engine, few_x, few_y)?.fit()?.0.predict_std(engine, few_x)?);
+    }
+    let mut ridge =
+        Ridge::new(Kernel::gaussian(0.7)).rank(8).neighbors(3).max_iterations(2).plan(engine, &x, &y)?;
     answers.push(ridge.fit(1.0)?.0.coefficients().to_owned());
     let [near, far] = [4, 5].map(|seed| random((len.min(20), 3), seed));
     let divergence =

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .._routine import Declared, Routine, Setting, Shape, declarations, destinations
+from .._system import System
 from . import options
-from .conjugate_gradients import System
 from .library import Library
 
 
@@ -145,9 +145,9 @@ class Genred(_Compiled):
 
 
 class KernelSolve(_Compiled):
-    """Solves (alpha + K)·a = b by conjugate gradients, where K·a is the sum of a formula that is linear in a.
+    """Solves (alpha + K)·a = b, where K·a is the sum of a formula that is linear in a.
 
-    K must be symmetric and positive definite. `varinvalias` names the linear variable, and a call gives b in its place.
+    K must be symmetric. `varinvalias` names the linear variable, and a call gives b in its place.
     The other arguments are those of `Genred`.
     """
 
@@ -185,10 +185,13 @@ class KernelSolve(_Compiled):
         backend: str = "auto",
         device_id: int = -1,
         alpha: Any = 1e-10,
-        eps: float = 1e-6,
+        eps: float | None = None,
         ranges: Any = None,
     ) -> Any:
-        """Gives a. It stops when the residual's root mean square is below `eps`, and below `eps` times that of b."""
+        """Gives a, whose true relative residual is within `eps`, or raises `LinAlgError`.
+
+        The default solves to 1e-6, and accepts a residual of up to 1e-3 where rounding leaves that.
+        """
         self._check_count(args)
         setting = options.setting(self._library, self.axis, backend, device_id, ranges)
         return self._library.solve(System(self._routine, setting, self.varinvpos, eps), args, alpha)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._routine import destinations
+from .._system import System
 from . import graph, options
-from .conjugate_gradients import System
 from .genred import check_terms, results, routine_of
 from .graph import Leaf
 from .operations import Operations
@@ -125,7 +125,9 @@ class LazyTensor(Operations):
 
     def solve(self, other: Any, var: LazyTensor | None = None, call: bool = True, **kwargs: Any) -> Any:
         """Solves (alpha + self)·a = other, as `KernelSolve` does. With `var`, self is linear in that instead."""
-        b = self._classes[0](other, axis=0) if isinstance(other, self._library.ARRAY) and other.ndim == 2 else other
+        is_plain = isinstance(other, self._library.ARRAY) and other.ndim >= 2
+        b = self._classes[0](other[..., None, :]) if is_plain and other.ndim > 2 else other
+        b = self._classes[0](other, axis=0) if is_plain and other.ndim == 2 else b
         b = self._wrap(b)
         if self.is_complex or b.is_complex:
             raise NotImplementedError("`solve` is not supported for complex LazyTensors")
@@ -181,7 +183,7 @@ class LazyTensor(Operations):
         if unknown.key not in keys:
             raise ValueError("the expression does not depend on `var`")
         arrays[keys.index(unknown.key)] = b._values(given)
-        alpha, eps = at_call.pop("alpha", 1e-10), at_call.pop("eps", 1e-6)
+        alpha, eps = at_call.pop("alpha", 1e-10), at_call.pop("eps", None)
         system = System(routine, options.setting(self._library, axis, **at_call), keys.index(unknown.key), eps)
         return self._library.solve(system, arrays, alpha)
 

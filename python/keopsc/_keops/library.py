@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from .._routine import Routine, Setting
-from .conjugate_gradients import System
+from .._system import System
 
 
 class Library(Protocol):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .. import _routine
-from .._keops import conjugate_gradients
 from .._routine import Routine, Setting
+from .._system import solve_in_numpy
 
 ARRAY: type[Any] = np.ndarray
 _NAMES = {np.dtype(name): name for name in ("float16", "float32", "float64", "complex64", "complex128")}
@@ -23,10 +23,7 @@ def run(routine: Routine, setting: Setting, arrays: Sequence[Any], out: Any = No
     return outputs
 
 
-def solve(system: conjugate_gradients.System, arrays: Sequence[Any], alpha: Any) -> Any:
-    b = np.broadcast_to(arrays[system.unknown], system.shape(arrays))
-    with np.errstate(all="ignore"):
-        return conjugate_gradients.solve(np, run, system, system.substitute(arrays, b), np.asarray(alpha, b.dtype))
+solve = solve_in_numpy
 
 
 def dtype_name(array: Any) -> str:

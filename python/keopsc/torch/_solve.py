@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._keops import conjugate_gradients
-from .._keops.conjugate_gradients import System
+from .. import _system
+from .._system import System
 from . import _autograd
-from ._tensors import execute
+from ._tensors import to_numpy
 
 
 def solve(system: System, arrays: Sequence[Any], alpha: Any) -> Tensor:
@@ -33,7 +33,12 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def forward(system: System, alpha: Tensor, *arrays: Any) -> Tensor:
-        return conjugate_gradients.solve(torch, execute, system, arrays, alpha.detach())
+        b = arrays[system.unknown]
+        on_host = [
+            to_numpy(array.clone() if isinstance(array, Tensor) and array.is_neg() else array) for array in arrays
+        ]
+        solution = _system.solve(system, on_host, to_numpy(alpha), b.device.index if b.is_cuda else None)
+        return torch.as_tensor(solution, device=b.device)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], solution: Tensor) -> None:
@@ -48,7 +53,10 @@ class _Solve(torch.autograd.Function):
             return None, None, *gradients
         solution = arrays[system.unknown]
         # K is symmetric, but its derivative by one of its two clouds is not, so higher orders need the true transpose.
-        transposed = replace(system, routine=system.routine.gradient((system.unknown,)), unknown=len(arrays))
+        original = system.unknown if system.original is None else system.original
+        transposed = replace(
+            system, routine=system.routine.gradient((system.unknown,)), unknown=len(arrays), original=original
+        )
         adjoint = _Solve.apply(transposed, alpha, *system.substitute(arrays, solution.detach()), cotangent)
         gradients[system.unknown] = adjoint
         by = tuple(place for place, flag in enumerate(ctx.needs_input_grad[2:]) if flag and place != system.unknown)

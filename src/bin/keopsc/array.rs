@@ -42,6 +42,8 @@ pub struct Array {
     pub origin: Origin,
     /// A whole number of its text that f64 has rounded.
     pub too_long: Option<i128>,
+    /// Of a table's columns, if its header gives each its own.
+    pub names: Vec<String>,
 }
 
 impl Array {
@@ -54,6 +56,7 @@ impl Array {
             fortran: false,
             origin,
             too_long: None,
+            names: Vec::new(),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
-use keopsc::solve::Falkon;
+use keopsc::solve::Estimator;
 use keopsc::{Device, Dtype, Engine, ErrorKind, Reduction, Target};
 use keopsc_runtime::cuda::{self, Gpu};
 
@@ -35,7 +35,7 @@ pub fn execute(options: &CompileOptions) -> Result<()> {
     for &target in &targets {
         let precompile = |&dtype| match &fit {
             Some(fit) => {
-                Falkon::new(fit.kernel.clone()).precompile(&engine, fit.dim, fit.outputs, target, dtype)
+                Estimator::new(fit.kernel.clone()).precompile(&engine, fit.dim, fit.outputs, target, dtype)
             }
             None => {
                 let reductions = [&formula.reduction].into_iter().chain(&gradient);

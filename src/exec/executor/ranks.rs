@@ -120,6 +120,14 @@ impl Communicator {
         self.sum(&mut objections).map(|()| objections[0] == 0.0)
     }
 
+    /// Replaces the values with those of rank 0. Ranks on different CPUs round differently, and must still choose alike.
+    pub fn broadcast<T: Scalar>(&self, values: &mut [T]) -> Result<()> {
+        if self.rank() > 0 {
+            values.fill(T::default());
+        }
+        self.sum(values)
+    }
+
     /// Replaces each value with its sum over the ranks, which has the same bits on all of them.
     pub fn sum<T: Scalar>(&self, values: &mut [T]) -> Result<()> {
         if self.size() == 1 {

@@ -3,6 +3,7 @@
 //! faer works on one tile on one thread, and the engine's threads share the tiles. So results do not depend on the
 //! number of threads, and a long factorisation can report its progress and be cancelled.
 
+mod pivoted;
 mod triangle;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -14,7 +15,8 @@ use faer::linalg::{matmul, triangular_solve};
 use faer::reborrow::ReborrowMut;
 use faer::{Accum, MatMut, MatRef, Par};
 
-pub use triangle::{PANEL, Packed, factor, panels_of, solve_lower, solve_lower_transposed};
+pub use pivoted::{Pivots, factor_pivoted};
+pub use triangle::{PANEL, Packed, SIDES, factor, panels_of, solve_lower, solve_lower_transposed};
 
 use crate::base::bad_input;
 use crate::exec::{Pool, Real, system};

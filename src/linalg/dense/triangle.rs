@@ -13,8 +13,8 @@ use crate::base::Result;
 use crate::exec::{Allocator, Buffer, Pool};
 
 pub const PANEL: usize = 192;
-/// The right-hand sides that one thread takes at a time.
-const SIDES: usize = 128;
+/// The right-hand sides that one thread takes at a time. It is a multiple of faer's register tiles.
+pub const SIDES: usize = 120;
 
 fn rows_of_panels(size: usize) -> impl DoubleEndedIterator<Item = Range<usize>> {
     (0..size.div_ceil(PANEL)).map(move |number| number * PANEL..size.min((number + 1) * PANEL))
@@ -71,31 +71,73 @@ impl<T: Dense> Packed<T> {
     }
 
     pub fn diagonal(&self) -> impl Iterator<Item = f64> {
-        rows_of_panels(self.size).flat_map(move |rows| {
-            let panel = self.panel(rows.clone());
-            rows.enumerate().map(move |(row, column)| panel[(row, column)].to_double())
-        })
+        (0..self.size).map(|row| self.row(row)[row].to_double())
     }
 
-    pub fn copy_from(&mut self, other: &Self) {
-        self.values.copy_from_slice(&other.values);
+    pub fn values_mut(&mut self) -> &mut [T] {
+        &mut self.values
+    }
+
+    /// A row, up to its diagonal entry.
+    pub fn row(&self, row: usize) -> &[T] {
+        &self.values[self.start_of(row)..][..=row]
+    }
+
+    pub fn row_mut(&mut self, row: usize) -> &mut [T] {
+        let start = self.start_of(row);
+        &mut self.values[start..][..=row]
+    }
+
+    fn start_of(&self, row: usize) -> usize {
+        let first = row - row % PANEL;
+        Self::offset(first) + (row - first) * self.size.min(first + PANEL)
+    }
+
+    /// Adds the Gram matrix of the columns of `rows`. That is fastest if they are column-major.
+    pub fn add_gram(&mut self, pool: &Pool, rows: MatRef<'_, T>) {
+        let panels = self.panels_mut();
+        // The largest go first, so that the threads end together.
+        pool.in_parallel(panels.len(), panels.into_iter().rev(), |panel| {
+            let (height, start) = (panel.nrows(), panel.ncols() - panel.nrows());
+            let ((left, diagonal), own) = (panel.split_at_col_mut(start), rows.subcols(start, height));
+            T::multiply(left, Update::Add, own.transpose(), rows.subcols(0, start));
+            T::multiply_lower(diagonal, Update::Add, own.transpose(), own);
+        });
+    }
+
+    /// Writes the product of the symmetric matrix that has this triangle.
+    pub fn multiply(&self, vectors: MatRef<'_, T>, mut out: MatMut<'_, T>) {
+        for_each_entry(out.rb_mut(), |_, _, entry| *entry = T::default());
+        for rows in rows_of_panels(self.size) {
+            let (left, diagonal) = self.panel(rows.clone()).split_at_col(rows.start);
+            let (earlier, own) = vectors.subrows(0, rows.end).split_at_row(rows.start);
+            let (above, mut beside) = out.rb_mut().subrows_mut(0, rows.end).split_at_row_mut(rows.start);
+            T::multiply(beside.rb_mut(), Update::Add, left, earlier);
+            T::multiply(above, Update::Add, left.transpose(), own);
+            for_each_entry(beside, |row, column, entry| {
+                let term =
+                    |k: usize| diagonal[(row.max(k), row.min(k))].to_double() * own[(k, column)].to_double();
+                *entry = T::from_double(entry.to_double() + (0..rows.len()).map(term).sum::<f64>());
+            });
+        }
     }
 
     /// The first row of a factor whose pivot is no more than the rounding error of its diagonal entry.
     pub fn first_lost_pivot(&self) -> Option<usize> {
         (0..self.size).find(|&row| {
-            let start = row - row % PANEL;
-            let width = self.size.min(start + PANEL);
-            let line = &self.values[Self::offset(start) + (row - start) * width..][..=row];
+            let line = self.row(row);
             let entry: f64 = line.iter().map(|value| value.to_double().powi(2)).sum();
             line[row].to_double().powi(2) <= 4.0 * T::ROUNDING * entry
         })
     }
 
-    /// Replaces `right` with (L·Lᵀ)⁻¹·`right`.
+    /// Replaces `right` with (L·Lᵀ)⁻¹·`right`. If that has only the last rows, from a panel's first on, the others count as 0.
     pub fn solve(&self, pool: &Pool, mut right: MatMut<'_, T>) {
-        solve_lower(pool, |rows| self.panel(rows), right.rb_mut());
-        solve_lower_transposed(pool, |rows| self.panel(rows), right);
+        let first = self.size - right.nrows();
+        let panel =
+            |rows: Range<usize>| self.panel(first + rows.start..first + rows.end).subcols(first, rows.end);
+        solve_lower(pool, panel, right.rb_mut());
+        solve_lower_transposed(pool, panel, right);
     }
 }
 

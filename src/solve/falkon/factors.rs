@@ -1,7 +1,8 @@
 //! Falkon's preconditioner: two Cholesky factors in one buffer.
 //!
-//! L·Lᵀ = K_MM + jitter·M·I, and R·Rᵀ = Lᵀ·W·L/M + penalty·I, with W the weights of the centres. The buffer has M rows
-//! of M + 1: L is its lower triangle, and Rᵀ the upper triangle that starts in its second column.
+//! L·Lᵀ = K_MM + jitter·M·I, with pivoting, so L has a column only for each centre that adds something. The unknowns are
+//! β = Lᵀ·α, and then any intercept. R·Rᵀ is the matrix of their normal equations, or an estimate of it. The buffer has
+//! M + 1 rows of M + 2: L is in its lower triangle, and Rᵀ in the upper triangle that starts in its second column.
 
 use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{MatMut, MatRef};
@@ -9,12 +10,16 @@ use faer::{MatMut, MatRef};
 use crate::api::{Engine, Float};
 use crate::base::{Error, ErrorKind, Result};
 use crate::exec::{Allocator, Buffer, Memory, pieces};
-use crate::linalg::dense::{self, PANEL, Update, for_each_entry, matrix, matrix_mut, panels_of, row_blocks};
+use crate::linalg::dense::{
+    self, PANEL, Packed, Pivots, Update, for_each_entry, matrix, matrix_mut, panels_of, row_blocks,
+};
 use crate::solve::matrix::Blocks;
 use crate::solve::status::{Stage, Watch};
 
-/// After a failure, a shift is tried at these multiples of the rounding error of the trace.
-const RETRIES: [f64; 3] = [1.0, 16.0, 256.0];
+/// A centre adds nothing if the others leave no more than this many rounding errors of its diagonal entry.
+const NOTHING: f64 = 64.0;
+/// After a failure, R's diagonal is raised by these multiples of what rounding may have taken from it.
+const RETRIES: [f64; 5] = [0.0, 1.0, 16.0, 256.0, 65536.0];
 
 #[derive(Clone, Copy)]
 pub enum Factor {
@@ -22,93 +27,172 @@ pub enum Factor {
     R,
 }
 
+/// What R is made from.
+pub enum Curvature<'c, T> {
+    /// The Gram matrix of the features.
+    Known(&'c Packed<T>),
+    /// A weight for each row of K_MM, so that the centres stand in for all the points.
+    OfCentres(&'c dyn Fn(usize) -> f64),
+}
+
 pub struct Factors<T> {
     engine: Engine,
-    size: usize,
     allocator: Allocator,
     values: Buffer<T>,
+    /// The row of K_MM for each row of L.
+    pub order: Vec<usize>,
+    pub rank: usize,
+    /// The rank, and 1 for an intercept.
+    pub unknowns: usize,
+    /// The least share of its diagonal entry that a centre adds to the others.
+    pub smallest: f64,
+    /// The mean of K_MM's diagonal.
+    pub typical: f64,
+    /// What is subtracted from the features, if anything.
+    pub means: Vec<T>,
 }
 
 impl<T: Float> Factors<T> {
-    /// With the scratch memory of [`Self::set_penalty`].
+    /// With the scratch memory of making either factor.
     pub fn memory(size: usize) -> Memory {
-        let panel = size.min(PANEL);
-        Memory::of::<T>(&[size, size.saturating_add(1 + panel)]) + Memory::of::<T>(&[2, panel, panel])
+        let (side, panel) = (size.saturating_add(1), size.min(PANEL - 1) + 1);
+        let scratch =
+            Memory::of::<T>(&[size.saturating_add(2 * panel), panel]).max(&Pivots::memory::<T>(size));
+        Memory::of::<T>(&[side, side.saturating_add(1)]) + Memory::of::<usize>(&[3, side]) + scratch
     }
 
-    /// Makes L, and returns the jitter that it took. Only the default jitter is raised if it proves too small.
+    /// Makes L, for `count` centres that give `size` rows. The inner error is for a matrix that is not semi-definite.
     pub fn new(
         (engine, allocator): (&Engine, &Allocator),
         centres: &mut Blocks<'_, T>,
         [count, size]: [usize; 2],
-        jitter: Option<f64>,
+        (jitter, has_intercept): (f64, bool),
         watch: &Watch,
-    ) -> Result<(Self, f64)> {
-        let mut values = allocator.zeros(&[size, size + 1], "the preconditioner")?;
-        let mut panels = panels_of(matrix_mut(&mut values, size + 1).subcols_mut(0, size));
-        let mut retries = RETRIES.into_iter().filter(|_| jitter.is_none());
-        let mut jitter = jitter.unwrap_or(T::DTYPE.pick(1e-5, 1e-13));
-        loop {
-            let trace = centres.fill_lower(&mut panels, watch)?;
-            let (workers, shift) = ((engine.pool(), allocator), jitter * count as f64);
-            let Err(row) = dense::factor(workers, &mut panels, shift, &watch.factoring())? else { break };
-            let mut larger = retries.by_ref().map(|multiple| multiple * T::ROUNDING * trace / count as f64);
-            let Some(larger) = larger.find(|&larger| larger > 2.0 * jitter) else {
-                let centre = row / (size / count);
-                return Err(Error::new(
-                    ErrorKind::Failed,
-                    format!("the kernel matrix of the centres is not positive definite, at centre {centre}, with a jitter of {jitter:.1e}"),
-                )
-                .advise("duplicate centres need a larger jitter, or f64; a kernel must be positive definite"));
-            };
-            keopsc_cache::warn!(
-                "the jitter is raised to {larger:.1e}: with {jitter:.1e}, the centres' matrix is singular"
-            );
-            jitter = larger;
+    ) -> Result<Result<Self>> {
+        let mut values = allocator.zeros(&[size + 1, size + 2], "the preconditioner")?;
+        let mut square = matrix_mut(&mut values, size + 2).submatrix_mut(0, 0, size, size);
+        let typical = centres.fill_lower(&mut panels_of(square.rb_mut()), watch)? / size as f64;
+        let shift = |row| {
+            square[(row, row)] = square[(row, row)] + T::from_f64(jitter * count as f64);
+            square[(row, row)].to_f64()
+        };
+        let diagonal: Vec<_> = (0..size).map(shift).collect();
+        let (workers, rule) = ((engine.pool(), allocator), (&diagonal[..], NOTHING * T::ROUNDING));
+        let pivots = dense::factor_pivoted(workers, square.rb_mut(), rule, &watch.factoring())?;
+        if pivots.rank == 0 {
+            // The kernel is 0, and any factor serves.
+            square[(0, 0)] = T::from_f64(1.0);
         }
-        drop(panels);
-        Ok((Self { engine: engine.clone(), size, allocator: allocator.clone(), values }, jitter))
+        let facts = [pivots.rank as f64, pivots.smallest, typical, pivots.lowest.0 as f64, pivots.lowest.1];
+        let mut shared: Vec<_> = pivots.order.into_iter().map(|row| row as f64).chain(facts).collect();
+        engine.ranks().broadcast(&mut shared).and_then(|()| engine.ranks().broadcast(&mut values))?;
+        let (order, &[rank, smallest, typical, row, lowest]) =
+            shared.split_last_chunk().expect("they were added");
+        if lowest < -T::ROUNDING.cbrt() {
+            let centre = row as usize / (size / count);
+            let message =
+                format!("the kernel matrix of the centres is not positive definite, at centre {centre}");
+            return Ok(Err(
+                Error::new(ErrorKind::Failed, message).advise("check the kernel's formula, or give a jitter")
+            ));
+        }
+        let (order, smallest) = (
+            order.iter().map(|&row| row as usize).collect(),
+            if rank < size as f64 { 0.0 } else { smallest },
+        );
+        let (engine, allocator, rank) = (engine.clone(), allocator.clone(), (rank as usize).max(1));
+        Ok(Ok(Self {
+            engine,
+            allocator,
+            values,
+            order,
+            rank,
+            unknowns: rank + usize::from(has_intercept),
+            smallest,
+            typical,
+            means: Vec::new(),
+        }))
     }
 
-    pub fn get(&self, factor: Factor) -> MatRef<'_, T> {
-        let whole = matrix(&self.values, self.size + 1);
+    /// With an intercept, has the features centred on those of the centres. A wide kernel's first is nearly constant, and
+    /// would cancel with it.
+    pub fn centre(&mut self) {
+        if self.unknowns == self.rank {
+            return;
+        }
+        let (size, mut sums) = (self.order.len(), vec![0.0; self.rank]);
+        for (row, line) in self.values.chunks(size + 2).take(size).enumerate() {
+            sums.iter_mut().zip(&line[..=row]).for_each(|(sum, entry)| *sum += entry.to_f64());
+        }
+        self.means = sums.into_iter().map(|sum| T::from_f64(sum / size as f64)).collect();
+    }
+
+    fn get(&self, factor: Factor) -> MatRef<'_, T> {
+        let whole = matrix(&self.values, self.order.len() + 2);
         match factor {
-            Factor::L => whole.subcols(0, self.size),
-            Factor::R => whole.subcols(1, self.size).transpose(),
+            Factor::L => whole.submatrix(0, 0, self.rank, self.rank),
+            Factor::R => whole.submatrix(0, 1, self.unknowns, self.unknowns).transpose(),
         }
     }
 
-    /// Makes R, given the weight over M of each row of L. R only preconditions, so a penalty that is too small for the
-    /// precision is raised without changing the answer.
-    pub fn set_penalty(&mut self, penalty: f64, weight: impl Fn(usize) -> f64, watch: &Watch) -> Result<()> {
-        for multiple in [0.0].into_iter().chain(RETRIES) {
-            let trace = self.square(&weight, watch)?;
-            let shift =
-                if trace > 0.0 || penalty > 0.0 { penalty + multiple * T::ROUNDING * trace } else { 1.0 };
-            let upper = matrix_mut(&mut self.values, self.size + 1).subcols_mut(1, self.size);
-            let (workers, panels) =
-                ((self.engine.pool(), &self.allocator), &mut panels_of(upper.transpose_mut()));
-            if dense::factor(workers, panels, shift, &watch.factoring())?.is_ok() {
+    fn r_mut(values: &mut Buffer<T>, unknowns: usize) -> MatMut<'_, T> {
+        let width = values.shape[1];
+        matrix_mut(values, width).submatrix_mut(0, 1, unknowns, unknowns).transpose_mut()
+    }
+
+    /// Makes R. It only preconditions, so a diagonal that is too small for the precision is raised without changing the answer.
+    pub fn set_penalty(&mut self, penalty: f64, curvature: Curvature<'_, T>, watch: &Watch) -> Result<()> {
+        let (rank, unknowns) = (self.rank, self.unknowns);
+        for multiple in RETRIES {
+            if let Curvature::OfCentres(weight) = curvature {
+                self.square(weight, watch)?;
+            }
+            let mut lower = Self::r_mut(&mut self.values, unknowns);
+            match curvature {
+                Curvature::Known(gram) => {
+                    (0..unknowns).for_each(|row| {
+                        lower
+                            .rb_mut()
+                            .row_mut(row)
+                            .iter_mut()
+                            .zip(gram.row(row))
+                            .for_each(|(to, from)| *to = *from)
+                    });
+                }
+                Curvature::OfCentres(weight) if unknowns > rank => {
+                    lower.rb_mut().row_mut(rank).fill(T::default());
+                    lower[(rank, rank)] = T::from_f64((0..self.order.len()).map(weight).sum());
+                }
+                Curvature::OfCentres(_) => {}
+            }
+            for row in 0..unknowns {
+                let entry = lower[(row, row)].to_f64() + if row < rank { penalty } else { 0.0 };
+                let raised = entry * (1.0 + multiple * T::ROUNDING * unknowns as f64);
+                lower[(row, row)] = T::from_f64(if entry > 0.0 { raised } else { 1.0 });
+            }
+            let workers = (self.engine.pool(), &self.allocator);
+            if dense::factor(workers, &mut panels_of(lower), 0.0, &watch.factoring())?.is_ok() {
                 return Ok(());
             }
         }
         Err(crate::linalg::cg::overflow())
     }
 
-    /// Writes Lᵀ·W·L where Rᵀ will be, and returns its trace.
-    fn square(&mut self, weight: impl Fn(usize) -> f64, watch: &Watch) -> Result<f64> {
-        let (size, panel, mut trace) = (self.size, self.size.min(PANEL), 0.0);
+    /// Writes Lᵀ·W·L where Rᵀ will be.
+    fn square(&mut self, weight: impl Fn(usize) -> f64, watch: &Watch) -> Result<()> {
+        let (size, rank, panel) = (self.order.len(), self.rank, self.rank.min(PANEL));
         let mut scaled = self.allocator.zeros(&[size, panel], "a panel")?;
         let mut tiles = self.allocator.zeros(&[2, panel, panel], "a tile")?;
-        for own in pieces(0..size, PANEL) {
-            watch.report(Stage::Factoring, own.start / PANEL, size.div_ceil(PANEL))?;
-            let (above, mut below) = matrix_mut(&mut self.values, size + 1).split_at_row_mut(own.start);
+        for own in pieces(0..rank, PANEL) {
+            watch.report(Stage::Factoring, own.start / PANEL, rank.div_ceil(PANEL))?;
+            let (above, mut below) =
+                matrix_mut(&mut self.values, size + 2).subrows_mut(0, size).split_at_row_mut(own.start);
             let (lower, width) = (below.rb(), own.len());
             let entry =
                 |row, column| if column <= row { lower[(row, own.start + column)] } else { T::default() };
             let mut scaled = matrix_mut(&mut scaled[..lower.nrows() * width], width);
             for_each_entry(scaled.rb_mut(), |row, column, place| {
-                *place = T::from_f64(entry(row, column).to_f64() * weight(own.start + row));
+                *place = T::from_f64(entry(row, column).to_f64() * weight(self.order[own.start + row]));
             });
             let scaled = scaled.rb();
 
@@ -134,56 +218,46 @@ impl<T: Float> Factors<T> {
                     *place = result[(row, column)];
                 }
             });
-            trace += (0..width).map(|row| result[(row, row)].to_f64()).sum::<f64>();
         }
-        Ok(trace)
+        Ok(())
     }
 
-    /// Replaces row-major vectors with F⁻¹ times them.
-    pub fn solve(&self, factor: Factor, vectors: &mut [T]) {
-        let (whole, columns) = (self.get(factor), vectors.len() / self.size);
+    /// Replaces the first rows of a matrix with F⁻¹ times them.
+    pub fn solve(&self, factor: Factor, vectors: MatMut<'_, T>) {
+        let whole = self.get(factor);
         let panel = |rows: std::ops::Range<usize>| whole.submatrix(rows.start, 0, rows.len(), rows.end);
-        dense::solve_lower(self.engine.pool(), panel, matrix_mut(vectors, columns));
+        dense::solve_lower(self.engine.pool(), panel, vectors.subrows_mut(0, whole.nrows()));
     }
 
     /// The same with F⁻ᵀ.
-    pub fn solve_transposed(&self, factor: Factor, vectors: &mut [T]) {
-        let (whole, columns) = (self.get(factor), vectors.len() / self.size);
+    pub fn solve_transposed(&self, factor: Factor, vectors: MatMut<'_, T>) {
+        let whole = self.get(factor);
         let panel = |rows: std::ops::Range<usize>| whole.submatrix(rows.start, 0, rows.len(), rows.end);
-        dense::solve_lower_transposed(self.engine.pool(), panel, matrix_mut(vectors, columns));
+        dense::solve_lower_transposed(self.engine.pool(), panel, vectors.subrows_mut(0, whole.nrows()));
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use serde_json::Value;
+    /// Row-major vectors that have a row for each unknown.
+    pub fn view<'v>(&self, vectors: &'v mut [T]) -> MatMut<'v, T> {
+        matrix_mut(vectors, vectors.len() / self.unknowns)
+    }
 
-    use super::*;
-    use crate::api::Device;
-    use crate::solve::Kernel;
-    use crate::solve::planner::Planner;
-    use crate::solve::points::Points;
-
-    #[test]
-    fn both_factors_are_those_of_falkon() {
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/falkon_small.json");
-        let file: Value = serde_json::from_str(&std::fs::read_to_string(path).unwrap()).unwrap();
-        let values = |key: &str| serde_json::from_value::<Vec<Vec<f64>>>(file[key].clone()).unwrap().concat();
-        let (x, rows) = (values("x"), serde_json::from_value::<Vec<usize>>(file["centres"].clone()).unwrap());
-        let (size, centres) = (rows.len(), Points::of_slice("x", &x, 4).select(rows.into()));
-        let (engine, watch) = (Engine::new(Device::Interpreter).unwrap(), Watch::default());
-        let kernel = Kernel::gaussian(file["sigma"].as_f64().unwrap()).check(4).unwrap();
-        let mut blocks =
-            Blocks::new(&mut Planner::new(&engine, &watch).unwrap(), &kernel, [&centres; 2]).unwrap();
-        let (mut factors, _) =
-            Factors::new((&engine, &Allocator::default()), &mut blocks, [size; 2], None, &watch).unwrap();
-        for penalty in [1.0, file["penalty"].as_f64().unwrap()] {
-            factors.set_penalty(penalty, |_| 1.0 / size as f64, &watch).unwrap();
+    /// Writes α for these unknowns. `scratch` is of their size.
+    pub fn expand(&self, beta: &[T], scratch: &mut [T], alpha: &mut [T]) {
+        scratch.copy_from_slice(beta);
+        self.solve_transposed(Factor::L, self.view(scratch));
+        alpha.fill(T::default());
+        let columns = beta.len() / self.unknowns;
+        for (&row, values) in self.order[..self.rank].iter().zip(scratch.chunks(columns)) {
+            alpha[row * columns..][..columns].copy_from_slice(values);
         }
-        for (factor, upper) in [(Factor::L, values("T")), (Factor::R, values("A"))] {
-            for (row, column) in (0..size).flat_map(|row| (0..=row).map(move |column| (row, column))) {
-                assert!((factors.get(factor)[(row, column)] - upper[column * size + row]).abs() < 1e-10);
-            }
+    }
+
+    /// The transpose of that. It leaves the intercept's row alone.
+    pub fn project(&self, product: &[T], out: &mut [T]) {
+        let columns = out.len() / self.unknowns;
+        for (&row, values) in self.order[..self.rank].iter().zip(out.chunks_mut(columns)) {
+            values.copy_from_slice(&product[row * columns..][..columns]);
         }
+        self.solve(Factor::L, self.view(out));
     }
 }

@@ -1,47 +1,49 @@
-//! A Falkon fit that is sized for its data, and keeps what does not depend on the penalty.
+//! A Falkon fit that is sized for its data. One in `f32` goes over to `f64` where that is what the answer takes.
 
 use std::fmt;
 use std::sync::Arc;
 
-use ndarray::Array2;
-
-use super::Falkon;
-use super::factors::{Factor, Factors};
-use super::logistic::Newton;
-use crate::api::{Engine, Float, Operand};
-use crate::base::Result;
-use crate::exec::{Buffer, Communicator, Memory};
-use crate::linalg::cg::{self, Rule, System};
-use crate::linalg::{LinearOperator, Outcome, add_multiple};
+use super::method::IN_RESERVE;
+use super::solver::{Fitted, Solver};
+use super::{Data, Falkon, Method};
+use crate::api::Float;
+use crate::base::{Dtype, ErrorKind, Result};
+use crate::exec::Memory;
+use crate::linalg::{Outcome, Stop};
 use crate::solve::costs::{Account, Costs};
-use crate::solve::matrix::{Blocks, KernelMatrix, Product, Storage};
+use crate::solve::matrix::Storage;
 use crate::solve::model::Model;
-use crate::solve::planner::Planner;
-use crate::solve::points::Points;
-use crate::solve::status::{Watch, check_amount};
+use crate::solve::planner::{Allowance, Planner};
+use crate::solve::status::check_amount;
+
+/// `f32` serves if every centre adds this share of its diagonal entry to the others.
+const RESOLVED: f64 = 1e-3;
 
 /// A Falkon fit, compiled and sized. Made by [`Falkon::plan`].
 ///
 /// The first fit checks the data, and factors the centres' matrix. Later fits, with other penalties, reuse that factor,
-/// the stored kernel and all the memory.
+/// the normal equations or the stored kernel, and all the memory.
 pub struct FalkonPlan<'a, T> {
     settings: Falkon,
-    engine: Engine,
-    x: Points<'a, T>,
-    y: Points<'a, T>,
-    weights: Option<Points<'a, T>>,
-    rows: Arc<[usize]>,
-    /// The rows and the columns of α as a matrix.
-    shape: [usize; 2],
-    matrix: KernelMatrix<'a, T>,
-    stage: Preparation<'a, T>,
-
-    account: Account,
+    data: Data<'a, T>,
+    solver: Precision<'a, T>,
+    allowance: Allowance,
+    may_widen: bool,
+    pub(in crate::solve) account: Account,
 }
 
-enum Preparation<'a, T> {
-    Planned(Box<Blocks<'a, T>>),
-    Factored { factors: Factors<T>, jitter: f64 },
+enum Precision<'a, T> {
+    Own(Box<Solver<'a, T>>),
+    Double(Box<Solver<'a, f64>>),
+}
+
+macro_rules! in_either {
+    ($precision:expr, $solver:ident => $body:expr) => {
+        match $precision {
+            Precision::Own($solver) => $body,
+            Precision::Double($solver) => $body,
+        }
+    };
 }
 
 impl<T: Float> fmt::Debug for FalkonPlan<'_, T> {
@@ -54,56 +56,27 @@ impl<T: Float> fmt::Debug for FalkonPlan<'_, T> {
 }
 
 impl<'a, T: Float> FalkonPlan<'a, T> {
-    pub(super) fn new(
+    pub(in crate::solve) fn new(
+        mut planner: Planner<'_>,
         settings: &Falkon,
-        engine: &Engine,
-        [x, y]: [Operand<'a, T>; 2],
-        weights: Option<Operand<'a, T>>,
+        data: Data<'a, T>,
     ) -> Result<Self> {
-        check_amount("jitter", settings.jitter.unwrap_or(0.0))?;
+        check_amount("jitter", settings.jitter)?;
         check_amount("tolerance", settings.tolerance.unwrap_or(0.0))?;
-        let (x, y) = (Points::new("x", x)?, Points::new("y", y)?);
-        let weights = weights.map(|weights| Points::new("the array of weights", weights)).transpose()?;
-        x.check_not_empty()?;
-        x.check_same_len(&y)?;
-        weights.iter().try_for_each(|weights| weights.check_shape(x.len(), 1))?;
-        let (kernel, rows) = (
-            settings.kernel.check::<T>(x.dim())?.with_accuracy(settings.accuracy)?,
-            settings.rows_of_centers(&x)?,
-        );
-        let (centres, size, columns) =
-            (x.select(rows.clone()), rows.len() * kernel.block, kernel.columns_of("y", y.dim())?);
-
-        // Beside the solver's vectors there are two for the preconditioner, and the model.
-        let mut fixed = Factors::<T>::memory(size)
-            + cg::CgState::<T>::memory(size, columns)
-            + Memory::of::<T>(&[2, size, columns])
-            + Memory::of::<T>(&[usize::from(kernel.is_linear), x.dim(), columns])
-            + Memory::of::<usize>(&[rows.len()]);
-        if settings.is_logistic {
-            fixed = fixed + Newton::<T>::memory(&y, size)?;
-        } else if weights.is_some() {
-            fixed = fixed + Memory::of::<T>(&[x.len()]);
+        let solver = Precision::Own(Box::new(Solver::plan(&mut planner, settings, &data)?));
+        let (may_widen, mut planned) = (T::DTYPE == Dtype::F32, planner.planned());
+        if may_widen && Memory::of::<f64>(&[data.centres.len(); 2]).host <= IN_RESERVE {
+            planned = planner.afford(planned.clone() + &planned - &planner.held).max(&planned);
         }
-        let mut planner = Planner::new(engine, &settings.watch)?;
-        planner.uses_faer = true;
-        let job = format!("a fit with {} centres in {}", rows.len(), T::DTYPE);
-        let (blocks, matrix) = planner.fit((&job, "use fewer centres"), |planner| {
-            planner.reserve(fixed.clone());
-            let blocks = planner.temporary(|planner| Blocks::new(planner, &kernel, [&centres; 2]))?;
-            let (points, interpolates) = ([&x, &centres], kernel.accuracy > 0.0);
-            Ok((
-                blocks,
-                if interpolates {
-                    KernelMatrix::stored_or_fused(planner, &kernel, points, columns, true)
-                } else {
-                    KernelMatrix::new(planner, &kernel, points, columns)
-                }?,
-            ))
-        })?;
-        let (matrix, stage) = (matrix.keep(&mut planner), Preparation::Planned(Box::new(blocks)));
-        let (settings, engine, account) = (settings.clone(), engine.clone(), planner.finish());
-        Ok(Self { settings, engine, x, y, weights, rows, shape: [size, columns], matrix, stage, account })
+        let allowance = planner.allowance(planned.clone());
+        Ok(Self {
+            settings: settings.clone(),
+            data,
+            solver,
+            allowance,
+            may_widen,
+            account: Account { planned, ..planner.finish() },
+        })
     }
 
     /// The memory that it needs, and what it has cost so far.
@@ -113,17 +86,22 @@ impl<'a, T: Float> FalkonPlan<'a, T> {
 
     /// How the kernel between the points and the centres is kept.
     pub fn storage(&self) -> Storage {
-        self.matrix.storage()
+        in_either!(&self.solver, solver => solver.storage())
     }
 
     /// The rows that are the centres.
     pub fn center_rows(&self) -> &[usize] {
-        &self.rows
+        self.data.rows.as_deref().unwrap_or_default()
     }
 
     /// The jitter that the first fit took.
     pub fn jitter(&self) -> Option<f64> {
-        if let Preparation::Factored { jitter, .. } = self.stage { Some(jitter) } else { None }
+        self.rank().map(|_| self.settings.jitter)
+    }
+
+    /// How many centres add something to the others, once it has fitted. The rest get coefficients of 0.
+    pub fn rank(&self) -> Option<usize> {
+        in_either!(&self.solver, solver => solver.factors.as_ref().map(|factors| factors.rank))
     }
 
     /// Fits with this penalty. A fit that does not converge is no error: its [`Outcome`] says so.
@@ -131,141 +109,66 @@ impl<'a, T: Float> FalkonPlan<'a, T> {
     /// The model borrows its centres from `x`.
     pub fn fit(&mut self, penalty: f64) -> Result<(Model<'a, T>, Outcome)> {
         self.account.start_call();
-        let result =
-            check_amount("penalty", penalty).and_then(|()| self.prepare()).and_then(|()| self.solve(penalty));
-
-        self.engine.ranks().agree(result)
+        let result = self.solve(penalty).and_then(|outcome| Ok((self.model()?, outcome)));
+        self.allowance.engine.ranks().agree(result)
     }
 
-    fn prepare(&mut self) -> Result<()> {
-        let (Preparation::Planned(blocks), watch) = (&mut self.stage, &self.settings.watch) else {
-            return Ok(());
+    /// Factors the centres' matrix, and gives the mean of its diagonal.
+    pub(in crate::solve) fn prepare(&mut self) -> Result<f64> {
+        let mut prepared = in_either!(&mut self.solver, solver => solver.prepare());
+        let is_lost = match (&prepared, &self.solver) {
+            (Ok(Ok(())), Precision::Own(solver)) => {
+                solver.factors.iter().any(|factors| factors.smallest < RESOLVED)
+            }
+            (prepared, _) => matches!(prepared, Ok(Err(_))),
         };
-        self.x.check_finite(&self.engine, watch)?;
-        self.y.check_finite(&self.engine, watch)?;
-        let (allocator, held) = (&self.account.meter.allocator, self.matrix.weights_mut());
-        *held = None;
-        self.weights.iter().try_for_each(|weights| weights.check_weights(&self.x))?;
-        if self.settings.is_logistic {
-            Newton::check_labels(&self.y)?;
-            *held = Some(allocator.zeros(&[self.x.len()], "the weights")?);
-        } else if let Some(weights) = &self.weights {
-            *held = Some(weights.to_buffer(allocator)?);
+        if is_lost && self.widen()? {
+            prepared = in_either!(&mut self.solver, solver => solver.prepare());
         }
-        let sizes = [self.rows.len(), self.shape[0]];
-        let made = Factors::new((&self.engine, allocator), blocks, sizes, self.settings.jitter, watch);
-        let (factors, jitter) = self.engine.ranks().agree(made)?;
-        self.stage = Preparation::Factored { factors, jitter };
-        Ok(())
+        prepared??;
+        Ok(in_either!(&self.solver, solver => solver.factors.as_ref().map_or(1.0, |factors| factors.typical)))
     }
 
-    fn solve(&mut self, penalty: f64) -> Result<(Model<'a, T>, Outcome)> {
-        let Preparation::Factored { factors, .. } = &mut self.stage else { unreachable!("it was prepared") };
-        let [size, columns] = self.shape;
-        let rule = Rule {
-            max_iterations: self.settings.max_iterations,
-            tolerance: self.settings.tolerance.unwrap_or(T::DTYPE.pick(1e-4, 1e-7)),
-        };
-        let (allocator, ranks) = (&self.account.meter.allocator, self.engine.ranks());
-        let (mut work, vectors) = (cg::CgState::new(allocator, size, columns)?, || {
-            allocator.zeros(&self.shape, "the solver's vectors")
-        });
-        let mut system = Normal {
-            factors,
-            matrix: &mut self.matrix,
-            rows: &self.rows,
-            targets: (!self.settings.is_logistic).then_some(&self.y),
-            scale: 1.0 / self.x.len() as f64,
-            penalty,
-            scratch: [vectors()?, vectors()?],
-            watch: &self.settings.watch,
-            max_iterations: (!self.settings.is_logistic).then_some(rule.max_iterations),
-        };
-        let outcome = if self.settings.is_logistic {
-            let newton = Newton::new(allocator, &self.y, self.weights.as_ref(), size)?;
-            newton.solve(&mut system, &mut work, rule, ranks)?
+    pub(in crate::solve) fn solve(&mut self, penalty: f64) -> Result<Outcome> {
+        check_amount("penalty", penalty).and_then(|()| self.prepare())?;
+        let outcome = in_either!(&mut self.solver, solver => solver.solve(penalty))?;
+        if matches!(outcome.stop(), Stop::Stalled | Stop::Singular) && self.widen()? {
+            self.solve(penalty)
         } else {
-            system.precondition_for_weights()?;
-            system.matrix.run(Product::Weighted(&self.y), system.scale, &mut work.right)?;
-            system.factors.solve(Factor::L, &mut work.right);
-            system.factors.solve(Factor::R, &mut work.right);
-            let outcome = system.solve(&mut work, rule, ranks)?;
-            system.factors.solve_transposed(Factor::R, &mut work.solution);
-            outcome
-        };
-        system.factors.solve_transposed(Factor::L, &mut work.solution);
-        let slopes = self.matrix.collapse(&work.solution)?;
-        let alpha = Array2::from_shape_vec((self.rows.len(), self.y.dim()), work.solution.into_vec())
-            .expect("the shape fits");
-        let centres = self.x.select(self.rows.clone());
-        Ok((Model::new(self.settings.kernel.clone(), centres, alpha, slopes)?, outcome))
-    }
-}
-
-/// The preconditioned normal equations: p ↦ R⁻¹·(L⁻¹·Kᵀ·W·K·L⁻ᵀ/n + penalty)·R⁻ᵀ·p.
-pub struct Normal<'p, 'a, T> {
-    pub factors: &'p mut Factors<T>,
-    pub matrix: &'p mut KernelMatrix<'a, T>,
-    rows: &'p [usize],
-    /// Those that the right side comes from, with the squared loss.
-    targets: Option<&'p Points<'a, T>>,
-    /// 1/n
-    pub scale: f64,
-    pub penalty: f64,
-    scratch: [Buffer<T>; 2],
-    pub watch: &'p Watch,
-    /// Absent if its iterations are inner ones, which are not reported.
-    max_iterations: Option<usize>,
-}
-
-impl<T: Float> Normal<'_, '_, T> {
-    /// The product, or given the targets, the right side less the product.
-    fn evaluate(&mut self, vectors: &[T], targets: Option<&Points<'_, T>>, out: &mut [T]) -> Result<()> {
-        let [beta, alpha] = &mut self.scratch;
-        beta.copy_from_slice(vectors);
-        self.factors.solve_transposed(Factor::R, beta);
-        alpha.copy_from_slice(beta);
-        self.factors.solve_transposed(Factor::L, alpha);
-        let (product, penalty) = match targets {
-            Some(targets) => (Product::Residual(alpha, targets), -self.penalty),
-            None => (Product::Normal(alpha), self.penalty),
-        };
-        self.matrix.run(product, self.scale, out)?;
-        self.factors.solve(Factor::L, out);
-        add_multiple(out, penalty, beta);
-        self.factors.solve(Factor::R, out);
-        Ok(())
+            Ok(outcome)
+        }
     }
 
-    /// Makes R for the penalty and the matrix's weights.
-    pub fn precondition_for_weights(&mut self) -> Result<()> {
-        let (weights, rows) = (self.matrix.weights(), self.rows);
-        let block = self.factors.get(Factor::L).nrows() / rows.len();
-        let weight = |row: usize| {
-            weights.get(rows[row / block]).map_or(1.0, |weight| weight.to_f64()) / rows.len() as f64
-        };
-        let quiet = self.watch.quiet();
-        self.factors.set_penalty(
-            self.penalty,
-            weight,
-            if self.max_iterations.is_some() { self.watch } else { &quiet },
-        )
-    }
-    pub fn solve(&mut self, work: &mut cg::CgState<T>, rule: Rule, ranks: &Communicator) -> Result<Outcome> {
-        let (watch, most) = (self.watch, self.max_iterations);
-        let report = &|done, residual| {
-            most.map_or_else(|| watch.pulse(), |most| watch.iteration(done, most, Some(residual)))
-        };
-        work.solve(System { operator: self, preconditioner: None, ranks, report }, rule)
-    }
-}
-
-impl<T: Float> LinearOperator<T> for Normal<'_, '_, T> {
-    fn apply(&mut self, vectors: &Buffer<T>, out: &mut Buffer<T>) -> Result<()> {
-        self.evaluate(vectors, None, out)
+    /// Goes over to `f64`, if it is in `f32` and has the memory.
+    fn widen(&mut self) -> Result<bool> {
+        if !std::mem::take(&mut self.may_widen) {
+            return Ok(false);
+        }
+        let mut settings = self.settings.clone();
+        if settings.validated > 0 && self.storage() == Storage::Direct {
+            settings.method = Some(Method::Direct);
+        }
+        match Solver::plan(&mut self.allowance.planner(), &settings, &self.data.widened()) {
+            Ok(solver) => self.solver = Precision::Double(Box::new(solver)),
+            Err(error) if error.kind() == ErrorKind::Input => {
+                keopsc_cache::warn!("the fit stays in f32, which does not resolve its centres: {error}");
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(matches!(self.solver, Precision::Double(_)))
     }
 
-    fn residual(&mut self, solution: &Buffer<T>, out: &mut Buffer<T>) -> Option<Result<()>> {
-        self.targets.map(|targets| self.evaluate(solution, Some(targets), out))
+    /// Of the latest solve.
+    pub(in crate::solve) fn model(&mut self) -> Result<Model<'a, T>> {
+        let solution = in_either!(&mut self.solver, solver => solver.solution())?;
+        let mut model = Model::new(self.settings.kernel.clone(), self.data.centres.clone(), solution)?;
+        (model.header.scaling, model.header.is_logistic) =
+            (self.settings.scaling.clone(), self.settings.is_logistic);
+        Ok(model)
+    }
+
+    /// Of the latest solve, which was planned as a direct one.
+    pub(in crate::solve) fn fitted(&mut self, rows: &Arc<[usize]>) -> Result<Fitted> {
+        in_either!(&mut self.solver, solver => solver.fitted(rows))
     }
 }

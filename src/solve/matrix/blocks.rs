@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use faer::MatMut;
 use faer::reborrow::ReborrowMut;
+use ndarray::{ArrayViewMut2, ShapeBuilder};
 
 use super::tiles::Tiles;
 use crate::api::{Destination, Engine, EngineKind, Float, Operand};
@@ -48,16 +49,41 @@ pub struct Blocks<'a, T> {
     y: Tiles<T>,
     /// Absent if every tile goes straight to its destination.
     entries: Option<Tiles<T>>,
+    /// Whether those are written by columns, as the CPU's lanes run.
+    is_column_major: bool,
 }
 
 impl<'a, T: Float> Blocks<'a, T> {
     /// With tiles that are about square, on the engine's first device.
     pub fn new(planner: &mut Planner<'_>, kernel: &Checked<T>, points: [&Points<'a, T>; 2]) -> Result<Self> {
+        Self::square(planner, kernel, points, 1)
+    }
+
+    /// The same for a caller that reads columns, and likes a multiple of `grain` rows.
+    pub fn by_columns(
+        planner: &mut Planner<'_>,
+        kernel: &Checked<T>,
+        points: [&Points<'a, T>; 2],
+        grain: usize,
+    ) -> Result<Self> {
+        let blocks = Self::square(planner, kernel, points, grain)?;
+        Ok(Self { is_column_major: kernel.block == 1 && blocks.x.gpu.is_none(), ..blocks })
+    }
+
+    fn square(
+        planner: &mut Planner<'_>,
+        kernel: &Checked<T>,
+        points: [&Points<'a, T>; 2],
+        grain: usize,
+    ) -> Result<Self> {
         let device = &planner.engine.devices()[0];
         let place = place_of(planner, device, kernel)?;
         let side = (planner.allow(TILE_BYTES) / size_of::<T>()).isqrt() / kernel.block;
         let most = points.map(|points| most_points(planner, points)).into_iter().max().unwrap_or(0);
-        let shape = points.map(|points| even(points.len(), side.min(most).max(FEWEST)));
+        let mut shape = points.map(|points| even(points.len(), side.min(most).max(FEWEST)));
+        if grain > 1 && shape[0] > grain && points[0].len() > 8 * shape[0] {
+            shape[0] = side.min(most).max(FEWEST) / grain * grain;
+        }
         Self::with_shape(planner, (device, place), kernel, points, shape, true)
     }
 
@@ -77,7 +103,26 @@ impl<'a, T: Float> Blocks<'a, T> {
         )?;
         let entries =
             is_copied.then(|| Tiles::new(planner, place, [height, width * kernel.block.pow(2)], true));
-        Ok(Self { kernel: kernel.clone(), points: points.map(Points::clone), plan, x, y, entries })
+        Ok(Self {
+            kernel: kernel.clone(),
+            points: points.map(Points::clone),
+            plan,
+            x,
+            y,
+            entries,
+            is_column_major: false,
+        })
+    }
+
+    /// Takes other points for the rows (side 0) or the columns.
+    pub fn set_points(&mut self, side: usize, points: Points<'a, T>) {
+        self.points[side] = points;
+        [&mut self.x, &mut self.y][side].forget();
+    }
+
+    /// Takes other values for the kernel's parameters.
+    pub fn set_kernel(&mut self, kernel: &Checked<T>) {
+        self.kernel = kernel.clone();
     }
 
     /// Evaluates one tile, which fills its destination even if it has fewer points. Its rows stay as this `number`.
@@ -99,9 +144,19 @@ impl<'a, T: Float> Blocks<'a, T> {
         let result = (|| {
             let tile = entries.scratch()?;
             tile.shape = [self.x.shape[0], self.y.shape[0], self.kernel.block.pow(2)][..].into();
-            self.evaluate(0, ranges.clone(), Destination::of_buffer(tile))?;
-            let (stride, values) = (entries.shape[1], entries.read()?);
-            let tile = Entries { values, stride, block: self.kernel.block };
+            let [height, width] = [self.x.shape[0], self.y.shape[0] * self.kernel.block.pow(2)];
+            let (out, strides) = match self.is_column_major {
+                true => (
+                    ArrayViewMut2::from_shape((height, width).f(), &mut tile[..])
+                        .expect("the shape fits")
+                        .into(),
+                    [1, height],
+                ),
+                false => (Destination::of_buffer(tile), [width, 1]),
+            };
+            self.evaluate(0, ranges.clone(), out)?;
+            let values = entries.read()?;
+            let tile = Entries { values, strides, block: self.kernel.block };
             if !crate::linalg::dense::is_finite(values) {
                 return Err(tile.not_finite(&self.points, &ranges));
             }
@@ -164,7 +219,7 @@ impl<'a, T: Float> Blocks<'a, T> {
 #[derive(Clone, Copy)]
 pub struct Entries<'a, T> {
     values: &'a [T],
-    stride: usize,
+    strides: [usize; 2],
     block: usize,
 }
 
@@ -172,14 +227,25 @@ impl<T: Float> Entries<'_, T> {
     #[inline(always)]
     pub fn get(&self, row: usize, column: usize) -> T {
         match self.block {
-            1 => self.values[row * self.stride + column],
-            p => self.values[row / p * self.stride + (column / p * p + row % p) * p + column % p],
+            1 => self.values[row * self.strides[0] + column * self.strides[1]],
+            p => self.values[row / p * self.strides[0] + (column / p * p + row % p) * p + column % p],
+        }
+    }
+
+    /// Copies the top of a column.
+    pub fn read_column(&self, column: usize, out: &mut [T]) {
+        match (self.block, self.strides) {
+            (1, [1, height]) => out.copy_from_slice(&self.values[column * height..][..out.len()]),
+            _ => out.iter_mut().enumerate().for_each(|(row, entry)| *entry = self.get(row, column)),
         }
     }
 
     fn not_finite(&self, points: &[Points<'_, T>; 2], ranges: &[Range<usize>; 2]) -> Error {
         let place = self.values.iter().position(|value| !value.to_f64().is_finite()).unwrap_or(0);
-        let places = [place / self.stride, place % self.stride / self.block.pow(2)];
+        let places = match self.strides {
+            [width, 1] => [place / width, place % width / self.block.pow(2)],
+            [_, height] => [place % height, place / height],
+        };
         let [i, j] = [0, 1].map(|k| points[k].original((ranges[k].start + places[k]).min(ranges[k].end - 1)));
         bad_input!("the kernel is {} between rows {i} and {j} (counting from 0)", self.values[place])
             .advise("check the kernel's formula and parameters, scale the data, or use f64")

@@ -25,6 +25,10 @@ use crate::linalg::LinearOperator;
 
 /// With no stated budget, a kernel matrix is stored if it is no larger than this, or than its points.
 const ALWAYS_STORED: usize = 64 << 20;
+/// Up to this size it is also stored where reading an entry costs less than evaluating it.
+const STORED_FOR_SPEED: usize = 1 << 30;
+/// With fewer columns in a point, a fused product is as fast as reading the matrix.
+const WIDE: usize = 16;
 
 /// How a kernel matrix is kept between products.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -38,11 +42,13 @@ pub enum Storage {
     Recomputed,
     /// The kernel is linear, so K·v is X·(Yᵀ·v).
     Reassociated,
+    /// There are no products: one pass over it gives the normal equations, which are solved directly.
+    Direct,
 }
 
 impl fmt::Display for Storage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["stored", "partly stored", "recomputed", "reassociated"][*self as usize])
+        f.write_str(["stored", "partly stored", "recomputed", "reassociated", "direct"][*self as usize])
     }
 }
 
@@ -97,8 +103,7 @@ impl<'a, T: Float> KernelMatrix<'a, T> {
             let between = Tiles::new(planner, None, [2 * x.dim(), columns], false);
             linear = Some((Sharded::new(planner, y, None, Some(kernel), columns)?, between));
         }
-        let bytes = Memory::of::<T>(&[x.len(), y.len(), kernel.block, kernel.block]).host;
-        let may_store = planner.engine.budget() != Budget::Free || bytes <= x.bytes().max(ALWAYS_STORED);
+        let may_store = may_store(planner, kernel, [x, y], STORED_FOR_SPEED);
         Ok(Self {
             rows,
             linear,
@@ -119,8 +124,15 @@ impl<'a, T: Float> KernelMatrix<'a, T> {
         columns: usize,
         all_products: bool,
     ) -> Result<Self> {
+        let may_store = may_store(
+            planner,
+            kernel,
+            points,
+            if kernel.dim < WIDE { ALWAYS_STORED } else { STORED_FOR_SPEED },
+        );
         let stored = |planner: &mut Planner<'_>| {
-            Self::new(planner, kernel, points, columns).map(|matrix| matrix.keep(planner))
+            Self::new(planner, kernel, points, columns)
+                .map(|matrix| Self { may_store, ..matrix }.keep(planner))
         };
         let (before, matrix) = (planner.reserved.clone(), stored(planner)?);
         if planner.engine.ranks().all(matches!(matrix.storage(), Storage::Stored | Storage::Reassociated))? {
@@ -138,6 +150,21 @@ impl<'a, T: Float> KernelMatrix<'a, T> {
         })
     }
 
+    /// For K·v alone, with nothing stored.
+    pub fn unstored(
+        planner: &mut Planner<'_>,
+        kernel: &Checked<T>,
+        points: [&Points<'a, T>; 2],
+        columns: usize,
+    ) -> Result<Self> {
+        if kernel.is_linear {
+            return Self::new(planner, kernel, points, columns);
+        }
+        let (fused, width) =
+            ([Some(Fused::new(planner, kernel, points, columns, false)?), None], columns * kernel.block);
+        Ok(Self { rows: None, linear: None, fused, image: None, width, may_store: false, weights: None })
+    }
+
     /// Spends what the budget leaves on keeping things between products.
     pub fn keep(mut self, planner: &mut Planner<'_>) -> Self {
         let all = self.rows.iter_mut().chain(self.linear.as_mut().map(|(y, _)| y));
@@ -153,10 +180,6 @@ impl<'a, T: Float> KernelMatrix<'a, T> {
             _ if counts().all(|[stored, _]| stored == 0) => Storage::Recomputed,
             _ => Storage::PartlyStored,
         }
-    }
-
-    pub fn weights(&self) -> &[T] {
-        self.weights.as_deref().unwrap_or_default()
     }
 
     pub fn weights_mut(&mut self) -> &mut Option<Buffer<T>> {
@@ -231,8 +254,18 @@ impl<'a, T: Float> KernelMatrix<'a, T> {
     }
 }
 
-impl<T: Float> LinearOperator<T> for KernelMatrix<'_, T> {
-    fn apply(&mut self, vectors: &Buffer<T>, out: &mut Buffer<T>) -> Result<()> {
+fn may_store<T: Float>(
+    planner: &Planner<'_>,
+    kernel: &Checked<T>,
+    [x, y]: [&Points<'_, T>; 2],
+    most: usize,
+) -> bool {
+    let bytes = Memory::of::<T>(&[x.len(), y.len(), kernel.block, kernel.block]).host;
+    planner.engine.budget() != Budget::Free || bytes <= x.bytes().max(most)
+}
+
+impl LinearOperator<f64> for KernelMatrix<'_, f64> {
+    fn apply(&mut self, vectors: &Buffer<f64>, out: &mut Buffer<f64>) -> Result<()> {
         self.run(Product::Forward(vectors), 1.0, out)
     }
 }

@@ -1,4 +1,4 @@
-//! The model file. `docs/solvers.md` describes its format.
+//! The model file. `docs/model-file.md` describes its format.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Write};
@@ -6,18 +6,20 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use ndarray::Array2;
-use serde_json::{Value, json};
+use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use super::{Basis, Model};
+use super::expansion::{Basis, Expansion};
+use super::header::{self, count, invalid};
+use super::{Model, Terms};
 use crate::api::Float;
 use crate::base::{Error, ErrorKind, Result, bad_input};
 use crate::linalg::dense::is_finite;
-use crate::solve::kernel::Kernel;
+
 use crate::solve::points::Points;
 
 const MAGIC: &[u8; 8] = b"KEOPSCMD";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const PREFIX: usize = 16;
 /// The arrays start at a multiple of this.
 const ALIGNMENT: usize = 64;
@@ -46,6 +48,18 @@ impl<W: Write> Hashed<W> {
     fn put(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.hash.update(bytes);
         self.stream.write_all(bytes)
+    }
+
+    fn put_array<T: Float>(&mut self, array: &Points<'_, T>) -> io::Result<()> {
+        let mut piece = [T::default(); PIECE];
+        for (row, start) in
+            (0..array.len()).flat_map(|row| (0..array.dim()).step_by(PIECE).map(move |start| (row, start)))
+        {
+            let piece = &mut piece[..PIECE.min(array.dim() - start)];
+            array.read(row, start, piece);
+            self.put(bytemuck::cast_slice(piece))?;
+        }
+        Ok(())
     }
 }
 
@@ -81,7 +95,7 @@ impl<R: Read> Hashed<R> {
     }
 }
 
-fn damaged(how: &str) -> Error {
+pub fn damaged(how: &str) -> Error {
     bad_input!("the model file is damaged: {how}").advise("copy it again, or fit it again")
 }
 
@@ -118,43 +132,24 @@ impl<T: Float> Model<'_, T> {
 
     /// Writes what [`Self::save`] does to a stream.
     pub fn write_to(&self, stream: impl Write) -> io::Result<()> {
-        // Numbers are text, which every JSON reader passes on without rounding.
-        let numbers = |values: &[f64]| values.iter().map(|value| format!("{value:?}")).collect::<Vec<_>>();
-        let params =
-            self.kernel.params().map(|(name, values)| json!({"name": name, "values": numbers(values)}));
-        let mut header = json!({
-            "dtype": T::DTYPE.to_string(),
-            "kernel": self.kernel.text(),
-            "params": params.collect::<Vec<_>>(),
-            "dim": self.dim,
-            "centers": self.coefficients.nrows(),
-            "outputs": self.outputs(),
-            "basis": if matches!(self.basis, Basis::Slopes(_)) { "slopes" } else { "centers" },
-            "classes": self.classes,
-        })
-        .to_string()
-        .into_bytes();
+        match &self.terms {
+            Terms::Own(expansion) => self.write_with(expansion, stream),
+            Terms::Double(expansion, _) => self.write_with(expansion, stream),
+        }
+    }
+
+    fn write_with<U: Float>(&self, expansion: &Expansion<'_, U>, stream: impl Write) -> io::Result<()> {
+        let mut header = header::write(self, expansion.is_linear()).to_string().into_bytes();
         header.resize((PREFIX + header.len()).next_multiple_of(ALIGNMENT) - PREFIX, b' ');
         let header_len =
-            u32::try_from(header.len()).map_err(|_| io::Error::other("the classes' names are too long"))?;
+            u32::try_from(header.len()).map_err(|_| io::Error::other("the names are too long"))?;
 
         let mut out = Hashed { stream, hash: Sha256::new() };
         [MAGIC, &VERSION.to_le_bytes()[..], &header_len.to_le_bytes(), &header]
             .iter()
             .try_for_each(|part| out.put(part))?;
-        let mut piece = [T::default(); PIECE];
-        for array in [
-            self.basis_rows(),
-            Points::of_slice("the coefficients", self.coefficient_values(), self.outputs()),
-        ] {
-            for (row, start) in (0..array.len())
-                .flat_map(|row| (0..array.dim()).step_by(PIECE).map(move |start| (row, start)))
-            {
-                let piece = &mut piece[..PIECE.min(array.dim() - start)];
-                array.read(row, start, piece);
-                out.put(bytemuck::cast_slice(piece))?;
-            }
-        }
+        expansion.arrays(self.dim()).iter().try_for_each(|array| out.put_array(array))?;
+        self.process().iter().try_for_each(|process| out.put(bytemuck::cast_slice(&process.ratios)))?;
         out.stream.write_all(&out.hash.finalize())?;
         out.stream.flush()
     }
@@ -192,53 +187,38 @@ impl AnyModel {
         let header = input.take::<u8>(header_len as usize)?;
         let header: Value =
             serde_json::from_slice(&header).map_err(|_| damaged("its header cannot be read"))?;
-        match (version, header["dtype"].as_str()) {
-            (VERSION, Some("f32")) => read(input, &header).map(Self::F32),
-            (VERSION, Some("f64")) => read(input, &header).map(Self::F64),
+        let arithmetic = if version == 1 { &header["dtype"] } else { &header["arithmetic"] };
+        match (version, header["dtype"].as_str(), arithmetic.as_str()) {
+            (1.., Some("f32"), Some("f32")) => read(input, &header, Terms::Own).map(Self::F32),
+            (1.., Some("f32"), Some("f64")) => read(input, &header, Terms::double).map(Self::F32),
+            (1.., Some("f64"), Some("f64")) => read(input, &header, Terms::Own).map(Self::F64),
             _ => Err(damaged("its version or its type is unknown")),
         }
     }
 }
 
-fn read<T: Float>(mut input: Hashed<impl Read>, header: &Value) -> Result<Model<'static, T>> {
-    let invalid = |key: &str| damaged(&format!("`{key}` in its header is not valid"));
-    let count = |key| {
-        let count = header[key].as_u64().and_then(|count| usize::try_from(count).ok());
-        count.filter(|&count| count > 0).ok_or_else(|| invalid(key))
-    };
-    let (dim, centers, outputs) = (count("dim")?, count("centers")?, count("outputs")?);
+fn read<T: Float, U: Float>(
+    mut input: Hashed<impl Read>,
+    header: &Value,
+    terms: fn(Expansion<'static, U>) -> Terms<'static, T>,
+) -> Result<Model<'static, T>> {
+    let (dim, centers, outputs) =
+        (count(header, "dim")?, count(header, "centers")?, count(header, "outputs")?);
+    let is_process = !header["process"].is_null();
     let basis = match header["basis"].as_str() {
         Some("centers") => Basis::Owned(input.take(centers.saturating_mul(dim))?),
-        Some("slopes") => Basis::Slopes(input.take(dim.saturating_mul(outputs))?),
+        Some("slopes") if !is_process => Basis::Slopes(input.take(dim.saturating_mul(outputs))?),
         _ => return Err(invalid("basis")),
     };
-    let coefficients = input.take::<T>(centers.saturating_mul(outputs))?;
+    let coefficients = input.take::<U>(centers.saturating_mul(outputs))?;
+    let ratios = input.take::<f64>(if is_process { centers } else { 0 })?;
     input.check_sum()?;
 
-    if !is_finite(&coefficients)
+    if !(is_finite(&coefficients) && is_finite(&ratios))
         || matches!(&basis, Basis::Owned(values) | Basis::Slopes(values) if !is_finite(values))
     {
         return Err(damaged("it holds values that are not finite"));
     }
-    let texts = |list: &'_ Value| -> Option<Vec<String>> {
-        list.as_array()?.iter().map(|text| text.as_str().map(str::to_owned)).collect()
-    };
-    let with_param = |kernel: Kernel, param: &Value| {
-        let values: Option<Vec<f64>> =
-            texts(&param["values"])?.iter().map(|text| text.parse().ok()).collect();
-        Some(kernel.param(param["name"].as_str()?, &values?))
-    };
-    let kernel = Kernel::formula(header["kernel"].as_str().ok_or_else(|| invalid("kernel"))?)?;
-    let kernel = header["params"].as_array().and_then(|params| params.iter().try_fold(kernel, with_param));
-    let model = Model {
-        kernel: kernel.ok_or_else(|| invalid("params"))?,
-        dim,
-        basis,
-        coefficients: Array2::from_shape_vec((centers, outputs), coefficients).expect("all were read"),
-        classes: Vec::new(),
-    };
-    match texts(&header["classes"]).ok_or_else(|| invalid("classes"))? {
-        classes if classes.is_empty() => Ok(model),
-        classes => model.with_classes(classes).map_err(|_| invalid("classes")),
-    }
+    let coefficients = Array2::from_shape_vec((centers, outputs), coefficients).expect("all were read");
+    Ok(Model { header: header::read(header, ratios)?, terms: terms(Expansion { basis, coefficients }) })
 }

@@ -1,95 +1,138 @@
 //! What a fit gives: a kernel, centres and coefficients.
 
+mod expansion;
 mod file;
+mod header;
 mod predict;
 
 use std::fmt;
 
-use ndarray::{Array2, ArrayView1, ArrayView2};
-
+use expansion::Expansion;
+pub use expansion::Solution;
 pub use file::AnyModel;
+use ndarray::{Array2, ArrayView1, ArrayView2};
 
 use super::kernel::Kernel;
 use super::points::Points;
+use super::process::Process;
+use super::scaling::Scaling;
 use crate::api::Float;
-use crate::base::{Result, bad_input};
-use crate::linalg::dense::is_finite;
+use crate::base::{Dtype, Result, bad_input};
 
-/// The function f(x) = Σ k(x, centre)·coefficient, with the names of its classes if it is a classifier.
+/// The function f(x) = intercept + Σ k(x, centre)·coefficient, with all that is known of its inputs and outputs.
 ///
 /// A model that was just fitted borrows its centres from the training points. A saved one needs nothing else.
 #[derive(Clone)]
 pub struct Model<'a, T> {
-    kernel: Kernel,
-    dim: usize,
-    basis: Basis<'a, T>,
-    coefficients: Array2<T>,
+    pub(super) header: Header,
+    terms: Terms<'a, T>,
+}
+
+/// All of a model but its arrays.
+#[derive(Clone)]
+pub struct Header {
+    pub kernel: Kernel,
+    pub dim: usize,
+    pub scaling: Option<Scaling>,
+    pub intercept: Vec<f64>,
+    pub is_logistic: bool,
+    pub process: Option<Process>,
     classes: Vec<String>,
+    features: Vec<String>,
+    targets: Vec<String>,
 }
 
 #[derive(Clone)]
-enum Basis<'a, T> {
-    Borrowed(Points<'a, T>),
-    Owned(Vec<T>),
-    /// With the linear kernel, f(x) = x·slopes, so the centres are not needed.
-    Slopes(Vec<T>),
+enum Terms<'a, T> {
+    Own(Expansion<'a, T>),
+    /// A model for `f32` whose terms cancel too far for that. Its coefficients are also kept rounded.
+    Double(Expansion<'a, f64>, Array2<T>),
+}
+
+impl<'a, T: Float> Terms<'a, T> {
+    fn double(expansion: Expansion<'a, f64>) -> Self {
+        let rounded = expansion.coefficients.mapv(T::from_f64);
+        Self::Double(expansion, rounded)
+    }
+}
+
+impl Header {
+    fn new(kernel: Kernel, dim: usize) -> Self {
+        let (scaling, intercept, is_logistic, process, classes, features, targets) = Default::default();
+        Self { kernel, dim, scaling, intercept, is_logistic, process, classes, features, targets }
+    }
 }
 
 impl<T: Float> fmt::Debug for Model<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Model")
-            .field("kernel", &self.kernel)
-            .field("dim", &self.dim)
-            .field("centers", &self.coefficients.nrows())
+            .field("kernel", self.kernel())
+            .field("dim", &self.dim())
+            .field("centers", &self.coefficients().nrows())
             .field("outputs", &self.outputs())
             .finish_non_exhaustive()
     }
 }
 
 impl<'a, T: Float> Model<'a, T> {
-    pub(super) fn new(
-        kernel: Kernel,
-        centres: Points<'a, T>,
-        coefficients: Array2<T>,
-        slopes: Option<Vec<T>>,
-    ) -> Result<Self> {
-        let values = coefficients.as_slice().expect("it is row-major");
-        if !is_finite(values) || !is_finite(slopes.as_deref().unwrap_or_default()) {
-            return Err(crate::linalg::cg::overflow());
-        }
-        let dim = centres.dim();
-        Ok(Self {
-            kernel,
-            dim,
-            basis: slopes.map_or(Basis::Borrowed(centres), Basis::Slopes),
-            coefficients,
-            classes: Vec::new(),
-        })
+    pub(super) fn new(kernel: Kernel, centres: Points<'a, T>, solution: Solution) -> Result<Self> {
+        let Solution { coefficients, slopes, intercept, is_double } = solution;
+        let header = Header { intercept, ..Header::new(kernel, centres.dim()) };
+        let terms = match is_double && T::DTYPE == Dtype::F32 {
+            true => Terms::double(Expansion::new(centres.widened(), coefficients, slopes)?),
+            false => Terms::Own(Expansion::new(centres, coefficients, slopes)?),
+        };
+        Ok(Self { header, terms })
     }
 
-    /// The kernel, with its parameters.
+    /// The kernel, with its parameters. It sees points after their [`Self::scaling`].
     pub fn kernel(&self) -> &Kernel {
-        &self.kernel
+        &self.header.kernel
+    }
+
+    /// What is done to a point, and to a centre, before the kernel sees it.
+    pub fn scaling(&self) -> Option<&Scaling> {
+        self.header.scaling.as_ref()
+    }
+
+    /// What is added to each output. It is empty if nothing is.
+    pub fn intercept(&self) -> &[f64] {
+        &self.header.intercept
+    }
+
+    /// What a Gaussian process has beside its mean.
+    pub fn process(&self) -> Option<&Process> {
+        self.header.process.as_ref()
     }
 
     /// The columns of a point.
     pub fn dim(&self) -> usize {
-        self.dim
+        self.header.dim
     }
 
     /// The columns of a prediction.
     pub fn outputs(&self) -> usize {
-        self.coefficients.ncols()
+        self.coefficients().ncols()
     }
 
-    /// α, with a row for each centre.
+    /// α, with a row for each centre. A Gaussian process by Vecchia's method has its centred targets here.
     pub fn coefficients(&self) -> ArrayView2<'_, T> {
-        self.coefficients.view()
+        match &self.terms {
+            Terms::Own(Expansion { coefficients, .. }) | Terms::Double(_, coefficients) => {
+                coefficients.view()
+            }
+        }
+    }
+
+    /// The type that it computes in. That is `f64` for a model of `f32` whose coefficients need more digits, which
+    /// [`Self::to_f64`] has.
+    pub fn arithmetic(&self) -> Dtype {
+        if matches!(self.terms, Terms::Double(..)) { Dtype::F64 } else { T::DTYPE }
     }
 
     /// Makes it a classifier, with a name for each output. A single output may have two: that of a negative
     /// prediction, and that of the others.
-    pub fn with_classes(self, classes: Vec<String>) -> Result<Self> {
+    pub fn with_classes(mut self, classes: Vec<String>) -> Result<Self> {
         if classes.len() != self.outputs() && (classes.len(), self.outputs()) != (2, 1) {
             return Err(bad_input!(
                 "there are {} classes, and the model has {} outputs",
@@ -97,55 +140,86 @@ impl<'a, T: Float> Model<'a, T> {
                 self.outputs()
             ));
         }
-        Ok(Self { classes, ..self })
+        self.header.classes = classes;
+        Ok(self)
     }
 
     /// The names of its classes, or none if it is not a classifier.
     pub fn classes(&self) -> &[String] {
-        &self.classes
+        &self.header.classes
     }
 
     /// The class of one row of predictions: the first with the largest score.
     pub fn class_of(&self, prediction: ArrayView1<'_, T>) -> Option<&str> {
-        let place = match (self.classes.len(), prediction.len()) {
+        let place = match (self.header.classes.len(), prediction.len()) {
             (2, 1) => usize::from(prediction[0] >= T::default()),
             (_, len) => (0..len)
                 .reduce(|best, place| if prediction[place] > prediction[best] { place } else { best })?,
         };
-        self.classes.get(place).map(String::as_str)
+        self.header.classes.get(place).map(String::as_str)
+    }
+
+    /// Names the columns of a point, and those of a prediction. Either list may be empty.
+    pub fn with_names(mut self, features: Vec<String>, targets: Vec<String>) -> Result<Self> {
+        for (names, count, what) in
+            [(&features, self.dim(), "features"), (&targets, self.outputs(), "outputs")]
+        {
+            if ![0, count].contains(&names.len()) {
+                return Err(bad_input!("there are {} names, and the model has {count} {what}", names.len()));
+            }
+        }
+        (self.header.features, self.header.targets) = (features, targets);
+        Ok(self)
+    }
+
+    /// The names of a point's columns, if they are known.
+    pub fn features(&self) -> &[String] {
+        &self.header.features
+    }
+
+    /// The names of a prediction's columns, if they are known.
+    pub fn targets(&self) -> &[String] {
+        &self.header.targets
+    }
+
+    /// Whether it was fitted with the logistic loss, so that it has [`Self::probabilities`].
+    pub fn is_logistic(&self) -> bool {
+        self.header.is_logistic
+    }
+
+    /// The probability of each class, from one row of predictions. A single output gives two.
+    pub fn probabilities(&self, prediction: ArrayView1<'_, T>) -> Option<Vec<f64>> {
+        let zero = (prediction.len() == 1).then_some(0.0);
+        let mut scores: Vec<_> =
+            zero.into_iter().chain(prediction.iter().map(|score| score.to_f64())).collect();
+        let total = super::falkon::log_partition(&scores);
+        scores.iter_mut().for_each(|score| *score = (*score - total).exp());
+        self.is_logistic().then_some(scores)
     }
 
     /// Copies the centres, so that the model outlives the training points.
     pub fn into_owned(self) -> Result<Model<'static, T>> {
-        let Self { kernel, dim, basis, coefficients, classes } = self;
-        let basis = match basis {
-            Basis::Borrowed(centres) => Basis::Owned(centres.to_vec()?),
-            Basis::Owned(centres) => Basis::Owned(centres),
-            Basis::Slopes(slopes) => Basis::Slopes(slopes),
+        let terms = match self.terms {
+            Terms::Own(expansion) => Terms::Own(expansion.into_owned()?),
+            Terms::Double(expansion, rounded) => Terms::Double(expansion.into_owned()?, rounded),
         };
-        Ok(Model { kernel, dim, basis, coefficients, classes })
+        Ok(Model { header: self.header, terms })
     }
 
     /// The same model in double precision, for points whose digits single precision would lose.
     pub fn to_f64(&self) -> Result<Model<'static, f64>> {
-        let values = self.basis_rows().to_vec()?.into_iter().map(T::to_f64).collect();
-        let basis =
-            if matches!(self.basis, Basis::Slopes(_)) { Basis::Slopes(values) } else { Basis::Owned(values) };
-        let (kernel, coefficients, classes) =
-            (self.kernel.clone(), self.coefficients.mapv(T::to_f64), self.classes.clone());
-        Ok(Model { kernel, dim: self.dim, basis, coefficients, classes })
+        let expansion = match &self.terms {
+            Terms::Own(expansion) => expansion.to_f64(self.dim())?,
+            Terms::Double(expansion, _) => expansion.to_f64(self.dim())?,
+        };
+        Ok(Model { header: self.header.clone(), terms: Terms::Own(expansion) })
     }
 
-    /// The centres, or the slopes.
-    fn basis_rows(&self) -> Points<'_, T> {
-        match &self.basis {
-            Basis::Borrowed(centres) => centres.clone(),
-            Basis::Owned(centres) => Points::of_slice("the centres", centres, self.dim),
-            Basis::Slopes(slopes) => Points::of_slice("the slopes", slopes, self.outputs()),
+    /// The centres or the slopes, and the coefficients.
+    pub(super) fn arrays(&self) -> [Points<'_, f64>; 2] {
+        match &self.terms {
+            Terms::Own(expansion) => expansion.arrays(self.dim()).map(|array| array.widened()),
+            Terms::Double(expansion, _) => expansion.arrays(self.dim()),
         }
-    }
-
-    fn coefficient_values(&self) -> &[T] {
-        self.coefficients.as_slice().expect("it is row-major")
     }
 }

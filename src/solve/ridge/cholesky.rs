@@ -6,13 +6,13 @@ use ndarray::{Array2, ArrayViewMut2};
 
 use super::Ridge;
 use crate::api::{Engine, Float, Operand};
-use crate::base::{Error, ErrorKind, Result};
+use crate::base::{Error, ErrorKind, Result, bad_input};
 use crate::exec::Memory;
 use crate::linalg::dense::{self, Packed, is_finite, matrix_mut};
 use crate::solve::costs::{Account, Costs};
 use crate::solve::kernel::{Checked, Kernel};
 use crate::solve::matrix::Blocks;
-use crate::solve::model::Model;
+use crate::solve::model::{Model, Solution};
 use crate::solve::planner::Planner;
 use crate::solve::points::{Points, zeros};
 use crate::solve::status::{Watch, check_amount};
@@ -80,8 +80,25 @@ impl<'a, T: Float> CholeskyPlan<'a, T> {
     pub fn factor(mut self, ridge: f64) -> Result<Cholesky<'a, T>> {
         let result = self.fill_and_factor(ridge);
         let lower = self.engine.ranks().agree(result)?;
+        Ok(self.with(lower))
+    }
+
+    /// Takes a factor that was made earlier, as its [`Cholesky::rows`] end to end.
+    pub fn restore(self, mut values: &[T]) -> Result<Cholesky<'a, T>> {
+        let size = self.x.len() * self.kernel.block;
+        if values.len() != size * (size + 1) / 2 || !is_finite(values) {
+            return Err(bad_input!("a factor of {size} rows has {} finite values", size * (size + 1) / 2));
+        }
+        let mut lower = Packed::new(&self.account.meter.allocator, size)?;
+        (0..size).for_each(|row| {
+            lower.row_mut(row).copy_from_slice(values.split_off(..=row).expect("they were counted"))
+        });
+        Ok(self.with(lower))
+    }
+
+    fn with(self, lower: Packed<T>) -> Cholesky<'a, T> {
         let Self { settings, engine, kernel, x, account, .. } = self;
-        Ok(Cholesky { engine, kernel: (settings.kernel, kernel), x, lower, account })
+        Cholesky { engine, kernel: (settings.kernel, kernel), x, lower, account }
     }
 
     fn fill_and_factor(&mut self, ridge: f64) -> Result<Packed<T>> {
@@ -139,6 +156,13 @@ impl<'a, T: Float> Cholesky<'a, T> {
 
     /// The model for these targets, which borrows its centres from `x`.
     pub fn fit<'y>(&self, y: impl Into<Operand<'y, T>>) -> Result<Model<'a, T>> {
-        Model::new(self.kernel.0.clone(), self.x.clone(), self.solve(y)?, None)
+        let coefficients = self.solve(y)?.into_iter().map(T::to_f64).collect();
+        let solution = Solution { coefficients, slopes: None, intercept: Vec::new(), is_double: false };
+        Model::new(self.kernel.0.clone(), self.x.clone(), solution)
+    }
+
+    /// The rows of L, each up to its diagonal entry. [`CholeskyPlan::restore`] takes them back.
+    pub fn rows(&self) -> impl ExactSizeIterator<Item = &[T]> {
+        (0..self.lower.size()).map(|row| self.lower.row(row))
     }
 }

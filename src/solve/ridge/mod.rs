@@ -1,7 +1,7 @@
 //! Kernel ridge regression on all the points: by conjugate gradients, or by a Cholesky factor.
 
 mod cholesky;
-mod nystrom;
+mod given;
 mod plan;
 
 use std::ops::ControlFlow;
@@ -11,6 +11,7 @@ pub use plan::RidgePlan;
 
 use super::kernel::Kernel;
 use super::status::{Status, Watch};
+use super::system::Sizes;
 use crate::api::{Engine, Float, Operand};
 use crate::base::Result;
 
@@ -37,8 +38,7 @@ use crate::base::Result;
 #[must_use]
 pub struct Ridge {
     kernel: Kernel,
-    rank: Option<usize>,
-    seed: u64,
+    sizes: Sizes,
     max_iterations: usize,
     tolerance: Option<f64>,
     accuracy: f64,
@@ -50,8 +50,7 @@ impl Ridge {
     pub fn new(kernel: Kernel) -> Self {
         Self {
             kernel,
-            rank: None,
-            seed: 0,
+            sizes: Sizes::default(),
             max_iterations: 1000,
             tolerance: None,
             accuracy: 0.0,
@@ -59,18 +58,24 @@ impl Ridge {
         }
     }
 
-    /// The points in the Nyström preconditioner, which takes that many numbers for each row; 0 leaves it out. The
-    /// default is 512, or fewer if the budget is tight.
+    /// The most points in the preconditioner's low-rank part, which takes that many numbers for each row. The default is
+    /// 512, or fewer if the budget is tight. With 0 there is no preconditioner, unless [`Self::neighbors`] is set.
     pub fn rank(self, rank: usize) -> Self {
-        Self { rank: Some(rank), ..self }
+        Self { sizes: Sizes { rank: Some(rank), ..self.sizes }, ..self }
     }
 
-    /// The seed from which those points are drawn. The default is 0.
+    /// The neighbours of a point in the preconditioner's sparse part, up to 191. The default is 31, or fewer if the budget
+    /// is tight.
+    pub fn neighbors(self, neighbors: usize) -> Self {
+        Self { sizes: Sizes { neighbors: Some(neighbors), ..self.sizes }, ..self }
+    }
+
+    /// The seed of the preconditioner's random choices. The default is 0.
     pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
+        Self { sizes: Sizes { seed, ..self.sizes }, ..self }
     }
 
-    /// The most iterations of conjugate gradients. The default is 1000.
+    /// The most iterations, of conjugate gradients and MINRES together. The default is 1000.
     pub fn max_iterations(self, max_iterations: usize) -> Self {
         Self { max_iterations, ..self }
     }

@@ -1,41 +1,36 @@
 //! Kernel ridge regression by conjugate gradients.
 
 use std::fmt;
-use std::sync::Arc;
-
-use ndarray::Array2;
 
 use super::Ridge;
-use super::nystrom::Nystrom;
 use crate::api::{Engine, Float, Operand};
-use crate::base::Result;
+use crate::base::{Dtype, Result};
 use crate::exec::Memory;
-use crate::linalg::cg::{self, Rule, System};
+use crate::linalg::cg::{CgState, Rule};
 use crate::linalg::{Outcome, Shifted};
 use crate::solve::costs::{Account, Costs};
-use crate::solve::matrix::{Blocks, KernelMatrix, Storage};
-use crate::solve::model::Model;
+use crate::solve::matrix::{KernelMatrix, Storage};
+use crate::solve::model::{Model, Solution};
 use crate::solve::planner::Planner;
-use crate::solve::points::{Points, sample};
+use crate::solve::points::Points;
 use crate::solve::status::check_amount;
-
-const DEFAULT_RANK: usize = 512;
+use crate::solve::system::{Krylov, LowRankVecchia, Widened};
 
 /// A kernel ridge regression, compiled and sized. Made by [`Ridge::plan`].
 ///
-/// Fits with other ridges reuse the preconditioner's features, the stored kernel and all the memory.
+/// Fits with other ridges reuse the preconditioner's low rank and neighbours, the stored kernel and all the memory.
 pub struct RidgePlan<'a, T> {
     settings: Ridge,
     engine: Engine,
     x: Points<'a, T>,
     y: Points<'a, T>,
-    block: usize,
+    /// The rows and the columns of α as a matrix.
+    shape: [usize; 2],
     matrix: KernelMatrix<'a, T>,
-    /// Until the first fit makes the preconditioner from them.
-    landmarks: Option<(Arc<[usize]>, Blocks<'a, T>)>,
-    preconditioner: Option<Nystrom<T>>,
+    /// Beside a matrix in `f32`, for the true residual and for what `f32` cannot reach.
+    double: Option<KernelMatrix<'a, f64>>,
+    preconditioner: Option<LowRankVecchia<'a>>,
     is_checked: bool,
-
     account: Account,
 }
 
@@ -55,38 +50,30 @@ impl<'a, T: Float> RidgePlan<'a, T> {
         x.check_not_empty()?;
         x.check_same_len(&y)?;
         let kernel = settings.kernel.check::<T>(x.dim())?.with_accuracy(settings.accuracy)?;
-        let (size, columns) = (x.len() * kernel.block, kernel.columns_of("y", y.dim())?);
+        let (wide_kernel, wide) =
+            (settings.kernel.check::<f64>(x.dim())?.with_accuracy(settings.accuracy)?, x.widened());
+        let shape @ [size, columns] =
+            [x.len().saturating_mul(kernel.block), kernel.columns_of("y", y.dim())?];
         let mut planner = Planner::new(engine, &settings.watch)?;
-        planner.uses_faer = true;
         let job = format!("a regression on {} points in {}", x.len(), T::DTYPE);
-        let (landmarks, matrix) = planner.fit((&job, "use Falkon"), |planner| {
-            let count = settings.rank.unwrap_or(planner.allow(DEFAULT_RANK) / kernel.block).min(x.len());
-            let rows = sample(x.len(), count, settings.seed);
-            let fixed = cg::CgState::<T>::memory(size, columns)
-                + Nystrom::<T>::memory(size, count * kernel.block, columns)
-                + Memory::of::<T>(&[usize::from(kernel.is_linear), x.dim(), columns])
-                + Memory::of::<usize>(&[count]);
-            planner.reserve(fixed);
-            let blocks =
-                |planner: &mut Planner<'_>| Blocks::new(planner, &kernel, [&x, &x.select(rows.clone())]);
-            let blocks = (count > 0).then(|| planner.temporary(blocks)).transpose()?;
-            let matrix = KernelMatrix::stored_or_fused(planner, &kernel, [&x, &x], columns, false)?;
-            Ok((blocks.map(|blocks| (rows, blocks)), matrix))
+        let (preconditioner, double, matrix) = planner.fit((&job, "use Falkon"), |planner| {
+            let slopes = Memory::of::<(f64, T)>(&[usize::from(kernel.is_linear), x.dim(), columns]);
+            planner.reserve(Krylov::memory(size, columns) + Memory::of::<T>(&[2, size, columns]) + slopes);
+            let is_wanted = settings.sizes.rank != Some(0) || settings.sizes.neighbors.is_some();
+            let preconditioner = is_wanted
+                .then(|| LowRankVecchia::plan(planner, &wide_kernel, &wide, columns, settings.sizes))
+                .transpose()?;
+            let double = (T::DTYPE == Dtype::F32)
+                .then(|| KernelMatrix::unstored(planner, &wide_kernel, [&wide; 2], columns))
+                .transpose()?;
+            Ok((
+                preconditioner,
+                double,
+                KernelMatrix::stored_or_fused(planner, &kernel, [&x, &x], columns, false)?,
+            ))
         })?;
-        let (settings, engine, block, account) =
-            (settings.clone(), engine.clone(), kernel.block, planner.finish());
-        Ok(Self {
-            settings,
-            engine,
-            x,
-            y,
-            block,
-            matrix,
-            landmarks,
-            preconditioner: None,
-            is_checked: false,
-            account,
-        })
+        let (settings, engine, account) = (settings.clone(), engine.clone(), planner.finish());
+        Ok(Self { settings, engine, x, y, shape, matrix, double, preconditioner, is_checked: false, account })
     }
 
     /// The memory that it needs, and what it has cost so far.
@@ -116,32 +103,52 @@ impl<'a, T: Float> RidgePlan<'a, T> {
             self.y.check_finite(&self.engine, watch)?;
             self.is_checked = true;
         }
-        if let Some((rows, blocks)) = &mut self.landmarks {
-            let sizes = [self.x.len(), self.block, self.y.dim() / self.block];
-            let made =
-                Nystrom::new((&self.engine, &self.account.meter.allocator), blocks, rows, sizes, watch);
-            (self.preconditioner, self.landmarks) = (Some(self.engine.ranks().agree(made)?), None);
-        }
         Ok(())
     }
 
     fn solve(&mut self, ridge: f64) -> Result<(Model<'a, T>, Outcome)> {
         let Ridge { max_iterations, tolerance, ref watch, ref kernel, .. } = self.settings;
-        self.preconditioner.iter_mut().try_for_each(|nystrom| nystrom.set_ridge(ridge, watch))?;
-        let (len, allocator) = (self.x.len(), &self.account.meter.allocator);
-        let mut work = cg::CgState::new(allocator, len * self.block, self.y.dim() / self.block)?;
-        self.y.gather(0..len, &mut work.right);
-        let system = System {
-            operator: &mut Shifted(&mut self.matrix, ridge),
-            preconditioner: self.preconditioner.as_mut().map(|nystrom| nystrom as _),
-            ranks: self.engine.ranks(),
-            report: &|done, residual| watch.iteration(done, max_iterations, Some(residual)),
+        let (engine, allocator, diagonal) = (&self.engine, &self.account.meter.allocator, &|_| ridge);
+        engine
+            .ranks()
+            .agree(self.preconditioner.iter_mut().try_for_each(|own| own.set_diagonal(diagonal)))?;
+        // Below this ridge, the rounding errors of a product in `f32` would be larger.
+        let least = self.preconditioner.as_ref().map_or(0.0, |own| T::ROUNDING * own.trace() / 4.0);
+        let rule = Rule { max_iterations, tolerance: tolerance.unwrap_or(T::DTYPE.pick(1e-4, 1e-10)) };
+        let mut krylov =
+            Krylov { engine, watch, preconditioner: self.preconditioner.as_mut(), rule, iterations: 0 };
+        let mut state = CgState::new(allocator, self.shape[0], self.shape[1])?;
+        self.y.widened().gather(0..self.y.len(), &mut state.right);
+        let vectors = || allocator.zeros(&self.shape, "the solver's vectors");
+        let mut own = Widened { matrix: &mut self.matrix, scratch: [vectors()?, vectors()?] };
+
+        let (outcome, is_double, slopes) = if let Some(double) = &mut self.double {
+            if engine.ranks().all(ridge >= least)? {
+                _ = krylov.start(&mut Shifted(&mut own, diagonal), &mut state)?;
+                state.solution.iter_mut().for_each(|value| *value = T::from_f64(*value).to_f64());
+            }
+            let (single, operator) = (krylov.iterations, &mut Shifted(double, diagonal));
+            let outcome = krylov.resume(operator, &mut state)?;
+            let outcome = krylov.finish(allocator, operator, &mut state, outcome)?;
+            (outcome, outcome.iterations > single, double.collapse(&state.solution)?)
+        } else {
+            let operator = &mut Shifted(&mut own, diagonal);
+            let outcome = krylov.start(operator, &mut state)?;
+            let outcome = krylov.finish(allocator, operator, &mut state, outcome)?;
+            let [alpha, _] = &mut own.scratch;
+            alpha.iter_mut().zip(state.solution.iter()).for_each(|(to, &from)| *to = T::from_f64(from));
+            (
+                outcome,
+                true,
+                own.matrix.collapse(alpha)?.map(|slopes| slopes.into_iter().map(T::to_f64).collect()),
+            )
         };
-        let tolerance = tolerance.unwrap_or(T::DTYPE.pick(1e-4, 1e-10));
-        let outcome = work.solve(system, Rule { max_iterations, tolerance })?;
-        let slopes = self.matrix.collapse(&work.solution)?;
-        let alpha =
-            Array2::from_shape_vec((len, self.y.dim()), work.solution.into_vec()).expect("the shape fits");
-        Ok((Model::new(kernel.clone(), self.x.clone(), alpha, slopes)?, outcome))
+        let solution = Solution {
+            coefficients: { state }.solution.into_vec(),
+            slopes,
+            intercept: Vec::new(),
+            is_double,
+        };
+        Ok((Model::new(kernel.clone(), self.x.clone(), solution)?, outcome))
     }
 }

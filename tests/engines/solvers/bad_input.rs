@@ -1,7 +1,7 @@
 //! What the solvers refuse, and in which words.
 
 use keopsc::ndarray::{Array2, array};
-use keopsc::solve::{Cloud, Falkon, Kernel, Operator, Ridge, Sinkhorn};
+use keopsc::solve::{Cloud, Estimator, Falkon, GaussianProcess, Kernel, Operator, Ridge, Sinkhorn};
 use keopsc::{Engine, EngineKind, ErrorKind, Operand, Result};
 
 use super::data;
@@ -100,12 +100,16 @@ fn kernels_are_checked() {
     let (x, y) = data(30, 2);
     let with = |kernel: Result<Kernel>| fit(&Falkon::new(kernel?), &x, &y, 1.0);
     assert_refused(with("gausian".parse()), "unknown kernel `gausian`");
-    assert_refused(with("matern:2".parse()), "0.5, 1.5 or 2.5");
+    assert_refused(with("matern:2".parse()), "0.5, 1.5 and so on");
     assert_refused(with("ntk:deep".parse()), "`deep` is not a depth");
     assert_refused(with("Exp(-SqDist(x,y)/l)".parse()), "`l`");
     assert_refused(with("(I()==J())+(x|y)".parse()), "cannot use `I`");
     assert_refused(with("Extract(x*y,0,3)".parse()), "has dimension 3");
     assert_refused(with("TensorProd(x,y)".parse()), "a multiple of 4, not 2");
+    assert_refused(
+        with(Ok(Kernel::gaussian(1.0).param("sigma", &[1.0; 9]))),
+        "`sigma` has 9 values, and the points have 4",
+    );
     assert_refused(with(Ok(Kernel::gaussian(f64::NAN))), "`sigma` must hold finite");
     assert_refused(with(Ok(Kernel::gaussian(0.0))), "the kernel is NaN between rows 0 and 0");
     let indefinite = with("-Exp(-SqDist(x,y))".parse()).unwrap_err();
@@ -124,4 +128,42 @@ fn clouds_are_checked() {
     assert_refused(run(sinkhorn(), Cloud::weighted(&x, &[0.0; 3])), "every weight of y is 0");
     assert_refused(run(sinkhorn(), Cloud::weighted(&x, &[1.0; 3])), "and those of y to 3");
     assert!(run(sinkhorn().reach(1.0), Cloud::weighted(&x, &[1.0; 3])).unwrap().value() > 0.0);
+}
+
+#[test]
+fn estimators_and_processes_are_checked() {
+    let ((x, y), kernel) = (data(30, 2), Kernel::gaussian(1.0));
+    let estimator = Estimator::new(kernel.clone());
+    assert_refused(estimator.clone().penalty(-1.0).plan(interpreter(), &x, &y), "the penalty must be");
+    assert_refused(
+        estimator.clone().center_points(y.view()).plan(interpreter(), &x, &y),
+        "has 2 columns, and x has 4",
+    );
+    assert_refused(
+        estimator.plan_weighted(interpreter(), &x, &y, &[0.0; 30]).unwrap().fit(),
+        "every weight is 0",
+    );
+    let (model, _) = estimator.plan(interpreter(), &x, &y).unwrap().fit().unwrap();
+    assert_refused(model.predict_std(interpreter(), &x), "not a Gaussian process");
+
+    let process = || GaussianProcess::new(kernel.clone());
+    let plan = |process: GaussianProcess| process.plan(interpreter(), &x, &y);
+    assert_refused(plan(process().noise(&[1.0; 29])), "the noise has 29 values, and x has 30 rows");
+    assert_refused(plan(process().noise(&[-1.0])), "the noise must be");
+    assert_refused(plan(process().variance(0.0)), "the variance must be");
+    assert_refused(
+        plan(GaussianProcess::new(Kernel::formula("a*(x|y)").unwrap().start("a", &[0.0]))),
+        "`a` cannot be learned from 0",
+    );
+    assert_refused(plan(process().neighbors(192)), "at most 191 neighbours");
+    assert_refused(plan(GaussianProcess::new("TensorProd(x,y)".parse().unwrap())), "gives a number");
+    assert_refused(
+        process().plan_weighted(interpreter(), &x, &y, &[0.0; 30]).unwrap().fit(),
+        "row 0 (counting from 0) is 0",
+    );
+    let indefinite = plan(GaussianProcess::new("-Exp(-SqDist(x,y))".parse().unwrap()).noise(&[0.0]))
+        .unwrap()
+        .fit()
+        .unwrap_err();
+    assert!(indefinite.to_string().contains("not positive definite"), "{indefinite}");
 }

@@ -4,11 +4,11 @@ use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use keopsc::ndarray::{Array1, Array2, Axis};
-use keopsc::solve::{Falkon, Kernel, Stage, Stop, Storage};
-use keopsc::{EngineKind, ErrorKind, Operand, Target};
+use keopsc::ndarray::{Array1, Array2, Axis, array};
+use keopsc::solve::{Falkon, Kernel, Method, Stage, Stop, Storage};
+use keopsc::{Dtype, EngineKind, ErrorKind, Operand, Target};
 
-use super::{DIM, OUTPUTS, cpu, data, gaussian, solve};
+use super::{DIM, OUTPUTS, cpu, data, gaussian, rms, single, solve};
 use crate::support::arrays::random;
 use crate::support::{KINDS, assert_close, engine, settings};
 
@@ -29,16 +29,95 @@ fn direct(
 fn a_path_of_penalties_over_several_panels_reuses_the_first_factor() {
     let ((x, y), weights) = (data(700, 2), random(700, 9).mapv(|weight| weight.max(0.0) * 3.0));
     let falkon = Falkon::new(Kernel::gaussian(0.5)).centers(401).seed(3).jitter(1e-9).tolerance(1e-10);
-    let mut plan = falkon.max_iterations(300).plan_weighted(cpu(), &x, &y, &weights).unwrap();
-    let rows = plan.center_rows().to_vec();
-    assert!(rows.len() == 401 && rows.is_sorted_by(|a, b| a < b));
-    let k = gaussian(&x, &x.select(Axis(0), &rows), 0.5);
-    for (number, penalty) in [1e-2, 1e-3].into_iter().enumerate() {
-        let (model, outcome) = plan.fit(penalty).unwrap();
-        assert!(outcome.converged(), "{outcome}");
-        assert_eq!(plan.costs().pairs_evaluated() == 0, number > 0);
-        let expected = k.dot(&direct(&k, &rows, &y, &weights, [penalty, 1e-9]));
-        assert_close(&model.predict(cpu(), &x).unwrap(), &expected, 1e-7, penalty);
+    for (method, storage) in [(Method::Iterative, Storage::Stored), (Method::Auto, Storage::Direct)] {
+        let mut plan =
+            falkon.clone().method(method).max_iterations(300).plan_weighted(cpu(), &x, &y, &weights).unwrap();
+        let rows = plan.center_rows().to_vec();
+        assert!(rows.len() == 401 && rows.is_sorted_by(|a, b| a < b) && plan.storage() == storage);
+        let k = gaussian(&x, &x.select(Axis(0), &rows), 0.5);
+        for (number, penalty) in [1e-2, 1e-3].into_iter().enumerate() {
+            let (model, outcome) = plan.fit(penalty).unwrap();
+            assert!(outcome.converged(), "{outcome}");
+            assert_eq!(plan.costs().pairs_evaluated() == 0, number > 0);
+            let expected = k.dot(&direct(&k, &rows, &y, &weights, [penalty, 1e-9]));
+            assert_close(&model.predict(cpu(), &x).unwrap(), &expected, 1e-7, penalty);
+        }
+    }
+}
+
+#[test]
+fn a_polynomial_kernel_fits_features_of_very_different_sizes() {
+    let (unit, noise) = (random((1000, 2), 1) / 2.0 + 0.5, random((1000, 1), 2) * 0.05 * 3f64.sqrt());
+    let x = |largest: f64| &unit * &array![4.0, largest] + array![1.0, 0.0];
+    let y = unit.dot(&array![[4.0], [2.0]]) + 1.0 + &noise;
+    let falkon = Falkon::new(Kernel::polynomial(2)).centers(200);
+    let mut plan = falkon.plan(cpu(), &unit, &y).unwrap();
+    assert!(plan.fit(1e-6).unwrap().1.converged() && plan.rank() == Some(6));
+    for x in [x(1000.0), x(1.0)] {
+        let double = falkon.plan(cpu(), &x, &y).unwrap().fit(1e-6).unwrap().0.predict(cpu(), &x).unwrap();
+        let (x, targets) = (single(&x), single(&y));
+        let single =
+            falkon.plan(cpu(), &x, &targets).unwrap().fit(1e-6).unwrap().0.predict(cpu(), &x).unwrap();
+        for found in [double, single.mapv(f64::from)] {
+            assert!((rms(&(found - &y)) / rms(&noise) - 1.0).abs() < 0.01);
+        }
+    }
+}
+
+#[test]
+fn the_linear_kernel_in_single_precision_is_exact_ridge_on_tiny_features() {
+    let (x, y) = data(300, 2);
+    let (x, penalty) = (single(&(x * 1e-4)), 1e-9);
+    let (wide, targets) = (x.mapv(f64::from), single(&y));
+    let slopes = solve(
+        &(wide.t().dot(&wide) / 300.0 + penalty * Array2::<f64>::eye(DIM)),
+        &(wide.t().dot(&y) / 300.0),
+    );
+    let (model, outcome) =
+        Falkon::new(Kernel::linear()).plan(cpu(), &x, &targets).unwrap().fit(penalty).unwrap();
+    assert!(outcome.converged(), "{outcome}");
+    assert_close(&model.predict(cpu(), &x).unwrap().mapv(f64::from), &wide.dot(&slopes), 1e-6, "ridge");
+}
+
+#[test]
+fn single_precision_gives_the_answer_of_double_on_every_engine() {
+    // Heavy tails and a wide kernel need directions that f32 cannot resolve.
+    let (x, y) = data(300, 2);
+    let (x, y) = (single(&x.mapv(|value| (1.5 * value).tan())), single(&y));
+    for (sigma, arithmetic) in [(6.0, Dtype::F64), (0.3, Dtype::F32)] {
+        let falkon = Falkon::new(Kernel::gaussian(sigma)).centers(60);
+        let [wide_x, wide_y] = [&x, &y].map(|array| array.mapv(f64::from));
+        let expected = falkon
+            .plan(cpu(), &wide_x, &wide_y)
+            .unwrap()
+            .fit(1e-7)
+            .unwrap()
+            .0
+            .predict(cpu(), &wide_x)
+            .unwrap();
+        for kind in KINDS {
+            let mut plan = falkon.clone().method(Method::Direct).plan(engine(kind), &x, &y).unwrap();
+            let (model, outcome) = plan.fit(1e-7).unwrap();
+            assert!(
+                outcome.converged() && plan.costs().peak_bytes() <= plan.costs().planned_bytes(),
+                "{outcome}"
+            );
+            assert_eq!(model.arithmetic(), arithmetic);
+            assert_close(&model.predict(engine(kind), &x).unwrap().mapv(f64::from), &expected, 1e-4, kind);
+        }
+    }
+}
+
+#[test]
+fn iterations_that_do_not_converge_give_way_to_a_direct_solve() {
+    let (x, y) = data(100, 2);
+    let falkon = Falkon::new(Kernel::linear()).max_iterations(1).centers(8).tolerance(1e-10);
+    for (method, storage) in [(Method::Iterative, Storage::Reassociated), (Method::Auto, Storage::Direct)] {
+        let mut plan = falkon.clone().method(method).plan(cpu(), &x, &y).unwrap();
+        assert_eq!(
+            (plan.fit(1e-6).unwrap().1.converged(), plan.storage()),
+            (method == Method::Auto, storage)
+        );
     }
 }
 
@@ -84,7 +163,7 @@ fn the_bits_do_not_depend_on_threads_or_on_the_scale_of_the_targets() {
 }
 
 #[test]
-fn single_precision_says_when_rounding_stops_it() {
+fn a_fit_says_when_rounding_stops_it() {
     let (x, y) = data(400, 2);
     let fit = |tolerance: f64| {
         let falkon =
@@ -101,7 +180,7 @@ fn single_precision_says_when_rounding_stops_it() {
 }
 
 #[test]
-fn duplicate_centres_give_finite_predictions_or_an_error() {
+fn duplicate_centres_change_nothing() {
     let (x, y) = data(200, 2);
     let (x, y) = ((x * 300.0).mapv(|value| value as f32), y.mapv(|value| value as f32));
     for kernel in [Kernel::gaussian(300.0), Kernel::polynomial(2), Kernel::linear()] {
@@ -111,8 +190,18 @@ fn duplicate_centres_give_finite_predictions_or_an_error() {
             let error = (model.predict(cpu(), &x).unwrap() - &y).pow2().sum();
             assert!(error < y.pow2().sum(), "{error} with {:?}", model.kernel());
         }
-        let error = falkon.jitter(0.0).plan(cpu(), &x, &y).unwrap().fit(1e-3).unwrap_err();
-        assert!(error.to_string().contains("not positive definite"), "{error}");
+        let [all, distinct] = [falkon.clone(), falkon.center_rows(0..20)].map(|falkon| {
+            falkon
+                .plan(cpu(), &x, &y)
+                .unwrap()
+                .fit(1e-3)
+                .unwrap()
+                .0
+                .predict(cpu(), &x)
+                .unwrap()
+                .mapv(f64::from)
+        });
+        assert_close(&all, &distinct, 1e-4, "duplicates");
     }
 }
 
@@ -176,9 +265,7 @@ fn precompiling_leaves_nothing_for_a_fit_or_a_prediction_to_compile() {
         let (settings, target) = (settings(kind).cache_dir(folder.path()), target.parse::<Target>().unwrap());
         let other = Falkon::new(Kernel::gaussian(7.0));
         assert!(
-            other
-                .precompile(&settings.clone().build().unwrap(), DIM, OUTPUTS, target, keopsc::Dtype::F64)
-                .unwrap()
+            other.precompile(&settings.clone().build().unwrap(), DIM, OUTPUTS, target, Dtype::F64).unwrap()
                 > 0
         );
         let engine = settings.build().unwrap();

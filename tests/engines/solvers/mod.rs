@@ -1,9 +1,12 @@
 //! The solvers, against dense arithmetic. Their memory, and jobs on several devices, are tested in `tests/memory`.
 
 mod bad_input;
+mod estimator;
 mod falkon;
+mod kernels;
 mod model;
 mod operator;
+mod process;
 mod ridge;
 mod sinkhorn;
 
@@ -26,6 +29,14 @@ fn data(len: usize, seed: u64) -> (Array2<f64>, Array2<f64>) {
     let x = random((len, DIM), seed);
     let y = (x.dot(&random((DIM, OUTPUTS), 1)) * 2.0).sin() + random((len, OUTPUTS), seed + 1) * 0.1;
     (x, y)
+}
+
+fn single(array: &Array2<f64>) -> Array2<f32> {
+    array.mapv(|value| value as f32)
+}
+
+fn rms(array: &Array2<f64>) -> f64 {
+    array.pow2().mean().unwrap().sqrt()
 }
 
 fn gaussian(x: &Array2<f64>, y: &Array2<f64>, sigma: f64) -> Array2<f64> {

@@ -6,7 +6,7 @@ use keopsc::ndarray::{Array2, ShapeBuilder, array};
 use keopsc::solve::{AnyModel, Falkon, Kernel, Model, Ridge};
 use keopsc::{EngineKind, ErrorKind};
 
-use super::{DIM, cpu, data, gaussian};
+use super::{DIM, cpu, data, gaussian, single, solve};
 use crate::support::arrays::random;
 use crate::support::{KINDS, assert_close, engine, settings};
 
@@ -27,7 +27,7 @@ fn refusal(bytes: &[u8]) -> String {
 }
 
 #[test]
-fn the_sample_of_version_1_is_read_and_written_as_it_is() {
+fn the_sample_of_version_1_predicts_as_it_did() {
     let Ok(AnyModel::F64(model)) = AnyModel::read_from(&sample()[..]) else { panic!("it is in f64") };
     assert_eq!(model.kernel(), &Kernel::gaussian(0.5));
     let (centres, x) = (array![[0.0, 0.0], [1.0, 0.0], [0.0, 2.0]], array![[0.25, 0.0], [1.0, 0.5]]);
@@ -35,7 +35,46 @@ fn the_sample_of_version_1_is_read_and_written_as_it_is() {
     let found = model.predict(engine(EngineKind::Interpreter), &x).unwrap();
     assert_close(&found, &expected, 1e-14, "the sample");
     assert_eq!([0, 1].map(|row| model.class_of(found.row(row)).unwrap()), ["coat", "café \"au lait\""]);
-    assert_eq!(bytes_of(&model), sample());
+    let Ok(AnyModel::F64(again)) = AnyModel::read_from(&bytes_of(&model)[..]) else { panic!("it is in f64") };
+    assert_eq!(again.predict(engine(EngineKind::Interpreter), &x).unwrap(), found);
+}
+
+/// Each sample of version 2 has the centres (1, 10) and (3, 30), and the Gaussian kernel.
+fn version_2(name: &str) -> (Vec<u8>, AnyModel) {
+    let bytes = std::fs::read(format!("tests/data/model_v2_{name}.keopsc")).unwrap();
+    let model = AnyModel::read_from(&bytes[..]).unwrap();
+    (bytes, model)
+}
+
+#[test]
+fn the_samples_of_version_2_are_read_and_written_as_they_are() {
+    let (engine, centres, x) =
+        (engine(EngineKind::Interpreter), array![[1.0, 10.0], [3.0, 30.0]], array![[1.5, 12.0], [4.0, 20.0]]);
+    let (bytes, AnyModel::F64(model)) = version_2("scaled") else { panic!("it is in f64") };
+    let scaled = |x: &Array2<f64>| (x - &array![2.0, 20.0]) / array![1.0, 10.0];
+    let expected = gaussian(&scaled(&x), &scaled(&centres), 2.0).dot(&model.coefficients()) + 6.0;
+    assert_close(&model.predict(engine, &x).unwrap(), &expected, 1e-14, "scaled");
+    assert_eq!(
+        (model.features(), model.targets()),
+        (&["länge".to_owned(), "mass, g".to_owned()][..], &["y".to_owned()][..])
+    );
+    assert!(model.coefficients()[[1, 0]] > 0.5 && bytes_of(&model) == bytes);
+
+    let (bytes, AnyModel::F32(model)) = version_2("process") else { panic!("it is in f32") };
+    let (system, cross) = (
+        3.0 * gaussian(&centres, &centres, 20.0) + array![[0.5, 0.0], [0.0, 0.25]],
+        3.0 * gaussian(&centres, &x, 20.0),
+    );
+    let means = cross.t().dot(&solve(&system, &array![[-1.0], [1.0]])) + 6.0;
+    let variances = 3.0 - &cross.t().dot(&solve(&system, &cross)).diag();
+    assert_close(&model.predict(engine, &single(&x)).unwrap().mapv(f64::from), &means, 1e-7, "the means");
+    assert_close(
+        &model.predict_std(engine, &single(&x)).unwrap().column(0).mapv(f64::from),
+        &variances.sqrt(),
+        1e-7,
+        "the deviations",
+    );
+    assert_eq!(bytes_of(&model), bytes);
 }
 
 #[test]
@@ -52,8 +91,8 @@ fn any_changed_or_missing_byte_is_refused() {
     }
     assert!(refusal(&[&bytes[..], b"\n"].concat()).contains("other bytes follow"));
     assert!(refusal(b"\x93NUMPY\x01\x00").contains("not a keopsc model"));
-    let newer = [&bytes[..8], &[2, 0, 0, 0], &bytes[12..]].concat();
-    assert_eq!(refusal(&newer), "the model file has format version 2, which is newer than this keopsc's 1");
+    let newer = [&bytes[..8], &[3, 0, 0, 0], &bytes[12..]].concat();
+    assert_eq!(refusal(&newer), "the model file has format version 3, which is newer than this keopsc's 2");
 }
 
 #[test]

@@ -4,8 +4,8 @@ use keopsc::ndarray::{Array2, Axis, array, concatenate};
 use keopsc::solve::{Kernel, Ridge, Stop, Storage};
 use keopsc::{EngineKind, Operand};
 
-use super::{cpu, data, gaussian, solve};
-use crate::support::arrays::random;
+use super::{cpu, data, gaussian, rms, single, solve};
+use crate::support::arrays::{random, squared_distances};
 use crate::support::{KINDS, assert_close, engine, settings};
 
 #[test]
@@ -102,4 +102,66 @@ fn the_tolerance_is_relative() {
         assert!(outcome.converged());
         assert_close(&model.coefficients(), &(array![[0.73105858], [0.73105858]] * size), 1e-8, size);
     }
+}
+
+fn matern(x: &Array2<f64>, sigma: f64) -> Array2<f64> {
+    (squared_distances(x, x) * 3.0).sqrt().mapv(|r| (1.0 + r / sigma) * (-r / sigma).exp())
+}
+
+#[test]
+fn one_preconditioner_serves_rough_and_smooth_kernels() {
+    let (x, y) = (random((1500, 2), 1), random((1500, 1), 2));
+    let written_out = Kernel::formula("Matern32(SqDist(x,y)/0.01)").unwrap();
+    for kernel in [Kernel::matern(1.5, 0.1).unwrap(), written_out, Kernel::gaussian(0.3)] {
+        let outcome = Ridge::new(kernel.clone())
+            .rank(256)
+            .tolerance(1e-6)
+            .plan(cpu(), &x, &y)
+            .unwrap()
+            .fit(1e-3)
+            .unwrap()
+            .1;
+        assert!(outcome.converged() && outcome.iterations() <= 10, "{outcome} with {kernel:?}");
+    }
+}
+
+#[test]
+fn single_precision_reaches_its_true_residual_whether_or_not_the_kernel_is_stored() {
+    let (x, y) = (single(&random((1200, 2), 1)), single(&random((1200, 1), 2)));
+    let (k, wide) = (matern(&x.mapv(f64::from), 1.0), y.mapv(f64::from));
+    for (budget, storage) in [(1 << 30, Storage::Stored), (5_000_000, Storage::Recomputed)] {
+        let engine = settings(EngineKind::Native).memory(budget).build().unwrap();
+        let mut plan = Ridge::new(Kernel::matern(1.5, 1.0).unwrap()).plan(&engine, &x, &y).unwrap();
+        for ridge in [1e-2, 1e-5] {
+            let (model, outcome) = plan.fit(ridge).unwrap();
+            let alpha = model.to_f64().unwrap().coefficients().to_owned();
+            let residual = rms(&(k.dot(&alpha) + ridge * &alpha - &wide)) / rms(&wide);
+            assert!(
+                outcome.converged() && residual <= 1e-4 && plan.storage() == storage,
+                "{outcome}, {residual}, {plan:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn an_indefinite_system_is_solved() {
+    let (x, y) = data(80, 2);
+    let k = (squared_distances(&x, &x) + 0.01).sqrt() + 0.01 * Array2::<f64>::eye(80);
+    let multiquadric = Ridge::new(Kernel::formula("Sqrt(SqDist(x,y)+0.01)").unwrap());
+    let (model, outcome) = multiquadric.plan(cpu(), &x, &y).unwrap().fit(0.01).unwrap();
+    assert!(outcome.converged(), "{outcome}");
+    assert!(rms(&(k.dot(&model.coefficients()) - &y)) <= 1e-10 * rms(&y));
+}
+
+#[test]
+fn a_factor_is_restored_from_its_rows() {
+    let ((x, y), ridge) = (data(200, 2), Ridge::new(Kernel::gaussian(1.0)));
+    let factor = ridge.plan_cholesky(cpu(), &x).unwrap().factor(0.1).unwrap();
+    let values: Vec<_> = factor.rows().flatten().copied().collect();
+    assert_eq!(
+        ridge.plan_cholesky(cpu(), &x).unwrap().restore(&values).unwrap().solve(&y).unwrap(),
+        factor.solve(&y).unwrap()
+    );
+    assert!(ridge.plan_cholesky(cpu(), &x).unwrap().restore(&values[1..]).is_err());
 }

@@ -1,6 +1,6 @@
 //! Checks each solver against what defines its answer, in plain loops.
 
-use keopsc::solve::{Cloud, Falkon, Kernel, Ridge, Sinkhorn};
+use keopsc::solve::{Cloud, Falkon, GaussianProcess, Kernel, Method, ProcessMethod, Ridge, Sinkhorn};
 use keopsc::{Engine, EngineKind, Float};
 use ndarray::{Array1, Array2};
 use rayon::prelude::*;
@@ -16,14 +16,15 @@ const SIGMA: f64 = 0.25;
 pub enum Solver {
     Falkon,
     Ridge,
+    Process,
     Sinkhorn,
 }
 
 impl Solver {
-    pub const ALL: [Self; 3] = [Self::Falkon, Self::Ridge, Self::Sinkhorn];
+    pub const ALL: [Self; 4] = [Self::Falkon, Self::Ridge, Self::Process, Self::Sinkhorn];
 
     pub fn name(self) -> &'static str {
-        ["solver: Falkon", "solver: Ridge", "solver: Sinkhorn"][self as usize]
+        ["solver: Falkon", "solver: Ridge", "solver: Gaussian process", "solver: Sinkhorn"][self as usize]
     }
 
     /// The relative error, and the engine that did the work.
@@ -33,8 +34,12 @@ impl Solver {
         let layout = FileLayout { variables: "xe", points: 3, signal: 1, pairs: Pairs::All, bits: 20 };
         let Data { x, e, .. } = Data::new([rows, 0], layout);
         let (error, used) = match self {
-            Self::Falkon => falkon::<T>(engine, &x, &e),
+            Self::Falkon => {
+                let (direct, _) = falkon::<T>(engine, &x, &e, Method::Direct)?;
+                falkon::<T>(engine, &x, &e, Method::Iterative).map(|(error, used)| (error + direct, used))
+            }
             Self::Ridge => ridge::<T>(engine, &x, &e),
+            Self::Process => process(engine, &x, &e),
             Self::Sinkhorn => sinkhorn::<T>(engine, &x),
         }?;
         Ok((if error.is_nan() { f64::INFINITY } else { error }, used))
@@ -53,10 +58,15 @@ fn relative(found: &Array1<f64>, expected: &Array1<f64>) -> f64 {
 }
 
 /// The residual of its normal equations.
-fn falkon<T: Float>(engine: &Engine, x: &Array2<f64>, y: &Array2<f64>) -> Result<(f64, EngineKind)> {
+fn falkon<T: Float>(
+    engine: &Engine,
+    x: &Array2<f64>,
+    y: &Array2<f64>,
+    method: Method,
+) -> Result<(f64, EngineKind)> {
     let (penalty, jitter, count) = (1e-3, 1e-5, x.nrows() / 10);
     let [own_x, own_y] = [x, y].map(|array| array.mapv(T::from_f64));
-    let solver = Falkon::new(Kernel::gaussian(SIGMA)).centers(count).jitter(jitter);
+    let solver = Falkon::new(Kernel::gaussian(SIGMA)).centers(count).jitter(jitter).method(method);
     let mut plan = solver.plan(engine, &own_x, &own_y)?;
     let alpha = plan.fit(penalty)?.0.coefficients().column(0).mapv(T::to_f64);
     let (centers, n) = (x.select(ndarray::Axis(0), plan.center_rows()), x.nrows() as f64);
@@ -73,6 +83,19 @@ fn ridge<T: Float>(engine: &Engine, x: &Array2<f64>, y: &Array2<f64>) -> Result<
     let alpha = plan.fit(ridge)?.0.coefficients().column(0).mapv(T::to_f64);
     let left = product(x, x, &alpha) + ridge * &alpha;
     Ok((relative(&left, &y.column(0).to_owned()), plan.costs().engine()))
+}
+
+/// With all earlier points as neighbours, Vecchia's likelihood and its gradient are those of the Cholesky factor.
+fn process(engine: &Engine, x: &Array2<f64>, y: &Array2<f64>) -> Result<(f64, EngineKind)> {
+    let [x, y] = [x, y].map(|array| array.slice_axis(ndarray::Axis(0), (..array.nrows().min(32)).into()));
+    let evaluate = |method| -> Result<_> {
+        let plan = GaussianProcess::new("gaussian".parse()?).method(method).plan(engine, x, y)?;
+        let found = plan.log_likelihood(&Kernel::gaussian(SIGMA).param("sigma", &[SIGMA; 3]), 1.0, 0.1)?;
+        Ok((found.gradient.into_iter().chain([found.value]).collect::<Array1<_>>(), plan.costs().engine()))
+    };
+    let ((found, used), (expected, _)) =
+        (evaluate(ProcessMethod::Vecchia)?, evaluate(ProcessMethod::Cholesky)?);
+    Ok((relative(&found, &expected), used))
 }
 
 /// A cloud is |t|²/2 from its copy moved by t, at any blur, and each of its N points has the gradient -t/N.

@@ -1,9 +1,11 @@
-//! Kernel regression and classification: `keopsc fit` and `keopsc predict`.
+//! Regression, classification and Gaussian processes: `keopsc fit` and `keopsc predict`.
 
+mod data;
 pub mod fit;
 pub mod kernel;
 pub mod predict;
 mod score;
+mod summary;
 
 use std::ops::ControlFlow;
 use std::time::Duration;

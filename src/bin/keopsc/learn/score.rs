@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use keopsc::Float;
 use keopsc::solve::Model;
-use ndarray::ArrayView2;
+use ndarray::{Array2, ArrayView2};
 use serde_json::Value;
 
 use super::shape_for;
@@ -61,6 +61,7 @@ impl Truth {
     pub fn score<'a, T: Float>(
         &self,
         scores: ArrayView2<T>,
+        deviations: Option<ArrayView2<T>>,
         labels: impl Iterator<Item = &'a str>,
         figures: &mut Value,
     ) -> String {
@@ -75,17 +76,37 @@ impl Truth {
                 format!("error rate: {rate:.4} ({errors} of {points}); accuracy: {:.4}", 1.0 - rate)
             }
             Self::Values(y) => {
-                let as_stored = if y.fortran { scores.t() } else { scores.view() };
-                let squares =
-                    as_stored.iter().zip(y.values()).map(|(score, target)| (score.to_f64() - target).powi(2));
-                let mean = squares.sum::<f64>() / scores.len() as f64;
+                let as_stored = |array: ArrayView2<T>| {
+                    if y.fortran { array.reversed_axes() } else { array }.mapv(T::to_f64)
+                };
+                let mut errors = as_stored(scores).as_standard_layout().into_owned();
+                errors.iter_mut().zip(y.values()).for_each(|(score, target)| *score -= target);
+                let mean = errors.iter().map(|error| error * error).sum::<f64>() / errors.len() as f64;
                 figures["mean_squared_error"] = mean.into();
                 let digits =
                     if (1e-3..1e6).contains(&mean) { format!("{mean:.6}") } else { format!("{mean:.4e}") };
-                format!("mean squared error: {digits}")
+                let calibration =
+                    deviations.map(|deviations| calibration(&errors, &as_stored(deviations), figures));
+                format!("mean squared error: {digits}{}", calibration.unwrap_or_default())
             }
         }
     }
+}
+
+/// How well normal densities with these deviations foretell the errors.
+fn calibration(errors: &Array2<f64>, deviations: &Array2<f64>, figures: &mut Value) -> String {
+    let mean = |term: fn(f64, f64) -> f64| {
+        errors
+            .iter()
+            .zip(deviations)
+            .map(|(&error, &deviation)| term(error / deviation, deviation))
+            .sum::<f64>()
+            / errors.len() as f64
+    };
+    let nats = mean(|z, deviation| deviation.ln() + (z * z + std::f64::consts::TAU.ln()) / 2.0);
+    let inside = mean(|z, _| f64::from(z.abs() <= 1.959964));
+    (figures["negative_log_density"], figures["coverage"]) = (nats.into(), inside.into());
+    format!("; negative log density: {nats:.4}; inside the 95% interval: {:.1}%", 100.0 * inside)
 }
 
 fn warn_of_unknown(found: &[String], known: &[String]) {

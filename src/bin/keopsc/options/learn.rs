@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
+use clap::builder::BoolishValueParser;
+use clap::{ArgAction, Args, ValueEnum};
 
 use super::{Binding, EngineOptions, Precision, RecordOptions, at_least_one, binding};
 
@@ -20,23 +21,30 @@ pub struct FitOptions {
     #[arg(long)]
     pub classify: bool,
 
+    /// Weigh each class inversely to its size
+    #[arg(long, requires = "classify")]
+    pub balanced: bool,
+
     /// A weight for each point
     #[arg(long, value_name = "SRC", allow_hyphen_values = true)]
     pub weights: Option<PathBuf>,
 
-    /// gaussian, laplacian, matern[:NU], linear, polynomial[:DEGREE], ntk[:DEPTH], a formula in x and y, or @FILE
-    #[arg(
-        long,
-        value_name = "NAME|FORMULA",
-        default_value = "gaussian",
-        allow_hyphen_values = true,
-        help_heading = "Kernel"
-    )]
-    pub kernel: String,
+    /// falkon: regression or classification on centres; gp: a Gaussian process
+    #[arg(long, value_enum, ignore_case = true, default_value = "falkon")]
+    pub model: ModelKind,
 
-    /// The kernel's width; short for --p sigma=S [default: 1]
-    #[arg(long, value_name = "S", allow_negative_numbers = true, help_heading = "Kernel")]
-    pub sigma: Option<f64>,
+    /// Fit no intercept
+    #[arg(long)]
+    pub no_intercept: bool,
+
+    /// gaussian or rbf, laplacian, matern[:NU], rational_quadratic, periodic, linear, polynomial[:DEGREE], ntk[:DEPTH],
+    /// a formula in x and y, or @FILE [default: gaussian; matern:1.5 for gp]
+    #[arg(long, value_name = "NAME|FORMULA", allow_hyphen_values = true, help_heading = "Kernel")]
+    pub kernel: Option<String>,
+
+    /// The kernel's width, or one for each column; short for --p sigma=S [default: chosen from the data]
+    #[arg(long, value_name = "S", value_delimiter = ',', action = ArgAction::Set, allow_negative_numbers = true, help_heading = "Kernel")]
+    pub sigma: Vec<f64>,
 
     /// Set a parameter of the kernel
     #[arg(long, value_name = "NAME=SRC", value_parser = binding(), num_args = 1.., help_heading = "Kernel")]
@@ -44,6 +52,10 @@ pub struct FitOptions {
 
     #[command(flatten)]
     pub solver: SolverOptions,
+    #[command(flatten)]
+    pub falkon: FalkonOptions,
+    #[command(flatten)]
+    pub process: ProcessOptions,
     #[command(flatten)]
     pub engine: EngineOptions,
 
@@ -57,7 +69,43 @@ pub struct FitOptions {
 #[derive(Args)]
 #[command(next_help_heading = "Solver")]
 pub struct SolverOptions {
-    /// How many centres to draw from the rows [default: 1000, or every row if they are fewer]
+    /// auto, direct or iterative; for gp: auto, cholesky, vecchia or iterative
+    #[arg(long, value_name = "NAME", default_value = "auto")]
+    pub method: String,
+
+    /// The seed of all random choices
+    #[arg(long, value_name = "S", default_value = "0")]
+    pub seed: u64,
+
+    /// The most iterations [default: 100; 200 for gp]
+    #[arg(long, value_name = "N")]
+    pub maxiter: Option<usize>,
+
+    /// Interpolate the products with the kernel matrix, to a relative error of E
+    #[arg(long, value_name = "E", allow_negative_numbers = true)]
+    pub accuracy: Option<f64>,
+
+    /// The model's type [default: that of the widest float .npy, or f64 if that would lose digits]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub dtype: Option<Precision>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Falkon")]
+pub struct FalkonOptions {
+    /// The weight of the model's squared norm, beside the mean loss [default: chosen from the data]
+    #[arg(long, value_name = "L", allow_negative_numbers = true)]
+    pub penalty: Option<f64>,
+
+    /// Standardise the features [default: chosen from the data, unless a stated number has their units]
+    #[arg(long, value_name = "yes|no", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub standardize: Option<bool>,
+
+    /// The loss; logistic needs --classify, or targets of -1 and 1 [default: squared]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub loss: Option<Loss>,
+
+    /// How many centres to draw from the rows [default: 1000, and up to 4000 while validation gains by them]
     #[arg(long, alias = "centres", value_name = "M", value_parser = at_least_one)]
     pub centers: Option<usize>,
 
@@ -65,37 +113,75 @@ pub struct SolverOptions {
     #[arg(long, alias = "centre-rows", value_name = "SRC")]
     pub center_rows: Option<PathBuf>,
 
-    /// The seed from which centres are drawn
-    #[arg(long, value_name = "S", default_value = "0")]
-    pub seed: u64,
+    /// Take these points as the centres
+    #[arg(long, alias = "centre-points", value_name = "SRC", allow_hyphen_values = true, conflicts_with_all = ["centers", "center_rows"])]
+    pub center_points: Option<PathBuf>,
 
-    /// The weight of the model's squared norm, beside the mean loss
-    #[arg(long, value_name = "L", default_value = "1e-6", allow_negative_numbers = true)]
-    pub penalty: f64,
-
-    /// The loss; logistic needs --classify and two classes, or targets of -1 and 1
-    #[arg(long, value_enum, ignore_case = true, default_value = "squared")]
-    pub loss: Loss,
-
-    /// The most iterations [default: 100]
-    #[arg(long, value_name = "N")]
-    pub maxiter: Option<usize>,
+    /// Move the centres by k-means
+    #[arg(long)]
+    pub kmeans: bool,
 
     /// The relative residual at which the fit has converged [default: 1e-4 in f32, 1e-7 in f64]
     #[arg(long, value_name = "R", allow_negative_numbers = true)]
     pub rtol: Option<f64>,
 
-    /// Interpolate the products with the kernel matrix, to a relative error of E
-    #[arg(long, value_name = "E", allow_negative_numbers = true)]
-    pub accuracy: Option<f64>,
-
-    /// Add E times M to the diagonal of the centres' matrix [default: 1e-5 in f32, 1e-13 in f64]
+    /// Add E times M to the diagonal of the centres' matrix [default: 0]
     #[arg(long, value_name = "E", allow_negative_numbers = true)]
     pub jitter: Option<f64>,
+}
 
-    /// The type to compute in [default: that of the widest float .npy, or f64 if that would lose digits]
-    #[arg(long, value_enum, ignore_case = true)]
-    pub dtype: Option<Precision>,
+#[derive(Args)]
+#[command(next_help_heading = "Gaussian process")]
+pub struct ProcessOptions {
+    /// Learn a parameter of the kernel from this value on; one that --p sets is not learned
+    #[arg(long, value_name = "NAME=SRC", value_parser = binding(), num_args = 1..)]
+    pub start: Vec<Binding>,
+
+    /// What the kernel is multiplied by [default: learned]
+    #[arg(long, value_name = "V", allow_negative_numbers = true)]
+    pub variance: Option<f64>,
+
+    /// The variance of the noise, or one for each point [default: learned]
+    #[arg(long, value_name = "SRC", allow_hyphen_values = true)]
+    pub noise: Option<PathBuf>,
+
+    /// The neighbours of a point in Vecchia's likelihood [default: 31]
+    #[arg(long, alias = "neighbours", value_name = "M", value_parser = at_least_one)]
+    pub neighbors: Option<usize>,
+}
+
+impl FitOptions {
+    /// An option that is given, though it belongs to the other kind of model.
+    pub fn misplaced(&self) -> Option<&'static str> {
+        let (falkon, process) = (&self.falkon, &self.process);
+        let others = match self.model {
+            ModelKind::Falkon => &[
+                ("--start", !process.start.is_empty()),
+                ("--variance", process.variance.is_some()),
+                ("--noise", process.noise.is_some()),
+                ("--neighbors", process.neighbors.is_some()),
+            ][..],
+            ModelKind::Gp => &[
+                ("--classify", self.classify),
+                ("--penalty", falkon.penalty.is_some()),
+                ("--standardize", falkon.standardize.is_some()),
+                ("--loss", falkon.loss.is_some()),
+                ("--centers", falkon.centers.is_some()),
+                ("--center-rows", falkon.center_rows.is_some()),
+                ("--center-points", falkon.center_points.is_some()),
+                ("--kmeans", falkon.kmeans),
+                ("--rtol", falkon.rtol.is_some()),
+                ("--jitter", falkon.jitter.is_some()),
+            ],
+        };
+        others.iter().find_map(|&(name, is_given)| is_given.then_some(name))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum ModelKind {
+    Falkon,
+    Gp,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -127,6 +213,26 @@ pub struct PredictOptions {
     /// Write a classifier's score for each class in place of its label
     #[arg(long, help_heading = "Output")]
     pub scores: bool,
+
+    /// Write a logistic classifier's probability for each class in place of its label
+    #[arg(long, conflicts_with = "scores", help_heading = "Output")]
+    pub probabilities: bool,
+
+    /// Write a Gaussian process's standard deviations after its means
+    #[arg(long, group = "posterior", help_heading = "Output")]
+    pub std: bool,
+
+    /// Write K joint samples of a Gaussian process in place of its means
+    #[arg(long, value_name = "K", value_parser = at_least_one, group = "posterior", help_heading = "Output")]
+    pub samples: Option<usize>,
+
+    /// Leave the noise of a new observation out of those
+    #[arg(long, requires = "posterior", help_heading = "Output")]
+    pub no_noise: bool,
+
+    /// The seed of the samples
+    #[arg(long, value_name = "S", default_value = "0", requires = "samples", help_heading = "Output")]
+    pub seed: u64,
     #[command(flatten)]
     pub records: RecordOptions,
 }

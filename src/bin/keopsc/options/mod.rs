@@ -12,12 +12,12 @@ use clap::{Arg, ArgAction, Args, Parser, Subcommand, ValueEnum};
 use keopsc::{Axis, Device, Dtype, Emit, SumScheme, Target};
 use miette::Diagnostic;
 
-pub use self::learn::{FitOptions, Loss, PredictOptions, PreparedFitOptions};
+pub use self::learn::{FitOptions, Loss, ModelKind, PredictOptions, PreparedFitOptions};
 
 const EXAMPLE: &str = "Example:
   keopsc run 'Exp(-SqDist(x,y)/l)*b' --i x=x.npy --j y=y.csv --j b=b.npy --p l=0.5 -o a.npy";
 const FIT_EXAMPLE: &str = "Example:
-  keopsc fit --x X.npy --y Y.npy --kernel gaussian --sigma 6 --centers 2000 --penalty 1e-7 -o model
+  keopsc fit --x X.npy --y Y.npy -o model
   keopsc predict model --x T.npy -o P.npy";
 const SOURCES: &str =
     "SRC is a .npy file, a text table, - for standard input, or numbers such as 0.5 or 1,2,3.";
@@ -39,7 +39,7 @@ pub enum Command {
     /// Run a reduction on arrays
     #[command(after_help = format!("{SOURCES}\n\n{EXAMPLE}"))]
     Run(RunOptions),
-    /// Fit a kernel regression or classifier on Nystrom centres, by Falkon
+    /// Fit a kernel regression, a classifier or a Gaussian process
     #[command(after_help = format!("{SOURCES}\n\n{FIT_EXAMPLE}"))]
     Fit(FitOptions),
     /// Apply a fitted model to new points, and score it

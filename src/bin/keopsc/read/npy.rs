@@ -37,6 +37,7 @@ impl Npy {
         let encoding =
             Encoding::new(letter, kind.size_field() as usize, kind.endianness() == Endianness::Big);
         Ok(Array {
+            names: Vec::new(),
             too_long: None,
             bytes,
             encoding: encoding.ok_or_else(|| not_numbers(&kind))?,

@@ -1,5 +1,7 @@
 //! Finds where the numbers of a table start, and what the lines above them say about its columns.
 
+use std::collections::HashSet;
+
 use super::lines::{Cell, Line, Separator};
 use super::{bad_cell, number};
 use crate::failure::{Failure, Result, bad_input, counted};
@@ -50,6 +52,23 @@ impl<'a> TableFormat<'a> {
     /// The cells of the line just above the numbers.
     pub fn header(&self) -> Option<(Line<'a>, Vec<Cell<'a>>)> {
         self.preamble.last().map(|&line| (line, self.separator.split(line.text)))
+    }
+
+    /// The names of the columns of numbers: the first of the last lines that have a cell for each. The others hold units.
+    pub fn names(&self) -> Option<Vec<String>> {
+        let columns = self.width - usize::from(self.labelled);
+        let fits = |cells: &Vec<Cell>| (columns..=self.width).contains(&cells.len());
+        let is_distinct = |names: &Vec<String>| {
+            names.iter().filter(|name| !name.is_empty()).collect::<HashSet<_>>().len() == columns
+        };
+        let names = |cells: Vec<Cell>| {
+            cells[cells.len() - columns..].iter().map(|cell| cell.text.trim().to_owned()).collect()
+        };
+        // A title fits a single column too.
+        let lines = self.preamble.iter().rev().take(if columns > 1 { 2 } else { 1 });
+        let headers = lines.map(|line| self.separator.split(line.text)).take_while(fits);
+        let is_named = |cells: &Vec<Cell>| !cells.iter().any(|cell| number::parse(cell.text).is_some());
+        headers.take_while(is_named).last().map(names).filter(is_distinct)
     }
 
     /// Refuses to pass over a line that may be a spoilt row, or a header that does not fit the rows.

@@ -59,7 +59,11 @@ fn read_rows(text: &str, layout: &TableFormat, file: &dyn Display) -> Result<Arr
         layout.first_row.number,
         if layout.labelled { ", beside an index column" } else { "" },
     );
-    Ok(Array { too_long, ..Array::parsed(vec![rows, columns], values, Origin::Table) })
+    Ok(Array {
+        too_long,
+        names: layout.names().unwrap_or_default(),
+        ..Array::parsed(vec![rows, columns], values, Origin::Table)
+    })
 }
 
 /// A blank line in a single column, or a row of bare separators, is also how missing values are saved.

@@ -1,0 +1,29 @@
+"""Solvers: a kernel operator, Falkon, kernel ridge regression and the Sinkhorn divergence.
+
+Arrays have one row for each point, are on the host, and are read in place. The points' dtype sets the precision, but
+float64 is used where targets, or the points of a prediction, would lose digits in float32. Results are NumPy arrays.
+Each solver keeps to its engine's budget, and stops on Ctrl-C.
+"""
+
+from ._model import Kernel, Model, Outcome, Process, Progress
+from ._operator import Operator
+from ._regression import Cholesky, Falkon, Ridge
+from ._sinkhorn import Divergence, sinkhorn
+
+__all__ = [
+    "Cholesky",
+    "Divergence",
+    "Falkon",
+    "Kernel",
+    "Model",
+    "Operator",
+    "Outcome",
+    "Process",
+    "Progress",
+    "Ridge",
+    "sinkhorn",
+]
+
+# A pickle names its class's module, so that must be the public one.
+for _class in Cholesky, Divergence, Falkon, Kernel, Model, Operator, Outcome, Process, Ridge:
+    _class.__module__ = __name__
