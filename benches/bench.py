@@ -17,6 +17,7 @@ import costs
 import far_field
 import formulas
 import memory
+import models
 import programs
 import pruning
 import sass
@@ -43,6 +44,8 @@ SECTIONS = (
     "sweep",
     "formulas",
     "fits",
+    "defaults",
+    "processes",
     "workloads",
     "sinkhorn",
     "python",
@@ -173,6 +176,10 @@ def run_section(section: str, options: argparse.Namespace, level: str) -> None:
             memory.run(rounds, options.quick)
         case "fits":
             solvers.real_data(version, options.peers)
+        case "defaults":
+            models.defaults(version)
+        case "processes":
+            models.processes(version, options.quick)
         case "workloads":
             solvers.workloads(options.quick)
         case "sinkhorn":

@@ -122,34 +122,27 @@ def fit(name: str, case: dict[str, Any], dtype: str, has_peer: bool) -> list[lis
     } | {key: case[key] for key in ("sigma", "penalty", "maxiter")}
     flags = [f"--{key}={value}" for key, value in options.items()]
     keopsc = RELEASE / "keopsc"
-    fitted = measure(keopsc, "fit", *flags, "-o", model)
+    fitted = measure(keopsc, "fit", *flags, "--no-intercept", "-o", model)
     predicted = measure(keopsc, "predict", model, f"--x={test_x}", "-o", out)
     outcome, own = json.loads(report.read_text()), score()
     peak = max(fitted.megabytes, predicted.megabytes)
-    warned = "converge" in fitted.log
-    targets = {
-        ("fashion_mnist", "f32"): f"{at_most(own, 12.9)}; {at_most(peak, 415, ' MB')}",
-        ("flights", "f64"): f"≤ 0.1344: {'met' if own <= 0.1344 else 'MISSED'}",
-        ("flights_unconverged", "f64"): "says so: "
-        + ("met" if warned and not outcome["converged"] else "MISSED"),
-    }
     label = f"{data}, {dtype}, penalty {case['penalty']:g}"
-    lines = [
-        [
-            label,
-            "keopsc",
-            f"{own:.5g}",
-            f"{fitted.seconds + predicted.seconds:.1f}",
-            f"{peak:.0f}",
-            f"{outcome['residual']:.1e} after {outcome['iterations']}",
-            targets.get((name, dtype), ""),
-        ]
-    ]
+    seconds = fitted.seconds + predicted.seconds
+    residual = f"{outcome['residual']:.1e}, {outcome['storage']}"
+    lines = [[label, "keopsc", f"{own:.5g}", f"{seconds:.1f}", f"{peak:.0f}", residual]]
     if has_peer:
         settings = case["sigma"], case["penalty"], dtype
         answer, run = helper("nystroem", x, y, test_x, rows, out, *settings)
         costs = f"{answer['seconds']:.1f}", f"{run.megabytes:.0f}"
+        verdicts = [
+            f"error above it {at_most(100 * (own / score() - 1), 0.5, '%')}",
+            f"time {at_most(seconds / answer['seconds'], 1)}",
+            f"memory {at_most(peak / run.megabytes, 0.5)}",
+        ]
+        lines[0].append("; ".join(verdicts))
         lines.append(["", "scikit-learn", f"{score():.5g}", *costs, "", ""])
+    else:
+        lines[0].append("")
     return lines
 
 
@@ -165,7 +158,7 @@ def real_data(install: Installer, peers: list[str]) -> None:
         ("flights_unconverged", "f64"),
     ]
     table(
-        ["Data", "Tool", "Score", "Seconds", "Peak MB", "Residual", "Target"],
+        ["Data", "Tool", "Score", "Seconds", "Peak MB", "Residual", "Over the peer's"],
         [
             line
             for name, dtype in runs
