@@ -46,9 +46,10 @@ def kernel_of_sum(
         if role == "ij" or np.size(array) % shape[0]:
             return None
         array = np.reshape(array, (shape[0], -1))
-        if not any(np.array_equal(array, known) for known in columns):
+        same = (k for k, known in enumerate(columns) if np.array_equal(array, known, equal_nan=True))
+        earlier = next(same, len(columns))
+        if earlier == len(columns):
             columns.append(array)
-        earlier = next(k for k, known in enumerate(columns) if np.array_equal(array, known, equal_nan=True))
         start = sum(known.shape[1] for known in columns[:earlier])
         definitions += f"v{place} = Extract({'y' if role == over else 'x'},{start},{array.shape[1]}); "
     intermediates, mark, result = formula.rstrip().rstrip(";").rpartition(";")

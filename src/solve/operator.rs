@@ -79,14 +79,7 @@ impl<'a, T: Float> Operator<'a, T> {
         columns: usize,
         tolerance: f64,
     ) -> Result<Self> {
-        engine.ranks().agree(Self::plan(
-            engine,
-            kernel,
-            [x.into(), y.into()],
-            columns,
-            [tolerance, 0.0],
-            Watch::default(),
-        ))
+        Self::agreed(engine, kernel, [x.into(), y.into()], columns, [tolerance, 0.0], Watch::default())
     }
 
     /// The same, but a recomputed product may interpolate, as with [`Reduction::accuracy`](crate::Reduction::accuracy).
@@ -98,14 +91,7 @@ impl<'a, T: Float> Operator<'a, T> {
         columns: usize,
         accuracy: f64,
     ) -> Result<Self> {
-        engine.ranks().agree(Self::plan(
-            engine,
-            kernel,
-            [x.into(), y.into()],
-            columns,
-            [0.0, accuracy],
-            Watch::default(),
-        ))
+        Self::agreed(engine, kernel, [x.into(), y.into()], columns, [0.0, accuracy], Watch::default())
     }
 
     /// The same with a callback that can cancel a product, for the Python package. It is not part of the stable API.
@@ -118,14 +104,19 @@ impl<'a, T: Float> Operator<'a, T> {
         accuracy: f64,
         callback: fn(Status) -> ControlFlow<()>,
     ) -> Result<Self> {
-        engine.ranks().agree(Self::plan(
-            engine,
-            kernel,
-            points,
-            columns,
-            [0.0, accuracy],
-            Watch::new(callback),
-        ))
+        Self::agreed(engine, kernel, points, columns, [0.0, accuracy], Watch::new(callback))
+    }
+
+    /// Plans on every rank, and fails on all if it fails on one.
+    fn agreed(
+        engine: &Engine,
+        kernel: &Kernel,
+        points: [Operand<'a, T>; 2],
+        columns: usize,
+        errors: [f64; 2],
+        watch: Watch,
+    ) -> Result<Self> {
+        engine.ranks().agree(Self::plan(engine, kernel, points, columns, errors, watch))
     }
 
     fn plan(

@@ -96,7 +96,7 @@ impl Watch {
         };
         match callback(status) {
             ControlFlow::Continue(()) => Ok(()),
-            ControlFlow::Break(()) => Err(Error::new(ErrorKind::Cancelled, "the solver was cancelled")),
+            ControlFlow::Break(()) => Err(cancelled()),
         }
     }
 
@@ -124,4 +124,8 @@ pub fn check_amount(name: &str, value: f64) -> Result<()> {
         return Ok(());
     }
     Err(bad_input!("the {name} must be finite and not negative, not {value}"))
+}
+
+pub fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the solver was cancelled")
 }

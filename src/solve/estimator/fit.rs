@@ -53,8 +53,7 @@ impl<'p, 'a, T: Float> Fit<'p, 'a, T> {
         let (Allowance { engine, watch, .. }, Estimator { falkon, is_classifier, .. }) =
             (&plan.fitting, &plan.settings);
         let mut data = plan.data.clone();
-        data.x.check_finite(engine, watch).and_then(|()| data.y.check_finite(engine, watch))?;
-        data.weights.iter().try_for_each(|weights| weights.check_weights(&data.x))?;
+        data.check_values(engine, watch)?;
         let weighted = || (0..data.x.len()).filter(|&row| data.weight(row) > 0.0);
         let count = weighted().count();
         let rows = (count < data.x.len()).then(|| weighted().collect());

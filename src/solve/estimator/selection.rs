@@ -97,8 +97,7 @@ impl<'a, T: Float> Selection<'_, 'a, T> {
         choice: &Choice,
         sweeps: bool,
     ) -> Result<Choice> {
-        let weight = self.data.scale * (0..self.data.x.len()).map(|row| self.data.weight(row)).sum::<f64>();
-        let unit = (plan.prepare()? * weight).max(f64::MIN_POSITIVE.sqrt());
+        let unit = (plan.prepare()? * self.data.mean_weight()).max(f64::MIN_POSITIVE.sqrt());
         let [least, most] = PENALTIES.map(|penalty| unit * penalty);
         let mut score = |penalty: f64| self.score(plan, choice, penalty);
         let mut top = choice.penalty.unwrap_or(most);

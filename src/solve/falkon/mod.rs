@@ -67,6 +67,17 @@ impl<'a, T: Float> Data<'a, T> {
         self.weights.as_ref().map_or(1.0, |weights| weights.first(row).to_f64())
     }
 
+    pub fn mean_weight(&self) -> f64 {
+        self.scale * (0..self.x.len()).map(|row| self.weight(row)).sum::<f64>()
+    }
+
+    /// Checks that every value is finite, and that no weight is negative.
+    pub fn check_values(&self, engine: &Engine, watch: &Watch) -> Result<()> {
+        self.x.check_finite(engine, watch)?;
+        self.y.check_finite(engine, watch)?;
+        self.weights.iter().try_for_each(|weights| weights.check_weights(&self.x))
+    }
+
     fn widened(&self) -> Data<'a, f64> {
         let [x, y, centres] = [&self.x, &self.y, &self.centres].map(Points::widened);
         Data {

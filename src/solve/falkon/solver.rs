@@ -135,10 +135,9 @@ impl<'a, T: Float> Solver<'a, T> {
         let (Some(blocks), Falkon { watch, .. }) = (&mut self.centres, &self.settings) else {
             return Ok(Ok(()));
         };
-        let Data { x, y, weights, centres, .. } = &self.data;
+        let Data { y, weights, centres, .. } = &self.data;
         if !self.settings.is_checked {
-            x.check_finite(&self.engine, watch).and_then(|()| y.check_finite(&self.engine, watch))?;
-            weights.iter().try_for_each(|weights| weights.check_weights(x))?;
+            self.data.check_values(&self.engine, watch)?;
         }
         if self.settings.is_logistic {
             check_labels(y)?;
@@ -212,7 +211,7 @@ impl<'a, T: Float> Solver<'a, T> {
             factors.set_penalty(penalty, Curvature::Known(&gram.matrix), watch)?;
             &mut gram.matrix
         } else {
-            let mean = data.scale * (0..data.x.len()).map(|row| data.weight(row)).sum::<f64>();
+            let mean = data.mean_weight();
             let weight = |row: usize| {
                 data.rows.as_ref().map_or(mean, |rows| data.weight(rows[row / self.block]))
                     / data.centres.len() as f64

@@ -45,10 +45,8 @@ impl<'a, T: Float> ProcessPlan<'a, T> {
     }
 
     pub(super) fn prepare(&self) -> Result<Prepared<'a>> {
-        let (Data { x, y, weights, .. }, Allowance { engine, watch, meter, .. }) =
-            (&self.data, &self.allowance);
-        x.check_finite(engine, watch).and_then(|()| y.check_finite(engine, watch))?;
-        weights.iter().try_for_each(|weights| weights.check_weights(x))?;
+        let (Data { x, y, .. }, Allowance { engine, watch, meter, .. }) = (&self.data, &self.allowance);
+        self.data.check_values(engine, watch)?;
         let mut noises = meter.allocator.zeros(&[x.len()], "the noises")?;
         let each = self.settings.noise.as_deref().filter(|noises| noises.len() > 1);
         noises

@@ -6,12 +6,13 @@ use ndarray::{Array2, ArrayView2};
 
 use super::Ridge;
 use crate::api::Engine;
-use crate::base::{Error, ErrorKind, Result};
+use crate::base::Result;
 use crate::exec::Buffer;
 use crate::linalg::cg::{CgState, Rule};
 use crate::linalg::{LinearOperator, Outcome};
 use crate::solve::planner::Planner;
 use crate::solve::points::Points;
+use crate::solve::status::cancelled;
 use crate::solve::system::{Krylov, LowRankVecchia};
 
 /// `Break` cancels the solve.
@@ -19,9 +20,7 @@ type Product<'a> = dyn FnMut(&[f64], &mut [f64]) -> ControlFlow<()> + 'a;
 
 impl LinearOperator<f64> for &mut Product<'_> {
     fn apply(&mut self, vectors: &Buffer<f64>, out: &mut Buffer<f64>) -> Result<()> {
-        self(vectors, out)
-            .continue_value()
-            .ok_or_else(|| Error::new(ErrorKind::Cancelled, "the solver was cancelled"))
+        self(vectors, out).continue_value().ok_or_else(cancelled)
     }
 }
 

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use keopsc::Float;
 use keopsc::solve::Model;
-use ndarray::{Array2, ArrayView2};
+use ndarray::ArrayView2;
 use serde_json::Value;
 
 use super::shape_for;
@@ -76,17 +76,15 @@ impl Truth {
                 format!("error rate: {rate:.4} ({errors} of {points}); accuracy: {:.4}", 1.0 - rate)
             }
             Self::Values(y) => {
-                let as_stored = |array: ArrayView2<T>| {
-                    if y.fortran { array.reversed_axes() } else { array }.mapv(T::to_f64)
-                };
-                let mut errors = as_stored(scores).as_standard_layout().into_owned();
-                errors.iter_mut().zip(y.values()).for_each(|(score, target)| *score -= target);
-                let mean = errors.iter().map(|error| error * error).sum::<f64>() / errors.len() as f64;
+                let scores = if y.fortran { scores.reversed_axes() } else { scores };
+                let deviations =
+                    deviations.map(|array| if y.fortran { array.reversed_axes() } else { array });
+                let errors = || scores.iter().zip(y.values()).map(|(score, target)| score.to_f64() - target);
+                let mean = errors().map(|error| error * error).sum::<f64>() / scores.len() as f64;
                 figures["mean_squared_error"] = mean.into();
                 let digits =
                     if (1e-3..1e6).contains(&mean) { format!("{mean:.6}") } else { format!("{mean:.4e}") };
-                let calibration =
-                    deviations.map(|deviations| calibration(&errors, &as_stored(deviations), figures));
+                let calibration = deviations.map(|deviations| calibration(errors(), deviations, figures));
                 format!("mean squared error: {digits}{}", calibration.unwrap_or_default())
             }
         }
@@ -94,17 +92,18 @@ impl Truth {
 }
 
 /// How well normal densities with these deviations foretell the errors.
-fn calibration(errors: &Array2<f64>, deviations: &Array2<f64>, figures: &mut Value) -> String {
-    let mean = |term: fn(f64, f64) -> f64| {
-        errors
-            .iter()
-            .zip(deviations)
-            .map(|(&error, &deviation)| term(error / deviation, deviation))
-            .sum::<f64>()
-            / errors.len() as f64
-    };
-    let nats = mean(|z, deviation| deviation.ln() + (z * z + std::f64::consts::TAU.ln()) / 2.0);
-    let inside = mean(|z, _| f64::from(z.abs() <= 1.959964));
+fn calibration<T: Float>(
+    errors: impl Iterator<Item = f64>,
+    deviations: ArrayView2<T>,
+    figures: &mut Value,
+) -> String {
+    let (mut nats, mut inside) = (0.0, 0.0);
+    for (error, deviation) in errors.zip(deviations.iter().map(|deviation| deviation.to_f64())) {
+        let z = error / deviation;
+        nats += deviation.ln() + (z * z + std::f64::consts::TAU.ln()) / 2.0;
+        inside += f64::from(z.abs() <= 1.959964);
+    }
+    let [nats, inside] = [nats, inside].map(|sum| sum / deviations.len() as f64);
     (figures["negative_log_density"], figures["coverage"]) = (nats.into(), inside.into());
     format!("; negative log density: {nats:.4}; inside the 95% interval: {:.1}%", 100.0 * inside)
 }
