@@ -7,8 +7,10 @@ from numpy.typing import NDArray
 _Path: TypeAlias = str | PathLike[str]
 # Ranges and blocks, as arrays of int64.
 _Pairs: TypeAlias = tuple[Any, Any] | None
-# An array for each output, or a function from a shape to a new array of values and its DLPack capsule.
-_Out: TypeAlias = Sequence[Any] | Callable[[tuple[int, ...]], tuple[Any, Any]] | None
+# An array for each output, or a function from a shape, and whether it holds indices, to a new array and its capsule.
+_Out: TypeAlias = Sequence[Any] | Callable[[tuple[int, ...], bool], tuple[Any, Any]] | None
+# From bytes to their owner and their address on the GPU, or to None if there are no more.
+_Allocator: TypeAlias = Callable[[int], tuple[object, int] | None] | None
 _Params: TypeAlias = Sequence[tuple[str, Sequence[float]]]
 _Ending: TypeAlias = tuple[int, float, bool, str]
 _Progress: TypeAlias = Callable[[str, int, int, float | None], object] | None
@@ -71,6 +73,7 @@ class Routine:
         pairs: _Pairs = None,
         out: _Out = None,
         stream: int | None = None,
+        allocate: _Allocator = None,
         /,
     ) -> tuple[Any, ...]: ...
     def plan(self, engine: Engine, arrays: Sequence[Any], pairs: _Pairs) -> Plan: ...
@@ -79,7 +82,13 @@ class Routine:
 @final
 class Plan:
     def run(
-        self, arrays: Sequence[Any], pairs: _Pairs = None, out: _Out = None, stream: int | None = None, /
+        self,
+        arrays: Sequence[Any],
+        pairs: _Pairs = None,
+        out: _Out = None,
+        stream: int | None = None,
+        allocate: _Allocator = None,
+        /,
     ) -> tuple[Any, ...]: ...
     def costs(self) -> dict[str, Any]: ...
     def explain(self) -> str: ...

@@ -19,6 +19,7 @@ use pyo3::types::{PyCapsule, PyDict, PyFloat, PyList, PyTuple};
 use pyo3::{ffi, intern};
 use smallvec::SmallVec;
 
+use crate::device_array::DeviceArray;
 use crate::error::{Failure, Result, bad_value};
 use crate::{cuda_interface, dlpack};
 
@@ -87,6 +88,10 @@ fn numpy(py: Python<'_>) -> PyResult<&Numpy> {
     })
 }
 
+pub fn is_numpy(object: &Bound<'_, PyAny>) -> bool {
+    numpy(object.py()).is_ok_and(|numpy| object.is_exact_instance(numpy.ndarray.bind(object.py())))
+}
+
 /// A new NumPy array.
 pub fn empty<'py>(py: Python<'py>, shape: &[usize], element: Element) -> PyResult<Bound<'py, PyAny>> {
     let numpy = numpy(py)?;
@@ -128,6 +133,8 @@ pub struct Array {
     pub element: Element,
     is_writable: bool,
     buffer: Option<Buffer>,
+    /// Whether its owner reads, writes and frees it in the order of the stream that the call goes to.
+    pub is_in_stream: bool,
     _owner: Py<PyAny>,
 }
 
@@ -145,15 +152,25 @@ fn compact_strides(shape: &[usize]) -> SmallVec<[isize; 4]> {
 impl Array {
     /// Takes a NumPy array, a DLPack capsule, anything that makes one, or anything with CUDA's array interface.
     pub fn read(name: &str, object: &Bound<'_, PyAny>) -> Result<Self> {
+        Self::read_for(name, object, None)
+    }
+
+    /// The same for a call that goes to another library's stream, to which any capsule belongs.
+    pub fn read_for(name: &str, object: &Bound<'_, PyAny>, stream: Option<usize>) -> Result<Self> {
         let py = object.py();
         if object.is_instance(numpy(py)?.ndarray.bind(py))? {
             Self::from_numpy(name, object)
         } else if object.is_instance_of::<PyCapsule>() {
-            Self::from_capsule(name, object)
-        } else if object.hasattr(intern!(py, "__dlpack__"))? {
+            Ok(Self { is_in_stream: stream.is_some(), ..Self::from_capsule(name, object)? })
+        } else if let Ok(own) = object.cast::<DeviceArray>() {
+            let is_in_stream = stream.is_none() && !own.get().is_shared();
+            Ok(Self { is_in_stream, ..Self::from_capsule(name, &own.get().capsule(py)?)? })
+        } else if object.hasattr(intern!(py, "__dlpack__"))?
+            && (stream.is_none() || cuda_interface::stream_of(object) != stream)
+        {
             Self::from_producer(name, object)
         } else if let Some(interface) = cuda_interface::Interface::read(name, object)? {
-            Self::from_cuda_interface(name, object, interface)
+            Self::from_cuda_interface(name, object, interface, stream)
         } else {
             Err(bad_type(format!("`{name}` must be an array, not a {}", object.get_type().name()?)))
         }
@@ -190,6 +207,7 @@ impl Array {
             element,
             is_writable: interface.flags & WRITEABLE != 0,
             buffer: None,
+            is_in_stream: false,
             _owner: capsule.unbind(),
         })
     }
@@ -245,6 +263,7 @@ impl Array {
             element,
             is_writable,
             buffer: None,
+            is_in_stream: false,
             _owner: capsule.clone().unbind(),
         };
         array.check_address(name, tensor.data.is_null())?;
@@ -261,6 +280,7 @@ impl Array {
         name: &str,
         object: &Bound<'_, PyAny>,
         interface: cuda_interface::Interface,
+        call_stream: Option<usize>,
     ) -> Result<Self> {
         let cuda_interface::Interface { gpu, address, is_writable, shape, strides, typestr, stream } =
             interface;
@@ -281,12 +301,21 @@ impl Array {
                 )));
             }
         };
-        if let Some(stream) = stream {
+        if let Some(stream) = stream.filter(|_| stream != call_stream) {
             // SAFETY: the interface promises a live stream of the array's GPU.
             unsafe { gpu.follow(stream) }?;
         }
         let (shape, _owner) = (shape.into(), object.clone().unbind());
-        let array = Self { address, shape, strides, element, is_writable, buffer: None, _owner };
+        let array = Self {
+            address,
+            shape,
+            strides,
+            element,
+            is_writable,
+            buffer: None,
+            is_in_stream: stream.is_some() && stream == call_stream,
+            _owner,
+        };
         array.check_address(name, address == 0)?;
         array.on_gpu(name, &gpu)
     }
@@ -304,7 +333,7 @@ impl Array {
                 "`{name}` is on a GPU and has a negative stride, which is not supported"
             )));
         }
-        // SAFETY: the owner keeps the memory, and every run has ended when its call returns.
+        // SAFETY: the owner keeps the memory, and a call waits for its run unless the array `is_in_stream`.
         self.buffer = Some(unsafe { Buffer::borrowed(gpu, self.address as u64, self.extent().len()) });
         self.strides.iter_mut().for_each(|stride| *stride = (*stride).max(0));
         Ok(self)
@@ -395,9 +424,6 @@ impl Array {
             _ if self.shape.contains(&0) => return Ok(()),
             _ if !self.is_writable => "is read-only or misaligned, or can only be copied",
             _ if is_distinct.is_none() => "has entries that share memory",
-            _ if self.buffer.is_some() && element == Element::I64 => {
-                "is on a GPU, and indices are written to the host"
-            }
             _ if self.buffer.is_some() && !is_compact => "is on a GPU, so it must be contiguous",
             _ => return Ok(()),
         };
@@ -406,7 +432,7 @@ impl Array {
 
     pub fn destination<T: Float>(&mut self) -> Result<Destination<'_, T>> {
         Ok(match self.buffer {
-            Some(ref buffer) => Destination::on_device(buffer, &self.shape)?,
+            Some(ref buffer) => Destination::on_device(buffer, &self.shape, self.element == Element::I64)?,
             None if self.element == Element::I64 => Destination::indices(self.view_mut()),
             None => self.view_mut::<T>().into(),
         })
@@ -423,6 +449,11 @@ pub enum Argument {
 
 impl Argument {
     pub fn read(name: &str, object: &Bound<'_, PyAny>) -> Result<Self> {
+        Self::read_for(name, object, None)
+    }
+
+    /// As [`Array::read_for`].
+    pub fn read_for(name: &str, object: &Bound<'_, PyAny>, stream: Option<usize>) -> Result<Self> {
         let py = object.py();
         if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
             let numbers = object
@@ -439,7 +470,7 @@ impl Argument {
                 object.extract().map_err(|_| bad_type(format!("`{name}` must be a real number")))?,
             ));
         }
-        let array = Array::read(name, object)?;
+        let array = Array::read_for(name, object, stream)?;
         match array.element {
             Element::I64 => Err(not_floats(name, "int64")),
             Element::F16 if array.buffer.is_some() => Err(not_floats(name, "float16")),

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use keopsc_runtime::cuda::Gpu;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyCapsule, PyDict, PyFloat};
 
+use crate::array::is_numpy;
+use crate::device_array::DeviceArray;
 use crate::error::{Result, bad_value};
 
 /// `CU_STREAM_LEGACY`.
-const DEFAULT_STREAM: usize = 1;
+pub const DEFAULT_STREAM: usize = 1;
 
 pub struct Interface {
     pub gpu: Arc<Gpu>,
@@ -67,6 +69,19 @@ impl Interface {
             stream,
         }))
     }
+}
+
+/// The stream that an array of another library names. Whatever is wrong with the array is said when it is read.
+pub fn stream_of(object: &Bound<'_, PyAny>) -> Option<usize> {
+    if is_numpy(object)
+        || object.is_instance_of::<PyFloat>()
+        || object.is_instance_of::<PyCapsule>()
+        || object.is_instance_of::<DeviceArray>()
+    {
+        return None;
+    }
+    let interface = object.getattr_opt(intern!(object.py(), "__cuda_array_interface__")).ok()??;
+    interface.get_item("stream").ok()?.extract().ok().filter(|&stream| stream != 0)
 }
 
 /// The GPU of an array that has only this interface, unless it is empty.

@@ -2,8 +2,8 @@
 
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use keopsc::Float;
 use keopsc_runtime::cuda::{Buffer, Gpu};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
@@ -11,6 +11,7 @@ use pyo3::types::{PyDict, PyTuple};
 
 use crate::array::{Array, Element, empty};
 use crate::call::detached;
+use crate::cuda_interface::DEFAULT_STREAM;
 use crate::dlpack;
 use crate::error::{Result, bad_value};
 
@@ -18,6 +19,7 @@ struct Memory {
     buffer: Buffer,
     shape: Vec<i64>,
     element: Element,
+    is_shared: AtomicBool,
 }
 
 /// A row-major array in a GPU's memory. Other libraries take it over with their `from_dlpack`, without a copy.
@@ -25,11 +27,38 @@ struct Memory {
 pub struct DeviceArray(Arc<Memory>);
 
 impl DeviceArray {
-    pub fn new<T: Float>(gpu: &Arc<Gpu>, shape: &[usize]) -> Result<Self> {
-        let bytes = shape.iter().try_fold(size_of::<T>(), |bytes, &len| bytes.checked_mul(len));
+    pub fn new(gpu: &Arc<Gpu>, shape: &[usize], element: Element) -> Result<Self> {
+        let bytes = shape.iter().try_fold(element.size(), |bytes, &len| bytes.checked_mul(len));
         let bytes = bytes.ok_or_else(|| bad_value(format!("an output of shape {shape:?} is too large")))?;
         let shape = shape.iter().map(|&len| len as i64).collect();
-        Ok(Self(Arc::new(Memory { buffer: gpu.alloc(bytes)?, shape, element: Element::of::<T>() })))
+        Ok(Self(Arc::new(Memory {
+            buffer: gpu.alloc(bytes)?,
+            shape,
+            element,
+            is_shared: AtomicBool::new(false),
+        })))
+    }
+
+    /// Whether another library may use it, on a stream that keopsc does not know.
+    pub fn is_shared(&self) -> bool {
+        self.0.is_shared.load(Relaxed)
+    }
+
+    pub fn capsule<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let Memory { shape, element, .. } = &*self.0;
+        let tensor = dlpack::Tensor {
+            data: ptr::without_provenance_mut(self.0.buffer.address() as usize),
+            device_type: dlpack::CUDA,
+            device_id: self.0.buffer.gpu().ordinal() as i32,
+            ndim: shape.len() as i32,
+            code: if *element == Element::I64 { dlpack::INT } else { dlpack::FLOAT },
+            bits: 8 * element.size() as u8,
+            lanes: 1,
+            shape: shape.as_ptr(),
+            strides: ptr::null(),
+            byte_offset: 0,
+        };
+        dlpack::export(py, tensor, Arc::clone(&self.0))
     }
 }
 
@@ -60,7 +89,7 @@ impl DeviceArray {
         (dlpack::CUDA, self.0.buffer.gpu().ordinal())
     }
 
-    /// A result is complete when its call returns, so no stream has to wait for it.
+    /// Makes the consumer's stream wait for the values.
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
     fn __dlpack__<'py>(
         &self,
@@ -70,32 +99,29 @@ impl DeviceArray {
         dl_device: Option<(i32, usize)>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        _ = (stream, max_version);
+        _ = max_version;
         if copy == Some(true) || dl_device.is_some_and(|device| device != self.__dlpack_device__()) {
             return Err(PyBufferError::new_err("a DeviceArray is only shared in place; `numpy()` copies it"));
         }
-        let Memory { shape, element, .. } = &*self.0;
-        let tensor = dlpack::Tensor {
-            data: ptr::without_provenance_mut(self.0.buffer.address() as usize),
-            device_type: dlpack::CUDA,
-            device_id: self.0.buffer.gpu().ordinal() as i32,
-            ndim: shape.len() as i32,
-            code: dlpack::FLOAT,
-            bits: 8 * element.size() as u8,
-            lanes: 1,
-            shape: shape.as_ptr(),
-            strides: ptr::null(),
-            byte_offset: 0,
-        };
-        dlpack::export(py, tensor, Arc::clone(&self.0))
+        self.0.is_shared.store(true, Relaxed);
+        // -1 asks for no order.
+        if let Ok(stream) = stream.map_or(Ok(DEFAULT_STREAM), usize::try_from) {
+            // SAFETY: DLPack promises a live stream of the array's GPU.
+            unsafe { self.0.buffer.gpu().precede(stream) }.map_err(crate::error::Failure::from)?;
+        }
+        self.capsule(py)
     }
 
+    /// It waits for the values, since some consumers ignore the interface's stream.
     #[getter]
     fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        self.0.is_shared.store(true, Relaxed);
+        detached(py, || Ok(self.0.buffer.gpu().synchronize()?))?;
+        let kind = if self.0.element == Element::I64 { 'i' } else { 'f' };
         let interface = PyDict::new(py);
         interface.set_item("version", 3)?;
         interface.set_item("shape", self.shape(py)?)?;
-        interface.set_item("typestr", format!("<f{}", self.0.element.size()))?;
+        interface.set_item("typestr", format!("<{kind}{}", self.0.element.size()))?;
         interface.set_item("data", (self.0.buffer.address(), false))?;
         Ok(interface)
     }

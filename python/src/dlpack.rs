@@ -10,6 +10,7 @@ pub const CPU: i32 = 1;
 pub const CUDA: i32 = 2;
 pub const CUDA_HOST: i32 = 3;
 pub const CUDA_MANAGED: i32 = 13;
+pub const INT: u8 = 0;
 pub const FLOAT: u8 = 2;
 const NAME: &CStr = c"dltensor";
 const VERSIONED_NAME: &CStr = c"dltensor_versioned";

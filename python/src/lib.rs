@@ -10,6 +10,7 @@ mod error;
 mod model;
 mod routine;
 mod solve;
+mod stream;
 mod warnings;
 
 use pyo3::prelude::*;

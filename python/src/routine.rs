@@ -1,6 +1,6 @@
 //! A reduction with its variables in a fixed order, and its plans.
 
-use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use keopsc::{Args, Axis, Destination, Dtype, Float, Pruning, Reduce, Reduction};
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
@@ -10,9 +10,11 @@ use smallvec::SmallVec;
 
 use crate::array::{self, Argument, Array, Element};
 use crate::call::{detached, pulse};
+use crate::cuda_interface::stream_of;
 use crate::device_array::DeviceArray;
 use crate::engine::Engine;
 use crate::error::{Result, bad_value};
+use crate::stream::Streams;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -39,20 +41,22 @@ struct Inputs {
     ranges: Option<Vec<[usize; 4]>>,
     blocks: Option<Vec<[usize; 2]>>,
     is_single: bool,
+    /// That of the library whose arrays they are.
+    stream: Option<usize>,
 }
 
 /// Ranges and blocks.
 type Pairs<'py> = Option<(Option<Object<'py>>, Option<Object<'py>>)>;
 
-/// Where the outputs go, and what must end before the run starts.
+/// Where the outputs and the workspace come from.
 struct Delivery<'py> {
-    /// An array or `None` for each output, or a function that makes an array of values from its shape.
+    /// An array or `None` for each output, or a function that makes one from its shape and whether it holds indices.
     out: Option<Object<'py>>,
-    stream: Option<usize>,
+    allocate: Option<Py<PyAny>>,
 }
 
 impl Routine {
-    fn inputs(&self, arrays: &Object<'_>, pairs: Pairs<'_>) -> Result<Inputs> {
+    fn inputs(&self, arrays: &Object<'_>, pairs: Pairs<'_>, stream: Option<usize>) -> Result<Inputs> {
         let (given, expected) = (arrays.len()?, self.variables.len());
         let names = || self.variables.iter().map(|(name, _)| name.as_str());
         if given != expected {
@@ -64,7 +68,13 @@ impl Routine {
         }
         let mut arguments = SmallVec::<[Argument; 6]>::new();
         for (place, name) in names().enumerate() {
-            arguments.push(Argument::read(name, &arrays.get_item(place)?)?);
+            let array = arrays.get_item(place)?;
+            if stream.is_none()
+                && let Some(own) = stream_of(&array)
+            {
+                return self.inputs(arrays, pairs, Some(own));
+            }
+            arguments.push(Argument::read_for(name, &array, stream)?);
         }
         let named = names().zip(&arguments).filter_map(|(name, argument)| Some((name, argument.array()?)));
         let is_single = array::is_single(array::check_alike(named)?);
@@ -74,7 +84,7 @@ impl Routine {
         let (ranges, blocks) = pairs.unwrap_or_default();
         let ranges = ranges.map(|ranges| array::rows("ranges", &ranges)).transpose()?;
         let blocks = blocks.map(|blocks| array::rows("blocks", &blocks)).transpose()?;
-        Ok(Inputs { arguments, ranges, blocks, is_single })
+        Ok(Inputs { arguments, ranges, blocks, is_single, stream })
     }
 
     fn args<'a, T: Float>(&'a self, inputs: &'a Inputs) -> Result<Args<'a, T>> {
@@ -99,7 +109,7 @@ impl Routine {
         &self,
         py: Python<'py>,
         inputs: &Inputs,
-        Delivery { out, stream }: Delivery<'py>,
+        Delivery { out, allocate: workspace }: Delivery<'py>,
         run: impl FnOnce(&Args<'_, T>, &mut [Destination<'_, T>]) -> keopsc::Result<()> + Send,
     ) -> Result<Bound<'py, PyTuple>> {
         let args = self.args::<T>(inputs)?;
@@ -123,16 +133,17 @@ impl Routine {
             let element = if is_indices { Element::I64 } else { Element::of::<T>() };
             let (result, array) = match (&given, &allocate, gpu) {
                 (Some(given), ..) => (given.get_item(number)?, None),
-                (_, Some(allocate), _) if !is_indices => {
-                    let (result, capsule) = allocate.call1((PyTuple::new(py, shape)?,))?.extract()?;
+                (_, Some(allocate), _) => {
+                    let (result, capsule) =
+                        allocate.call1((PyTuple::new(py, shape)?, is_indices))?.extract()?;
                     (result, Some(capsule))
                 }
-                (.., Some(gpu)) if !is_indices => {
-                    (Bound::new(py, DeviceArray::new::<T>(gpu, shape)?)?.into_any(), None)
-                }
+                (.., Some(gpu)) => (Bound::new(py, DeviceArray::new(gpu, shape, element)?)?.into_any(), None),
                 _ => (array::empty(py, shape, element)?, None),
             };
-            let mut output = Array::read("out", array.as_ref().unwrap_or(&result))?;
+            let mut output = Array::read_for("out", array.as_ref().unwrap_or(&result), inputs.stream)?;
+            // A new array is ordered by the turns that a stream with no allocator takes with keopsc's own.
+            output.is_in_stream |= given.is_none();
             output.check_destination("out", element)?;
             if given.is_some() && operands().chain(&outputs).any(|other| output.may_overlap(other)) {
                 if output.gpu().is_some() {
@@ -144,14 +155,18 @@ impl Routine {
             results.push(result);
             outputs.push(output);
         }
+        let on_gpus = || operands().chain(&outputs).filter(|array| array.gpu().is_some());
+        let streams = on_gpus().find_map(Array::gpu).map(|gpu| Streams {
+            gpu: Arc::clone(gpu),
+            stream: inputs.stream,
+            allocate: workspace,
+            is_ordered: on_gpus().all(|array| array.is_in_stream),
+        });
         let mut destinations =
             outputs.iter_mut().map(Array::destination).collect::<Result<SmallVec<[_; 2]>>>()?;
-        detached(py, || {
-            if let Some((gpu, stream)) = gpu.zip(stream) {
-                // SAFETY: the package passes only the current stream of the arrays' own library.
-                unsafe { gpu.follow(stream) }?;
-            }
-            run(&args, &mut destinations)
+        detached(py, || match streams {
+            Some(streams) => streams.run(|| run(&args, &mut destinations)),
+            None => run(&args, &mut destinations),
         })?;
         drop(destinations);
         for (number, mut target) in detours {
@@ -171,7 +186,7 @@ impl Routine {
     ) -> Result<Bound<'py, PyTuple>> {
         let (py, engine) = (engine.py(), &engine.get().0);
         self.execute::<T>(py, inputs, delivery, |args, destinations| {
-            self.planned(engine, args)?.run_into_all(args, destinations)
+            self.planned(engine, args, inputs)?.run_into_all(args, destinations)
         })
     }
 
@@ -179,9 +194,13 @@ impl Routine {
         &self,
         engine: &keopsc::Engine,
         args: &Args<'_, T>,
+        inputs: &Inputs,
     ) -> keopsc::Result<keopsc::Plan<T>> {
         let mut plan = engine.plan(&self.reduction, args)?;
-        plan.on_progress(|_| pulse());
+        // A call on a GPU's arrays only enqueues, so there is nothing to interrupt.
+        if inputs.arguments.iter().filter_map(Argument::array).all(|array| array.gpu().is_none()) {
+            plan.on_progress(|_| pulse());
+        }
         Ok(plan)
     }
 
@@ -262,7 +281,7 @@ impl Routine {
     }
 
     fn outputs(&self, arrays: &Object<'_>) -> Result<Vec<(Vec<usize>, bool)>> {
-        let inputs = self.inputs(arrays, None)?;
+        let inputs = self.inputs(arrays, None, None)?;
         let args = self.args::<f64>(&inputs)?;
         Ok(self
             .reduction
@@ -272,7 +291,7 @@ impl Routine {
             .collect())
     }
 
-    #[pyo3(signature = (engine, arrays, pairs=None, out=None, stream=None, /))]
+    #[pyo3(signature = (engine, arrays, pairs=None, out=None, stream=None, allocate=None, /))]
     fn run<'py>(
         &self,
         engine: &Bound<'py, Engine>,
@@ -280,8 +299,9 @@ impl Routine {
         pairs: Pairs<'py>,
         out: Option<Object<'py>>,
         stream: Option<usize>,
+        allocate: Option<Py<PyAny>>,
     ) -> Result<Bound<'py, PyTuple>> {
-        let (inputs, delivery) = (self.inputs(arrays, pairs)?, Delivery { out, stream });
+        let (inputs, delivery) = (self.inputs(arrays, pairs, stream)?, Delivery { out, allocate });
         if inputs.is_single {
             self.run_once::<f32>(engine, &inputs, delivery)
         } else {
@@ -291,13 +311,13 @@ impl Routine {
 
     fn plan(this: &Bound<'_, Self>, engine: &Engine, arrays: &Object<'_>, pairs: Pairs<'_>) -> Result<Plan> {
         let (py, routine) = (this.py(), this.get());
-        let inputs = routine.inputs(arrays, pairs)?;
+        let inputs = routine.inputs(arrays, pairs, None)?;
         let plan = if inputs.is_single {
             let args = routine.args(&inputs)?;
-            AnyPlan::Single(detached(py, || routine.planned(&engine.0, &args))?)
+            AnyPlan::Single(detached(py, || routine.planned(&engine.0, &args, &inputs))?)
         } else {
             let args = routine.args(&inputs)?;
-            AnyPlan::Double(detached(py, || routine.planned(&engine.0, &args))?)
+            AnyPlan::Double(detached(py, || routine.planned(&engine.0, &args, &inputs))?)
         };
         Ok(Plan { routine: this.clone().unbind(), plan: Mutex::new(plan) })
     }
@@ -344,16 +364,17 @@ fn describe<'py, T: Float>(py: Python<'py>, plan: &keopsc::Plan<T>) -> PyResult<
 
 #[pymethods]
 impl Plan {
-    #[pyo3(signature = (arrays, pairs=None, out=None, stream=None, /))]
+    #[pyo3(signature = (arrays, pairs=None, out=None, stream=None, allocate=None, /))]
     fn run<'py>(
         &self,
         arrays: &Object<'py>,
         pairs: Pairs<'py>,
         out: Option<Object<'py>>,
         stream: Option<usize>,
+        allocate: Option<Py<PyAny>>,
     ) -> Result<Bound<'py, PyTuple>> {
-        let (py, routine, delivery) = (arrays.py(), self.routine.get(), Delivery { out, stream });
-        let inputs = routine.inputs(arrays, pairs)?;
+        let (py, routine, delivery) = (arrays.py(), self.routine.get(), Delivery { out, allocate });
+        let inputs = routine.inputs(arrays, pairs, stream)?;
         match (&mut *exclusive(&self.plan)?, inputs.is_single) {
             (AnyPlan::Single(plan), true) => {
                 routine.execute(py, &inputs, delivery, |args, to| plan.run_into_all(args, to))

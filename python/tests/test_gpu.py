@@ -85,6 +85,27 @@ def check(path):
     with pytest.raises(ValueError, match="`y` is on the host, and `x` is on GPU 0"):
         product(x=Guest(x), y=y)
 
+    def count(name):
+        driver.stand_in_counter.restype = c_uint64
+        return driver.stand_in_counter(name.encode())
+
+    # Arrays that name their stream are not waited for, and nor are keopsc's own. Indices stay on the GPU too.
+    nearest, lent = Reduction("SqDist(x,y)", "ArgMin", i="x", j="y"), [Lender(x), Lender(y[::-1].copy())]
+    indices = nearest(x=lent[0], y=lent[1])
+    assert indices.dtype == "int64" and indices.numpy().tolist() == [[4], [3], [2]]
+    waits, target = count("waits"), Lender(np.zeros_like(x))
+    product(x=lent[0], y=lent[1], out=target)
+    product(x=target, y=lent[1], out=found)
+    again = product(x=found, y=found)
+    assert count("waits") == waits
+    twice = expected @ y.T @ y
+    assert (found.numpy() == twice).all() and np.allclose(again.numpy(), twice @ twice.T @ twice, rtol=1e-6)
+    # Once another library has a result, a write to it has ended when its call returns.
+    assert found.__cuda_array_interface__["shape"] == x.shape
+    waits = count("waits")
+    product(x=lent[0], y=lent[1], out=found)
+    assert count("waits") > waits
+
     transposed = Lender(y.T.copy(), shape=y.shape, strides=(4, 4 * len(y)))
     assert (product(x=Lender(x), y=transposed).numpy() == expected).all()
     for entries, message in [

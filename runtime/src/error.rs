@@ -61,6 +61,9 @@ pub enum Error {
     #[error("CUDA cannot be used in a process that was forked after CUDA had started")]
     Forked,
 
+    #[error("this call must wait for the GPU or allocate on it, so it cannot be captured in a CUDA graph")]
+    Capturing,
+
     /// The GPU has too little free memory for a buffer.
     #[error("CUDA device {ordinal} is out of memory: cannot allocate {bytes} bytes")]
     OutOfMemory { ordinal: usize, bytes: usize },
@@ -101,6 +104,9 @@ impl Error {
             }
             Self::NoDevice { .. } => {
                 "devices count from 0; `nvidia-smi -L` lists them, and CUDA_VISIBLE_DEVICES can hide some"
+            }
+            Self::Capturing => {
+                "run it once before the capture, and keep its arrays and its results on the GPU"
             }
             Self::Forked => "spawn the child process instead, or fork before the first use of the GPU",
             Self::OutOfMemory { .. } | Self::Driver { code: CUDA_OUT_OF_MEMORY, .. } => {

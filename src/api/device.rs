@@ -12,7 +12,7 @@ use crate::base::{Error, Result, bad_input};
 #[non_exhaustive]
 pub enum Device {
     /// A GPU if it can be used, and otherwise [`Self::Cpu`]. It is the first, unless the engine has a
-    /// [local rank](crate::EngineBuilder::local_rank).
+    /// [local rank](crate::EngineBuilder::local_rank). Tiny jobs on host arrays stay on the CPU.
     #[default]
     Auto,
     /// Compiled CPU code if it is cached or there is a C compiler, and otherwise the interpreter.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use keopsc_runtime::cuda::Gpu;
 use ndarray::ArrayD;
 
@@ -12,6 +13,8 @@ use crate::exec::{Allocator, Buffer, zeroed};
 
 /// A row-major array in a GPU's memory, made by [`Engine::upload`](crate::Engine::upload) or
 /// [`Engine::zeros`](crate::Engine::zeros). It can be an argument or a destination, and is then not copied.
+///
+/// A run whose destinations are on the GPU returns once its work is queued. Whatever reads them comes after that work.
 ///
 /// ```no_run
 /// # use keopsc::{Args, Device, Engine, Reduction, ndarray::Array2};
@@ -29,6 +32,17 @@ pub struct DeviceArray<T> {
 }
 
 impl<T: Float> DeviceArray<T> {
+    pub(super) fn upload(gpu: &Arc<Gpu>, source: &Operand<'_, T>) -> Result<Self> {
+        if !source.data().is_on_host() {
+            return Err(Error::input("the array is on a GPU already"));
+        }
+        let array = Self::allocate(gpu, &source.shape)?;
+        crate::exec::cuda::upload(source.data(), &source.shape, &source.strides, array.buffer.device(), 0)?;
+        Ok(array)
+    }
+}
+
+impl<T: Pod> DeviceArray<T> {
     fn allocate(gpu: &Arc<Gpu>, shape: &[usize]) -> Result<Self> {
         checked_len(shape, "an array")?;
         Allocator::default().alloc(Some(gpu), shape, "an array").map(|buffer| Self { buffer })
@@ -37,15 +51,6 @@ impl<T: Float> DeviceArray<T> {
     pub(super) fn zeros(gpu: &Arc<Gpu>, shape: &[usize]) -> Result<Self> {
         let array = Self::allocate(gpu, shape)?;
         array.buffer.device().zero(0, array.buffer.device().bytes())?;
-        Ok(array)
-    }
-
-    pub(super) fn upload(gpu: &Arc<Gpu>, source: &Operand<'_, T>) -> Result<Self> {
-        if !source.data().is_on_host() {
-            return Err(Error::input("the array is on a GPU already"));
-        }
-        let array = Self::allocate(gpu, &source.shape)?;
-        crate::exec::cuda::upload(source.data(), &source.shape, &source.strides, array.buffer.device(), 0)?;
         Ok(array)
     }
 

@@ -27,6 +27,8 @@ use crate::exec::{Budget, Builder, Built, Communicator, Executable, Executor, Me
 const LOADED: usize = 128;
 /// Workspaces that an engine keeps for later calls. Each concurrent call has its own.
 const IDLE_WORKSPACES: usize = 4;
+/// Pairs times components that one core takes about 30 µs for, which is the least that a call on a GPU takes.
+const TINY_JOB: u64 = 1 << 19;
 const MOST_THREADS: usize = 4096;
 
 /// The settings of an [`Engine`].
@@ -138,6 +140,7 @@ struct Shared {
     cpu: Cpu,
     gpus: Vec<Arc<Gpu>>,
     devices: OnceLock<Vec<Engine>>,
+    without_gpu: OnceLock<Engine>,
     pool: Pool,
     cache: OnceLock<Cache>,
     loaded: Recent<(u64, Dtype), Arc<Executable>, LOADED>,
@@ -169,6 +172,7 @@ impl Engine {
             cpu,
             gpus,
             devices: OnceLock::new(),
+            without_gpu: OnceLock::new(),
             pool: Pool::new(threads),
             cache: OnceLock::new(),
             loaded: Recent::default(),
@@ -191,6 +195,19 @@ impl Engine {
             let device = |gpus: &[Arc<Gpu>]| Self::with(gpus.to_vec(), *cpu, pool.threads(), alone.clone());
             if gpus.is_empty() { vec![device(&[])] } else { gpus.chunks(1).map(device).collect() }
         })
+    }
+
+    /// The engine to compile a job on host arrays for. [`Device::Auto`] leaves to the CPU what that ends before a GPU would
+    /// have started.
+    pub(super) fn for_host_job(&self, pairs: u64, instance: &Instance) -> &Self {
+        let Shared { settings, cpu, gpus, pool, without_gpu, .. } = &*self.0;
+        let components: usize = instance.variables.iter().map(|variable| variable.dim).sum();
+        let is_tiny = pairs.saturating_mul(components.max(1) as u64) <= TINY_JOB;
+        if !is_tiny || settings.device != Device::Auto || gpus.is_empty() || settings.communicator.size() > 1
+        {
+            return self;
+        }
+        without_gpu.get_or_init(|| Self::with(Vec::new(), *cpu, pool.threads(), settings.clone()))
     }
 
     pub(crate) fn ranks(&self) -> &Communicator {
@@ -273,6 +290,16 @@ impl Engine {
     /// Makes an array of zeros on this engine's first GPU.
     pub fn zeros<T: Float>(&self, shape: &[usize]) -> Result<DeviceArray<T>> {
         self.retrying(|| DeviceArray::zeros(self.gpu()?, shape))
+    }
+
+    /// The same for indices: see [`Destination::device_indices`](crate::Destination::device_indices).
+    pub fn index_zeros(&self, shape: &[usize]) -> Result<DeviceArray<i64>> {
+        self.retrying(|| DeviceArray::zeros(self.gpu()?, shape))
+    }
+
+    /// Waits for the work that is queued on this engine's GPUs, and reports a fault in any of it.
+    pub fn synchronize(&self) -> Result<()> {
+        Ok(self.gpus().iter().try_for_each(|gpu| gpu.synchronize())?)
     }
 
     pub(crate) fn gpu(&self) -> Result<&Arc<Gpu>> {

@@ -52,7 +52,7 @@ impl<T: Float> Output<T> {
 /// The caller's memory for one output.
 ///
 /// It is made with `into` from a mutable `ndarray` array or view of any strides, a mutable slice or a mutable
-/// [`DeviceArray`]; and for indices, with [`Self::indices`]. It must have the output's shape, but may leave out a
+/// [`DeviceArray`]; and for indices, with [`Self::indices`] or [`Self::device_indices`]. It must have the output's shape, but may leave out a
 /// last axis of length 1. A slice takes the entries in row-major order.
 #[derive(Debug)]
 pub struct Destination<'a, T> {
@@ -73,12 +73,24 @@ impl<'a, T: Float> Destination<'a, T> {
         }
     }
 
+    /// A GPU's memory for an output of indices.
+    pub fn device_indices(array: &'a mut DeviceArray<i64>) -> Self {
+        let Buffer { shape, .. } = &array.buffer;
+        Self {
+            data: Data::DeviceIndices(array.buffer.device()),
+            shape: shape.clone(),
+            strides: compact_strides(shape),
+            is_flat: false,
+        }
+    }
+
     /// Another library's row-major array on a GPU, for the Python package. It is not part of the stable API.
     #[doc(hidden)]
-    pub fn on_device(buffer: &'a cuda::Buffer, shape: &[usize]) -> Result<Self> {
+    pub fn on_device(buffer: &'a cuda::Buffer, shape: &[usize], is_indices: bool) -> Result<Self> {
+        let data = if is_indices { Data::DeviceIndices(buffer) } else { Data::Device(buffer) };
         let strides = compact_strides(shape);
-        buffer.check_holds(size_of::<T>(), shape, &strides)?;
-        Ok(Self { data: Data::Device(buffer), shape: shape.into(), strides, is_flat: false })
+        buffer.check_holds(data.element_bytes(), shape, &strides)?;
+        Ok(Self { data, shape: shape.into(), strides, is_flat: false })
     }
 
     pub(crate) fn of_buffer(buffer: &'a mut Buffer<T>) -> Self {
@@ -96,7 +108,7 @@ impl<'a, T: Float> Destination<'a, T> {
         output: Derived,
         (shape, component_axes): (Dims, usize),
     ) -> Result<Bound<'_, T>> {
-        if output.is_indices != matches!(self.data, Data::Indices(_)) {
+        if output.is_indices != self.data.is_indices() {
             let (holds, needs) =
                 if output.is_indices { ("indices", "i64".into()) } else { ("values", T::DTYPE.to_string()) };
             return Err(bad_input!(

@@ -61,6 +61,7 @@ pub enum Data<'a, T> {
     Foreign(Foreign<'a, T>),
     Indices(Strided<'a, i64>),
     Device(&'a Buffer),
+    DeviceIndices(&'a Buffer),
 }
 
 /// Lends a slice to be read and written through shared references.
@@ -77,7 +78,9 @@ impl<T: Scalar> Data<'_, T> {
                 values.read(offset, stride, out.len()).zip(out).for_each(|(value, out)| *out = value);
             }
             Self::Foreign(values) => values.read(offset, stride, out),
-            Self::Indices(_) | Self::Device(_) => unreachable!("these are not values on the host"),
+            Self::Indices(_) | Self::Device(_) | Self::DeviceIndices(_) => {
+                unreachable!("these are not values on the host")
+            }
         }
     }
 
@@ -92,9 +95,23 @@ impl<T: Scalar> Data<'_, T> {
         self.read(offset, stride, spare);
         spare
     }
+}
+
+impl<'a, T> Data<'a, T> {
+    pub fn device(&self) -> Option<&'a Buffer> {
+        if let Self::Device(buffer) | Self::DeviceIndices(buffer) = *self { Some(buffer) } else { None }
+    }
 
     pub fn is_on_host(&self) -> bool {
-        !matches!(self, Self::Device(_))
+        self.device().is_none()
+    }
+
+    pub fn is_indices(&self) -> bool {
+        matches!(self, Self::Indices(_) | Self::DeviceIndices(_))
+    }
+
+    pub fn element_bytes(&self) -> usize {
+        if self.is_indices() { size_of::<i64>() } else { size_of::<T>() }
     }
 }
 
@@ -151,6 +168,11 @@ impl<'a, T> Bound<'a, T> {
         let mut shape = geometry.leading_shape(varies);
         shape.push(dim);
         Self { data, offset: 0, strides: compact_strides(&shape), shape, varies, component_axes: 1 }
+    }
+
+    /// That of its first entry, if it is on a GPU.
+    pub fn device_address(&self) -> Option<u64> {
+        Some(self.data.device()?.address() + (self.offset as usize * self.data.element_bytes()) as u64)
     }
 
     pub fn batch_rank(&self) -> usize {
@@ -214,6 +236,9 @@ impl<T: Scalar> Bound<'_, T> {
                         std::array::from_fn(|k| value(done + (piece.start + k).min(len - 1)));
                     buffer.upload((offset as usize + piece.start) * size_of::<T>(), &values[..piece.len()])
                 })?,
+                Data::DeviceIndices(buffer) => {
+                    buffer.fill(offset as usize * size_of::<i64>(), len * size_of::<i64>(), u8::MAX)?
+                }
                 Data::Foreign(_) => unreachable!("an output is in working precision"),
             }
             done += len;

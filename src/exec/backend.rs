@@ -90,8 +90,8 @@ pub trait Queue: Enqueue<f32> + Enqueue<f64> + Send + Sync {
     /// The bytes that it holds on the host beyond those of a tiling.
     fn excess(&self, tiling: &dyn Tiling) -> usize;
 
-    /// Blocks until all launches have ended.
-    fn wait(&mut self, _monitor: &Monitor<'_>) -> Result<()> {
+    /// Gives back what the caller's stream has lent. The device may still be working.
+    fn end_call(&mut self, _monitor: &Monitor<'_>) -> Result<()> {
         Ok(())
     }
 }

@@ -37,6 +37,13 @@ impl Allocator {
         Ok(Buffer { storage, shape: shape.into(), _lease: lease })
     }
 
+    /// Device memory for one call, which may be from the allocator of the caller's stream.
+    pub fn workspace(&self, gpu: &Arc<cuda::Gpu>, bytes: usize) -> Result<Buffer<u8>> {
+        let (storage, mut lease) = (Storage::Device(gpu.alloc_workspace(bytes)?), self.lease());
+        lease.set(Memory::default().with(Some(gpu), bytes));
+        Ok(Buffer { storage, shape: [bytes][..].into(), _lease: lease })
+    }
+
     pub fn zeros<T: Zeroable>(&self, shape: &[usize], purpose: &str) -> Result<Buffer<T>> {
         self.alloc(None, shape, purpose)
     }

@@ -289,6 +289,14 @@ impl BlockCsr {
             && self.only.is_none()
     }
 
+    /// The columns that all its rows visit, if its pairs are a box.
+    pub fn only_interval(&self) -> Option<Range<usize>> {
+        let [block_row] = &self.block_rows[..] else { return None };
+        let intervals = &self.intervals[block_row.intervals.clone()];
+        (intervals.len() <= 1 && self.batch_starts.is_empty())
+            .then(|| intervals.first().cloned().unwrap_or(0..0))
+    }
+
     pub fn shrink_to_fit(&mut self) {
         self.block_rows.shrink_to_fit();
         self.intervals.shrink_to_fit();

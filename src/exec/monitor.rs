@@ -47,6 +47,10 @@ impl<'a> Monitor<'a> {
         Self { callback, total, ..Self::default() }
     }
 
+    pub fn is_watched(&self) -> bool {
+        self.callback.is_some()
+    }
+
     pub fn add_pairs(&self, pairs: u64) {
         self.pairs.fetch_add(pairs, Relaxed);
     }

@@ -66,7 +66,7 @@ impl<'a, T: Scalar> Slice<'a, T> {
     }
 
     pub fn element_bytes(&self) -> usize {
-        if matches!(self.bound.data, Data::Indices(_)) { size_of::<i64>() } else { size_of::<T>() }
+        self.bound.data.element_bytes()
     }
 
     pub fn bytes(&self) -> usize {

@@ -83,7 +83,13 @@ impl BlockSource for Pruner {
         (pool, orders): (&Pool, &mut Orders),
         visit: &mut dyn FnMut(Blocks<'_>) -> Result<()>,
     ) -> Result<usize> {
-        let Some((tape, plan)) = kernel.tape.as_ref().zip(self.of(number)) else {
+        // A graph is replayed on other points than those that the host saw.
+        let is_captured = job
+            .variables
+            .iter()
+            .filter_map(|array| array.data.device())
+            .any(|buffer| buffer.gpu().is_capturing());
+        let Some((tape, plan)) = kernel.tape.as_ref().zip(self.of(number)).filter(|_| !is_captured) else {
             return visit(Blocks::whole(csr)).map(|()| 0);
         };
         let bound = |array| job.bound(array).expect("positions are not read");

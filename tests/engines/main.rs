@@ -9,5 +9,6 @@ mod pitfalls;
 mod pruning;
 mod ranks;
 mod solvers;
+mod streams;
 mod support;
 mod workloads;

@@ -34,7 +34,7 @@ def run(
         outputs = tuple(output.to(first.dtype) if output.is_floating_point() else output for output in outputs)
     elif first is not None and is_recorded(arrays):
         outputs = apply(routine, setting, as_tensors(routine, arrays, first))
-    elif out is not None and (is_recorded(out) or first is not None and first.is_cuda and any(routine.are_indices)):
+    elif out is not None and is_recorded(out):
         outputs = execute(routine, setting, arrays)
     else:
         return execute(routine, setting, arrays, out)

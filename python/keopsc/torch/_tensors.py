@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,15 @@ def _capsule(name: str, tensor: Tensor) -> Any:
         ) from None
 
 
+def _workspace(device: torch.device, size: int) -> tuple[Tensor, int] | None:
+    """Memory from torch's allocator. With None, the call tries smaller tiles."""
+    try:
+        tensor = torch.empty(size, dtype=torch.uint8, device=device)
+    except torch.cuda.OutOfMemoryError:
+        return None
+    return tensor, tensor.data_ptr()
+
+
 def execute(
     routine: Routine,
     setting: Setting,
@@ -39,13 +49,14 @@ def execute(
             operands[place] = _capsule(variable.name, array)
             if array.is_cuda:
                 on_gpu = array
-    gpu = stream = None
+    gpu = stream = allocate = None
     delivery: Any = None
     if on_gpu is not None:
         gpu, stream = on_gpu.device.index, torch.cuda.current_stream(on_gpu.device).cuda_stream
+        allocate = partial(_workspace, on_gpu.device)
 
-        def delivery(shape: tuple[int, ...]) -> tuple[Tensor, Any]:
-            tensor = on_gpu.new_empty(shape)
+        def delivery(shape: tuple[int, ...], is_indices: bool) -> tuple[Tensor, Any]:
+            tensor = on_gpu.new_empty(shape, dtype=torch.int64 if is_indices else on_gpu.dtype)
             return tensor, to_dlpack(tensor)
 
     if out is not None:
@@ -53,17 +64,14 @@ def execute(
             raise TypeError("`out` must be a tensor")
         delivery = [_capsule("out", tensor) for tensor in out]
     if plan is None:
-        outputs = routine.native.run(resolve(setting.engine, gpu), operands, setting.pairs, delivery, stream)
+        outputs = routine.native.run(resolve(setting.engine, gpu), operands, setting.pairs, delivery, stream, allocate)
     else:
-        outputs = plan.run(operands, setting.pairs, delivery, stream)
+        outputs = plan.run(operands, setting.pairs, delivery, stream, allocate)
     if out is not None:
         for tensor in out:
             torch.autograd.graph.increment_version(tensor)
         return tuple(out)
-    if on_gpu is None:
-        return tuple(map(torch.from_numpy, outputs))
-    # Indices come to the host.
-    return tuple(torch.as_tensor(output, device=on_gpu.device) for output in outputs)
+    return tuple(map(torch.from_numpy, outputs)) if on_gpu is None else outputs
 
 
 def to_numpy(array: Any) -> Any:

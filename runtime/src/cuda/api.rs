@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdevice_attribute, CUevent, CUfunction, CUmodule, CUpointer_attribute, CUresult,
-    CUstream,
+    CUcontext, CUdevice, CUdevice_attribute, CUevent, CUfunction, CUfunction_attribute, CUmodule,
+    CUpointer_attribute, CUresult, CUstream,
 };
 use libloading::Library;
 
@@ -28,6 +28,8 @@ functions!(Api -> CUresult {
     fn cuDevicePrimaryCtxRelease_v2(device: CUdevice);
     fn cuCtxGetCurrent(context: *mut CUcontext);
     fn cuCtxSetCurrent(context: CUcontext);
+    fn cuCtxSynchronize();
+    fn cuStreamIsCapturing(stream: CUstream, status: *mut c_int);
     fn cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     fn cuStreamSynchronize(stream: CUstream);
     fn cuStreamDestroy_v2(stream: CUstream);
@@ -41,11 +43,14 @@ functions!(Api -> CUresult {
     fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
     fn cuMemAlloc_v2(address: *mut u64, bytes: usize);
     fn cuMemFree_v2(address: u64);
+    fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: CUstream);
+    fn cuMemFreeAsync(address: u64, stream: CUstream);
     fn cuMemcpyHtoDAsync_v2(target: u64, source: *const c_void, bytes: usize, stream: CUstream);
     fn cuMemcpyDtoHAsync_v2(target: *mut c_void, source: u64, bytes: usize, stream: CUstream);
     fn cuMemsetD8Async(target: u64, value: u8, bytes: usize, stream: CUstream);
     fn cuModuleLoadData(module: *mut CUmodule, image: *const c_void);
     fn cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char);
+    fn cuFuncSetAttribute(function: CUfunction, attribute: CUfunction_attribute, value: c_int);
     fn cuModuleUnload(module: CUmodule);
     fn cuLaunchKernel(
         function: CUfunction,

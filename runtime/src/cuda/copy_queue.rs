@@ -11,13 +11,16 @@ use super::gpu::insist;
 use super::{Buffer, Event, Gpu};
 use crate::Error;
 
-/// A stream for copies, which go through a ring of pinned pieces on the host.
+/// Copies that go through a ring of pinned pieces on the host.
 ///
-/// Copies are ordered among themselves. They are ordered with kernels only by [`Self::follow`] and [`Self::precede`].
-/// A buffer must outlive its copies, which have ended after [`Self::wait`] or a drop.
+/// Copies are ordered among themselves. Those that [overlap](Self::set_overlap) kernels have a stream of their own, and
+/// are ordered with kernels only by [`Self::follow`] and [`Self::precede`]. A buffer must outlive its copies, which have
+/// ended after [`Self::wait`] or a drop.
 #[derive(Debug)]
 pub struct CopyQueue {
     gpu: Arc<Gpu>,
+    own_stream: sys::CUstream,
+    /// That one, or the stream of the kernels.
     stream: sys::CUstream,
     ring: *mut u8,
     piece_bytes: usize,
@@ -48,11 +51,13 @@ impl CopyQueue {
     pub const ALIGNMENT: usize = 16;
 
     pub fn new(gpu: &Arc<Gpu>, piece_bytes: usize) -> Result<Self, Error> {
+        gpu.check_not_capturing()?;
         let _current = gpu.enter()?;
         let piece_bytes = piece_bytes.max(1).next_multiple_of(Self::ALIGNMENT);
         // From here on, a failure releases what was made by dropping `copy_queue`.
         let mut copy_queue = Self {
             gpu: Arc::clone(gpu),
+            own_stream: ptr::null_mut(),
             stream: ptr::null_mut(),
             ring: ptr::null_mut(),
             piece_bytes,
@@ -65,7 +70,7 @@ impl CopyQueue {
         // SAFETY: the pointers are to locals, and the ring has the size that is zeroed.
         unsafe {
             check("cuStreamCreate", gpu.api.cuStreamCreate(&mut stream, flags))?;
-            copy_queue.stream = stream;
+            (copy_queue.own_stream, copy_queue.stream) = (stream, stream);
             check("cuMemHostAlloc", gpu.api.cuMemHostAlloc(&mut ring, Self::PIECES * piece_bytes, 0))?;
             copy_queue.ring = ring.cast();
             copy_queue.ring.write_bytes(0, Self::PIECES * piece_bytes);
@@ -81,6 +86,17 @@ impl CopyQueue {
         self.piece_bytes
     }
 
+    /// Sends later copies to its own stream, or to that of this thread's kernels.
+    pub fn set_overlap(&mut self, overlaps: bool) -> Result<(), Error> {
+        self.gpu.check_not_capturing()?;
+        let stream = if overlaps { self.own_stream } else { self.gpu.stream() };
+        if stream != self.stream {
+            (0..Self::PIECES).try_for_each(|number| self.settle(number).map(drop))?;
+            self.stream = stream;
+        }
+        Ok(())
+    }
+
     /// Makes later copies wait for an event.
     pub fn follow(&mut self, event: &Event) -> Result<(), Error> {
         let _current = self.gpu.enter()?;
@@ -94,14 +110,7 @@ impl CopyQueue {
         let _current = gpu.enter()?;
         event.record_on(self.stream)?;
         // SAFETY: both handles are live.
-        check("cuStreamWaitEvent", unsafe { self.gpu.api.cuStreamWaitEvent(gpu.stream, event.handle, 0) })
-    }
-
-    /// Queues the zeroing of a range of a buffer.
-    pub fn zero(&mut self, (buffer, offset): (&Buffer, usize), bytes: usize) -> Result<(), Error> {
-        let Some((target, _current)) = buffer.enter(offset, bytes)? else { return Ok(()) };
-        // SAFETY: the range is in bounds, and the buffer is not freed before the stream is idle.
-        check("cuMemsetD8Async", unsafe { self.gpu.api.cuMemsetD8Async(target, 0, bytes, self.stream) })
+        check("cuStreamWaitEvent", unsafe { self.gpu.api.cuStreamWaitEvent(gpu.stream(), event.handle, 0) })
     }
 
     /// Queues a copy to a range of a buffer. `fill` makes each piece, given its position in the range.
@@ -184,18 +193,25 @@ impl CopyQueue {
     /// Blocks until all copies have ended.
     pub fn wait(&self) -> Result<(), Error> {
         let _current = self.gpu.enter()?;
+        for (piece, event) in self.pieces.iter().zip(&self.events) {
+            match piece {
+                Piece::Free => {}
+                Piece::Marked => event.wait()?,
+                Piece::Unknown => self.gpu.wait_for_all()?,
+            }
+        }
         // SAFETY: `self` owns the stream.
-        check("cuStreamSynchronize", unsafe { self.gpu.api.cuStreamSynchronize(self.stream) })
+        check("cuStreamSynchronize", unsafe { self.gpu.api.cuStreamSynchronize(self.own_stream) })
     }
 }
 
 impl Drop for CopyQueue {
     fn drop(&mut self) {
         let gpu = &self.gpu;
-        if !self.stream.is_null() {
+        if !self.own_stream.is_null() {
             insist(|| self.wait());
             // SAFETY: `self` owns the stream, and does not use it again.
-            gpu.release("cuStreamDestroy", |api| unsafe { api.cuStreamDestroy_v2(self.stream) });
+            gpu.release("cuStreamDestroy", |api| unsafe { api.cuStreamDestroy_v2(self.own_stream) });
         }
         if !self.ring.is_null() {
             // SAFETY: `self` owns the ring, and its copies have ended.

@@ -43,7 +43,7 @@ impl Event {
     /// Moves it to just after the kernels launched so far.
     pub fn record(&self) -> Result<(), Error> {
         let _current = self.gpu.enter()?;
-        self.record_on(self.gpu.stream)
+        self.record_on(self.gpu.stream())
     }
 
     /// The stream must be a live one of this GPU, whose context must be current.

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_int};
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
@@ -21,7 +22,9 @@ pub struct Gpu {
     multiprocessors: usize,
     device: sys::CUdevice,
     context: sys::CUcontext,
-    pub(super) stream: sys::CUstream,
+    pub(super) own_stream: sys::CUstream,
+    /// Whether its memory and its code may be in use on a stream of another library.
+    pub(super) has_other_streams: AtomicBool,
     pub(super) api: &'static Api,
     pub(super) timing: Timing,
 }
@@ -79,7 +82,8 @@ impl Gpu {
             multiprocessors,
             device,
             context,
-            stream,
+            own_stream: stream,
+            has_other_streams: AtomicBool::new(false),
             api,
             timing: Timing::default(),
         };
@@ -87,7 +91,7 @@ impl Gpu {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the pointer is to a local.
         check("cuStreamCreate", unsafe { api.cuStreamCreate(&mut stream, flags) })?;
-        gpu.stream = stream;
+        gpu.own_stream = stream;
         Ok(gpu)
     }
 
@@ -144,8 +148,19 @@ impl Gpu {
 
     /// Waits for the stream, once the context is current.
     pub(super) fn wait(&self) -> Result<(), Error> {
-        // SAFETY: `self` owns the stream.
-        check("cuStreamSynchronize", unsafe { self.api.cuStreamSynchronize(self.stream) })
+        self.check_not_capturing()?;
+        // SAFETY: the stream is live.
+        check("cuStreamSynchronize", unsafe { self.api.cuStreamSynchronize(self.stream()) })
+    }
+
+    /// Waits for every stream that work has gone to, once the context is current.
+    pub(super) fn wait_for_all(&self) -> Result<(), Error> {
+        if !self.has_other_streams.load(Relaxed) {
+            return self.wait();
+        }
+        self.check_not_capturing()?;
+        // SAFETY: the call takes no arguments.
+        check("cuCtxSynchronize", unsafe { self.api.cuCtxSynchronize() })
     }
 
     /// Frees a handle, with no wait. A forked child leaves it to the parent.
@@ -158,7 +173,7 @@ impl Gpu {
     /// Frees memory or code, once no queued kernel can be using it.
     pub(super) fn release_when_idle(&self, call: &'static str, free: impl FnOnce(&Api) -> CUresult) {
         self.release(call, |api| {
-            insist(|| self.wait());
+            insist(|| self.wait_for_all());
             free(api)
         });
     }
@@ -176,9 +191,9 @@ fn note<R>(outcome: Result<R, Error>) -> Option<R> {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        if !self.stream.is_null() {
+        if !self.own_stream.is_null() {
             // SAFETY: `self` owns the stream, and does not use it again.
-            self.release("cuStreamDestroy", |api| unsafe { api.cuStreamDestroy_v2(self.stream) });
+            self.release("cuStreamDestroy", |api| unsafe { api.cuStreamDestroy_v2(self.own_stream) });
         }
         if driver::check_not_forked().is_ok() {
             // SAFETY: this pairs with the retain in `new`, and every buffer and module is gone.

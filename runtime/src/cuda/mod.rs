@@ -1,6 +1,7 @@
 //! GPUs, their memory and their kernels, through the driver API.
 //!
-//! All kernels of a GPU go to one stream, in order. Only a [`CopyQueue`] has a stream of its own.
+//! All kernels of a GPU go to one stream, in order, unless a thread [names another](Gpu::on_stream). Only a
+//! [`CopyQueue`] has a stream of its own.
 
 mod api;
 mod buffer;
@@ -19,6 +20,7 @@ pub use copy_queue::CopyQueue;
 pub use driver::{Version, device_count, driver_version};
 pub use event::Event;
 pub use gpu::Gpu;
+pub use guest::StreamAllocator;
 pub use module::{Function, Module};
 pub use timer::KernelTimer;
 

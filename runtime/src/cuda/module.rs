@@ -3,6 +3,7 @@
 use std::ffi::{CString, c_void};
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cudarc::driver::sys::{self, CUresult};
 
@@ -23,6 +24,8 @@ pub struct Module(Arc<Loaded>);
 struct Loaded {
     gpu: Arc<Gpu>,
     handle: sys::CUmodule,
+    /// A graph can be replayed at any later time, so its code is never unloaded.
+    is_in_graph: AtomicBool,
 }
 
 /// A kernel, which keeps its module loaded.
@@ -30,6 +33,7 @@ struct Loaded {
 pub struct Function {
     module: Arc<Loaded>,
     handle: sys::CUfunction,
+    shared_bytes: u32,
 }
 
 // SAFETY: the driver's handles are not tied to a thread, and its calls are thread-safe.
@@ -51,7 +55,7 @@ impl Module {
         // SAFETY: the pointers are to locals, and the caller has made sure that the image is whole.
         let status = unsafe { gpu.api.cuModuleLoadData(&mut handle, padded.as_ptr().cast()) };
         check_image(gpu, "cuModuleLoadData", status)?;
-        Ok(Self(Arc::new(Loaded { gpu: Arc::clone(gpu), handle })))
+        Ok(Self(Arc::new(Loaded { gpu: Arc::clone(gpu), handle, is_in_graph: AtomicBool::new(false) })))
     }
 
     /// The kernel of this name, declared `extern "C"`. An image that lacks it counts as rejected.
@@ -69,24 +73,53 @@ impl Module {
             // A driver that loads lazily may not have looked at the code before now.
             status => check_image(gpu, "cuModuleGetFunction", status)?,
         }
-        Ok(Function { module: Arc::clone(&self.0), handle })
+        Ok(Function { module: Arc::clone(&self.0), handle, shared_bytes: 0 })
     }
 }
 
 impl Drop for Loaded {
     fn drop(&mut self) {
+        // Unloading waits, which would end a capture.
+        if self.is_in_graph.load(Relaxed) || self.gpu.is_capturing() {
+            return;
+        }
         // SAFETY: no function of the module is left, and its launches have ended.
         self.gpu.release_when_idle("cuModuleUnload", |api| unsafe { api.cuModuleUnload(self.handle) });
     }
 }
 
 impl Function {
+    /// Gives each block this much dynamic shared memory.
+    pub fn with_shared_bytes(self, bytes: usize) -> Result<Self, Error> {
+        let (gpu, attribute) =
+            (&self.module.gpu, sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+        if bytes > 0 {
+            let _current = gpu.enter()?;
+            // SAFETY: the module is loaded.
+            check("cuFuncSetAttribute", unsafe {
+                gpu.api.cuFuncSetAttribute(self.handle, attribute, bytes as i32)
+            })?;
+        }
+        Ok(Self { shared_bytes: bytes as u32, ..self })
+    }
+
     /// Queues a launch on a one-dimensional grid. With no blocks, nothing is launched.
     ///
     /// The caller must give one argument for each of the kernel's parameters, which are all 8 bytes wide, and must
     /// have sized the buffers for the source that it generated: nothing here can check either.
     pub fn launch(&self, blocks: usize, threads: usize, args: &[u64]) -> Result<(), Error> {
-        check_limits(blocks, threads, args.len())?;
+        self.launch_with_struct(blocks, threads, args, &[])
+    }
+
+    /// The same for a kernel whose last parameter is a structure of these words.
+    pub fn launch_with_struct(
+        &self,
+        blocks: usize,
+        threads: usize,
+        args: &[u64],
+        words: &[u64],
+    ) -> Result<(), Error> {
+        check_limits(blocks, threads, args.len() + words.len())?;
         if blocks == 0 {
             return Ok(());
         }
@@ -95,9 +128,12 @@ impl Function {
         let mut pointers = [ptr::null_mut::<c_void>(); MAX_ARGUMENTS];
         pointers
             .iter_mut()
-            .zip(args)
+            .zip(args.iter().chain(words.first()))
             .for_each(|(pointer, arg)| *pointer = ptr::from_ref(arg).cast_mut().cast());
-        let (grid, block, shared_bytes) = (blocks as u32, threads as u32, 0);
+        if gpu.is_capturing() {
+            self.module.is_in_graph.store(true, Relaxed);
+        }
+        let (grid, block, shared_bytes) = (blocks as u32, threads as u32, self.shared_bytes);
         let (args, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
         gpu.timing.around(gpu, || {
             // SAFETY: the module is loaded. By the contract above there is a pointer for each parameter, and the
@@ -112,7 +148,7 @@ impl Function {
                     1,
                     1,
                     shared_bytes,
-                    gpu.stream,
+                    gpu.stream(),
                     args,
                     extra,
                 )

@@ -46,6 +46,12 @@ impl<T: Float> Plan<T> {
         for (number, (destination, &output)) in destinations.iter().zip(wanted).enumerate() {
             outputs.push(destination.bind(number, output, binding.shape_of(output))?);
         }
+        if self.has_left_gpu && !binding.variables.iter().chain(&outputs).all(|array| array.data.is_on_host())
+        {
+            let mut plan = Self::for_arrays(&self.engine, &self.reduction, binding, self.budget, true)?;
+            plan.callback = self.callback.take();
+            *self = plan;
+        }
         placement(&self.engine, &self.executable, &binding.variables, &outputs, binding.instance())?;
         self.compile_if_due(binding);
         let has_gaps = self.ranges.is_some() || self.blocks.is_some();

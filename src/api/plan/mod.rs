@@ -22,8 +22,7 @@ use crate::base::{Error, Result, bad_input};
 use crate::compiler::separable::Obstacle;
 use crate::exec::diagnostics::PairKernel;
 use crate::exec::{
-    Bound, Budget, Data, Dims, Executable, Geometry, Kept, Memory, Place, Placement, Progress,
-    ProgressCallback,
+    Bound, Budget, Dims, Executable, Geometry, Kept, Memory, Place, Placement, Progress, ProgressCallback,
 };
 
 /// A reduction, compiled and sized. Made by [`Engine::plan`].
@@ -39,6 +38,8 @@ pub struct Plan<T> {
     executable: Arc<Executable>,
     /// Whether it may still move from the interpreter to compiled code.
     may_compile: bool,
+    /// Whether it is on the CPU only because it is tiny.
+    has_left_gpu: bool,
     geometry: Geometry,
     /// The pairs of one kernel.
     pairs: u64,
@@ -90,14 +91,31 @@ impl<T: Float> Plan<T> {
         binding: &Binding<'_, T>,
         budget: Budget,
     ) -> Result<Self> {
+        // A solver's plans are parts of a larger job.
+        Self::for_arrays(engine, reduction, binding, budget, matches!(budget, Budget::Part(_)))
+    }
+
+    /// With `keeps_gpu`, even a tiny job stays on the engine's GPU.
+    fn for_arrays(
+        engine: &Engine,
+        reduction: &Reduction,
+        binding: &Binding<'_, T>,
+        budget: Budget,
+        keeps_gpu: bool,
+    ) -> Result<Self> {
         reduction.settings().check_reach(T::DTYPE)?;
         let (instance, geometry, kept) = (binding.instance(), &binding.geometry, binding.kept()?);
         let (mut report, pairs) = (Report::default(), kept.pairs(geometry));
         // Only compiled code can reach a device's arrays.
         let work =
             if binding.variables.iter().all(|array| array.data.is_on_host()) { pairs } else { u64::MAX };
+        let compiler = if keeps_gpu || reduction.settings().accuracy > 0.0 {
+            engine
+        } else {
+            engine.for_host_job(work, instance)
+        };
         let mut load = |instance: &Instance| {
-            let (executable, compiled) = engine.executable(instance, T::DTYPE, work)?;
+            let (executable, compiled) = compiler.executable(instance, T::DTYPE, work)?;
             (report.kernels_compiled, report.compile_seconds) = compiled;
             Ok::<_, Error>(executable)
         };
@@ -126,7 +144,8 @@ impl<T: Float> Plan<T> {
             matched: Arc::clone(&binding.matched),
             shortened,
             executable,
-            may_compile: !matches!(far, Some(Ok(_))),
+            may_compile: !matches!(far, Some(Ok(_))) && std::ptr::eq(compiler, engine),
+            has_left_gpu: !std::ptr::eq(compiler, engine),
             far,
             advice: String::new(),
             geometry: geometry.clone(),
@@ -357,7 +376,7 @@ fn placement<T: Float>(
     let mut placement = Placement { on_host: SmallVec::new(), variables, holder: None };
     for (number, array) in arrays.iter().chain(outputs).enumerate() {
         placement.on_host.push(array.data.is_on_host().then_some(array.varies));
-        let Data::Device(buffer) = array.data else { continue };
+        let Some(buffer) = array.data.device() else { continue };
         let ordinal = buffer.gpu().ordinal();
         let device = gpus.iter().position(|gpu| gpu.ordinal() == ordinal);
         let obstacle = match (device, placement.holder) {

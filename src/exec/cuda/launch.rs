@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use keopsc_runtime::cuda::Event;
+use keopsc_runtime::cuda::{Event, Function};
 
 use super::KernelCode;
-use super::sizes::{ITEM_WORDS, Region};
-use super::staging::{Staging, StagingBuffer};
+use super::sizes::Region;
+use super::staging::{Argument, Staging, StagingBuffer};
+use super::work_list::{Extent, WorkList, describe_box};
 use crate::base::{Result, Scalar, span};
 use crate::compiler::codegen::cuda::{self, LANES, POINT_THREADS, PointEntry};
 use crate::exec::diagnostics::PairKernel;
@@ -16,46 +17,35 @@ use crate::exec::{
 };
 
 const FINISH: StagingBuffer = StagingBuffer::Points(PointEntry::Finish);
+/// The words of `Points` before its table.
+const POINT_WORDS: usize = 8;
+/// A launch is long if it has this share of the most that one may have.
+const LONG_LAUNCH: f64 = 0.125;
 
-/// The work list of one launch.
-#[derive(Default)]
-pub struct List {
-    pub items: Vec<[i64; ITEM_WORDS]>,
-    pub intervals: Vec<[i64; 2]>,
-    pairs: u64,
-    longest_interval: usize,
-    splits: usize,
-}
-
-impl List {
-    fn clear(&mut self) {
-        self.items.clear();
-        self.intervals.clear();
-        (self.pairs, self.longest_interval, self.splits) = (0, 0, 0);
-    }
-}
-
-/// The pair kernels that may still be running. There are at most two, so a cancellation is soon seen.
+/// The long pair kernels that may still be running, if progress is watched. There are at most two, so a cancellation is
+/// soon seen.
 #[derive(Default)]
 pub struct Running {
     turn: usize,
-    /// By their list's staging buffer.
     pairs: [Option<u64>; 2],
+    pub events: Vec<Event>,
 }
 
 impl Running {
-    /// Waits for the earlier one, and gives its turn.
-    pub fn next_turn(&mut self, events: &[Event], monitor: &Monitor<'_>, is_caller: bool) -> Result<usize> {
+    /// Waits for the earlier one, and gives its turn to the next.
+    pub fn wait_for_one(&mut self, monitor: &Monitor<'_>) -> Result<()> {
         self.turn ^= 1;
         if let Some(pairs) = self.pairs[self.turn].take() {
             let _span = span!("wait");
-            events[StagingBuffer::List(self.turn).number()].wait()?;
+            self.events[self.turn].wait()?;
             monitor.add_pairs(pairs);
-            if is_caller {
-                monitor.report();
-            }
         }
-        monitor.check().map(|()| self.turn)
+        Ok(())
+    }
+
+    fn add(&mut self, pairs: u64) -> Result<()> {
+        self.pairs[self.turn] = Some(pairs);
+        Ok(self.events[self.turn].record()?)
     }
 }
 
@@ -64,13 +54,17 @@ pub struct Run<'a, T> {
     /// The variant that it launches.
     pub entry: PairKernel,
     pub staging: Staging<'a, T>,
-    pub list: &'a mut List,
+    pub list: &'a mut WorkList,
     /// Whether this is the thread that reports progress.
     pub is_caller: bool,
-    /// How many tiles of pairs have been sent.
+    /// How many tiles of pairs, and how many work lists, have been sent.
     pub tiles: usize,
+    pub lists: usize,
     pub running: &'a mut Running,
 }
+
+/// For each of [`PointEntry::PACKING`], the points to pack, numbered through all the batch elements.
+type Packed = [Option<Range<usize>>; 3];
 
 impl<T: Scalar> Run<'_, T> {
     pub fn run(&mut self, csr: &BlockCsr, role: Role<'_, T>, row_tiles: &mut Vec<RowTile>) -> Result<()> {
@@ -91,18 +85,22 @@ impl<T: Scalar> Run<'_, T> {
             let shard = Shard { batches: row_panel.batches.clone(), rows: own, columns: 0..0 };
             let first_row = row_panel.batches.start * rows + shard.rows.start;
             let points = first_row..first_row + row_panel.lanes;
-            self.pack(PointEntry::Once, &shard, row_panel.batches.clone())?;
+            let once = Some(row_panel.batches.clone());
+            let is_alone = !cuda::has_short_once(kernel) || matches!(role, Role::Merge(..));
+            if is_alone {
+                self.pack(&shard, [once.clone(), None, None])?;
+            }
             if let Role::Merge(stored, parts) = role {
                 self.merge(stored, parts, &shard, &points)?;
                 continue;
             }
             if let Role::Partial(..) = role {
                 // Spare lanes are fetched with the rest.
-                self.staging
-                    .copy_queue
-                    .zero(self.staging.addresses.byte(Region::States, 0), self.state_bytes(&points))?;
+                let (memory, offset) = self.staging.addresses.byte(Region::States, 0);
+                memory.zero(offset, self.state_bytes(&points))?;
             }
-            self.pack(PointEntry::PackRows, &shard, points.clone())?;
+            // The rows are packed with their first columns.
+            let (once, mut unpacked) = (once.filter(|_| !is_alone), Some(points.clone()));
 
             let launches =
                 (operations_in_row * row_panel.lanes as f64 / sizes.launch_operations).ceil().max(1.0);
@@ -118,11 +116,15 @@ impl<T: Scalar> Run<'_, T> {
                     columns: column_panel.start - base..columns.min(column_panel.end - base),
                     ..shard.clone()
                 };
-                if column_panel != packed {
-                    self.pack(PointEntry::PackColumns, &shard, column_panel.clone())?;
+                if column_panel != packed || unpacked.is_some() {
+                    let columns = (column_panel != packed).then(|| column_panel.clone());
+                    self.pack(&shard, [once.clone(), unpacked.take(), columns])?;
                 }
-                self.visit_pairs(&row_panel, &column_panel, shard, in_launch)?;
+                self.visit_pairs(csr, &row_panel, &column_panel, shard, in_launch)?;
                 packed = column_panel;
+            }
+            if unpacked.is_some() {
+                self.pack(&shard, [once, unpacked, None])?;
             }
             let splits = sizes.chunking.splits * kernel.schedule.spread();
             self.finish(&shard, &points, splits, matches!(role, Role::Whole))?;
@@ -134,25 +136,37 @@ impl<T: Scalar> Run<'_, T> {
         self.staging.close()
     }
 
-    fn pack(&mut self, entry: PointEntry, shard: &Shard, points: Range<usize>) -> Result<()> {
-        if self.code.points[entry as usize].is_none() {
-            return Ok(());
+    fn pack(&mut self, shard: &Shard, packed: Packed) -> Result<()> {
+        let (Staging { kernel, sizes, .. }, mut argument, mut blocks) = (&self.staging, Argument::new(), 0);
+        let (kernel, splits) = (*kernel, sizes.chunking.splits * kernel.schedule.spread());
+        let parts = || {
+            PointEntry::PACKING
+                .into_iter()
+                .zip(&packed)
+                .map(|(entry, points)| (entry, points.as_ref().filter(|_| entry.exists(kernel))))
+        };
+        for (entry, points) in parts() {
+            match points {
+                Some(points) => blocks += self.describe_points(entry, shard, points, &mut argument)?,
+                None => argument.resize(
+                    argument.len() + POINT_WORDS + 1 + cuda::inline_words(entry.entry_point(kernel)),
+                    0,
+                ),
+            }
         }
-        self.staging.load(StagingBuffer::Points(entry), shard)?;
-        let _span = span!("pack", points = points.len());
-        let splits = self.staging.sizes.chunking.splits * self.staging.kernel.schedule.spread();
-        self.for_points(entry, shard, &points, splits, false)?;
-        self.staging.leave(StagingBuffer::Points(entry), None)
+        let _span = span!("pack", blocks);
+        self.launch_points(&self.code.pack, (blocks, &argument), shard, splits, false)?;
+        parts()
+            .filter(|part| part.1.is_some())
+            .try_for_each(|(entry, _)| self.staging.leave(StagingBuffer::Points(entry), None))
     }
 
     /// Merges the first `splits` states of each row into one, and then writes the results if it `ends` the rows.
     fn finish(&mut self, shard: &Shard, points: &Range<usize>, splits: usize, ends: bool) -> Result<()> {
-        if self.code.points[PointEntry::Finish as usize].is_none() {
-            return Ok(());
-        }
-        self.staging.load(FINISH, shard)?;
+        let (Some(function), mut argument) = (&self.code.finish, Argument::new()) else { return Ok(()) };
+        let blocks = self.describe_points(PointEntry::Finish, shard, points, &mut argument)?;
         let _span = span!("finish", rows = points.len());
-        self.for_points(PointEntry::Finish, shard, points, splits, !ends)?;
+        self.launch_points(function, (blocks, &argument), shard, splits, !ends)?;
         self.staging.leave(FINISH, ends.then(|| shard.clone()))
     }
 
@@ -161,12 +175,10 @@ impl<T: Scalar> Run<'_, T> {
     }
 
     fn store(&mut self, stored: States<'_, T>, part: usize, points: &Range<usize>) -> Result<()> {
-        self.staging.clear(FINISH)?;
-        let (states, bytes) = (self.staging.addresses.byte(Region::States, 0), self.state_bytes(points));
-        let _span = span!("download", bytes);
-        Ok(self.staging.copy_queue.fetch(states, bytes, |position, piece| {
+        let states = (self.staging.addresses.byte(Region::States, 0), self.state_bytes(points));
+        self.staging.fetch(FINISH, states, |position, piece| {
             stored.store::<LANES>(part, points, position / size_of::<T>(), cast_slice(piece));
-        })?)
+        })
     }
 
     /// The first part takes the place of the first split, and each other part in turn that of the second.
@@ -180,9 +192,8 @@ impl<T: Scalar> Run<'_, T> {
         for part in 0..parts {
             self.staging.clear(FINISH)?;
             let offset = part.min(1) * self.staging.sizes.split_slots * size_of::<T>();
-            let (states, bytes) =
-                (self.staging.addresses.byte(Region::States, offset), self.state_bytes(points));
-            self.staging.copy_queue.send(states, bytes, |position, piece| {
+            let states = (self.staging.addresses.byte(Region::States, offset), self.state_bytes(points));
+            self.staging.send(FINISH, states, |position, piece| {
                 stored.load::<LANES>(part, points, position / size_of::<T>(), cast_slice_mut(piece));
             })?;
             if part > 0 {
@@ -192,62 +203,79 @@ impl<T: Scalar> Run<'_, T> {
         Ok(())
     }
 
-    /// `points` are numbered through all the batch elements.
-    fn for_points(
-        &self,
+    /// Loads an entry point's arrays, adds its `Points` to a launch's argument, and returns its blocks.
+    fn describe_points(
+        &mut self,
         entry: PointEntry,
         shard: &Shard,
         points: &Range<usize>,
-        splits: usize,
-        only_merges: bool,
-    ) -> Result<()> {
-        let Some(function) = &self.code.points[entry as usize] else { return Ok(()) };
-        let (staging, sizes, kernel) = (&self.staging, self.staging.sizes, self.staging.kernel);
+        argument: &mut Argument,
+    ) -> Result<usize> {
+        let (Staging { kernel, sizes, job, addresses, .. }, buffer) =
+            (&self.staging, StagingBuffer::Points(entry));
         let (axis, panel) = match entry {
             PointEntry::Once => (None, Region::Params),
             PointEntry::PackColumns => (kernel.columns, Region::Columns),
             PointEntry::PackRows | PointEntry::Finish => (kernel.rows, Region::Rows),
         };
         let subwarp = if self.code.takes_a_subwarp[entry as usize] { sizes.subwarp(points.len()) } else { 1 };
-        let args = [
-            staging.addresses.of(Region::StagingBuffer(StagingBuffer::Points(entry))),
+        let blocks = (points.len() * subwarp).div_ceil(POINT_THREADS).min(sizes.point_blocks * subwarp);
+        let words: [u64; POINT_WORDS] = [
+            blocks as u64,
             points.start as u64,
             points.len() as u64,
-            staging.job.problem.geometry.len(axis) as u64,
-            shard.batches.start as u64,
-            staging.addresses.of(Region::Params),
-            staging.addresses.of(panel),
-            staging.addresses.of(Region::States),
-            splits as u64,
-            sizes.split_slots as u64,
-            staging.addresses.of(Region::Scratch),
-            only_merges.into(),
-            staging.order_address(StagingBuffer::Points(entry)),
+            job.problem.geometry.len(axis) as u64,
             subwarp as u64,
+            addresses.of(panel),
+            addresses.of(Region::Scratch) + (sizes.point_scratch(kernel, entry) * size_of::<T>()) as u64,
+            self.staging.order_address(buffer, shard),
         ];
-        Ok(function.launch(
-            (points.len() * subwarp).div_ceil(POINT_THREADS).min(sizes.point_blocks * subwarp),
-            POINT_THREADS,
-            &args,
-        )?)
+        argument.extend(words);
+        self.staging.load(buffer, shard, argument).map(|()| blocks)
+    }
+
+    fn launch_points(
+        &self,
+        function: &Function,
+        (blocks, argument): (usize, &Argument),
+        shard: &Shard,
+        splits: usize,
+        only_merges: bool,
+    ) -> Result<()> {
+        let [params, states] =
+            [Region::Params, Region::States].map(|region| self.staging.addresses.of(region));
+        let split_slots = self.staging.sizes.split_slots as u64;
+        let args =
+            [shard.batches.start as u64, params, states, splits as u64, split_slots, only_merges.into()];
+        Ok(function.launch_with_struct(blocks, POINT_THREADS, &args, argument)?)
     }
 
     /// Each launch takes at most `in_launch` of the column panel's columns.
     fn visit_pairs(
         &mut self,
+        csr: &BlockCsr,
         row_panel: &RowPanel<'_>,
         column_panel: &Range<usize>,
         shard: Shard,
         in_launch: usize,
     ) -> Result<()> {
-        let buffer = StagingBuffer::Pairs(self.tiles % self.staging.sizes.pair_staging_buffers);
+        let Staging { kernel, sizes, job, .. } = self.staging;
+        let (buffer, mut table) =
+            (StagingBuffer::Pairs(self.tiles % sizes.pair_staging_buffers), Argument::new());
         self.tiles += 1;
-        self.staging.load(buffer, &shard)?;
+        self.staging.load(buffer, &shard, &mut table)?;
         for part in pieces(column_panel.clone(), even(column_panel.len(), in_launch)) {
-            for row_tile in row_panel.row_tiles {
-                self.list_row_tile(row_panel, row_tile, column_panel, &part, buffer)?;
+            if let Some(visited) = csr.only_interval() {
+                let (pairs, mut argument) = (Shard { columns: visited, ..shard.clone() }, Argument::new());
+                let columns = (job.problem.geometry.len(kernel.columns), column_panel.start, &part);
+                let extent = describe_box(&pairs, sizes.chunking, columns, &mut argument);
+                self.launch_pairs(extent, argument, &table)?;
+                continue;
             }
-            self.launch(buffer)?;
+            for row_tile in row_panel.row_tiles {
+                self.list_row_tile(row_panel, row_tile, column_panel, &part, &table)?;
+            }
+            self.launch_list(&table)?;
         }
         self.staging.leave(buffer, Some(shard))
     }
@@ -259,71 +287,82 @@ impl<T: Scalar> Run<'_, T> {
         row_tile: &RowTile,
         column_panel: &Range<usize>,
         part: &Range<usize>,
-        buffer: StagingBuffer,
+        table: &Argument,
     ) -> Result<()> {
-        let Staging { kernel, sizes, .. } = self.staging;
+        let (sizes, offset) = (self.staging.sizes, part.start - column_panel.start);
         for split in 0..sizes.chunking.splits {
             let mut is_listed = false;
             for interval in row_panel.split(row_tile, part, split) {
                 if self.list.intervals.len() == sizes.intervals {
-                    self.launch(buffer)?;
+                    self.launch_list(table)?;
                     is_listed = false;
                 }
-                let list = &mut *self.list;
                 if !std::mem::replace(&mut is_listed, true) {
-                    let params = (row_tile.batch - row_panel.batches.start) * kernel.panels.params;
-                    let (first, state) =
-                        (list.intervals.len(), split * kernel.schedule.spread() * sizes.split_slots);
-                    let RowTile { lane, batch, ref rows, .. } = *row_tile;
-                    let item = [lane, rows.len(), params, state, first, first, batch, rows.start, 0];
-                    let mut item = item.map(|word| word as i64);
-                    item[8] = row_panel.shift(row_tile, column_panel) as i64;
-                    list.items.push(item);
+                    self.list.open(row_panel, row_tile, column_panel, split);
                 }
-                list.items.last_mut().expect("the row tile is listed")[5] += 1;
-                list.intervals.push(
-                    [interval.start, interval.end]
-                        .map(|place| (place + part.start - column_panel.start) as i64),
-                );
-                list.pairs += (row_tile.rows.len() * interval.len()) as u64;
-                list.longest_interval = list.longest_interval.max(interval.len());
-                list.splits = list.splits.max(split + 1);
+                self.list.push(interval.start + offset..interval.end + offset);
             }
         }
         Ok(())
     }
 
     /// Launches the list, and empties it.
-    fn launch(&mut self, ports: StagingBuffer) -> Result<()> {
-        let Staging { kernel, sizes, job, .. } = self.staging;
-        let Some(function) =
-            self.code.pairs[sizes.variant as usize].as_ref().filter(|_| !self.list.items.is_empty())
-        else {
+    fn launch_list(&mut self, table: &Argument) -> Result<()> {
+        if self.list.items.is_empty() {
             return Ok(());
-        };
-        let (turn, count) = (
-            self.running.next_turn(self.staging.events, job.monitor, self.is_caller)?,
-            self.list.items.len(),
-        );
-        let [items, intervals] = self.staging.load_list(
-            StagingBuffer::List(turn),
+        }
+        let (buffer, mut argument) = (StagingBuffer::List(self.lists % 2), Argument::new());
+        self.lists += 1;
+        let addresses = self.staging.load_list(
+            buffer,
             self.list.items.as_flattened(),
             self.list.intervals.as_flattened(),
         )?;
-        let [ports, params, rows, columns, states, scratch] = {
-            use Region::*;
-            [StagingBuffer(ports), Params, Rows, Columns, States, Scratch]
-                .map(|region| self.staging.addresses.of(region))
-        };
-        let (entries, split_slots) = (count as u64, sizes.split_slots as u64);
-        let args = [ports, items, entries, intervals, params, rows, columns, states, scratch, split_slots];
-        let _span = span!("launch", kernel = sizes.variant.name(), pairs = self.list.pairs);
-        function.launch(count.min(sizes.pair_blocks), sizes.variant.threads(), &args)?;
-        let full_tiles = self.list.longest_interval / cuda::tile(kernel).0;
-        let splits = self.list.splits;
-        job.monitor.add_gpu_launch(PairKernel { launches: 1, full_tiles, splits, ..self.entry });
-        self.running.pairs[turn] = Some(kernel.rows.map_or(0, |_| self.list.pairs));
+        self.launch_pairs(self.list.describe(addresses, &mut argument), argument, table)?;
         self.list.clear();
-        self.staging.leave(StagingBuffer::List(turn), None)
+        self.staging.leave(buffer, None)
+    }
+
+    fn launch_pairs(&mut self, extent: Extent, mut argument: Argument, table: &Argument) -> Result<()> {
+        let Staging { kernel, sizes, job, addresses, gpu, .. } = self.staging;
+        let Some(function) = self.code.pairs[sizes.variant as usize].as_ref().filter(|_| extent.pairs > 0)
+        else {
+            return Ok(());
+        };
+        let is_long = extent.pairs as f64 * kernel.cost as f64 > LONG_LAUNCH * sizes.launch_operations;
+        let waits = is_long && job.monitor.is_watched() && !gpu.is_capturing();
+        if waits {
+            self.running.wait_for_one(job.monitor)?;
+        }
+        job.monitor.check()?;
+        let [params, rows, columns, states, scratch] = {
+            use Region::*;
+            [Params, Rows, Columns, States, Scratch].map(|region| addresses.of(region))
+        };
+        let args = [params, rows, columns, states, scratch, sizes.split_slots as u64];
+        argument.extend_from_slice(table);
+        let _span = span!("launch", kernel = sizes.variant.name(), pairs = extent.pairs);
+        function.launch_with_struct(
+            extent.items.min(sizes.pair_blocks),
+            sizes.variant.threads(),
+            &args,
+            &argument,
+        )?;
+        let full_tiles = extent.longest_interval / cuda::tile(kernel).0;
+        job.monitor.add_gpu_launch(PairKernel {
+            launches: 1,
+            full_tiles,
+            splits: extent.splits,
+            ..self.entry
+        });
+        let pairs = kernel.rows.map_or(0, |_| extent.pairs);
+        match waits {
+            true => self.running.add(pairs)?,
+            false => job.monitor.add_pairs(pairs),
+        }
+        if self.is_caller && job.monitor.is_watched() {
+            gpu.enter()?.call_back(|| job.monitor.report())?;
+        }
+        Ok(())
     }
 }

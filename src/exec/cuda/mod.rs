@@ -2,9 +2,11 @@
 
 mod copy;
 mod launch;
+mod manifest;
 mod queue;
 mod sizes;
 mod staging;
+mod work_list;
 
 use std::sync::Arc;
 
@@ -35,7 +37,9 @@ fn padded(bytes: usize) -> usize {
 
 /// The entry points of one kernel, loaded.
 pub struct KernelCode {
-    points: [Option<Function>; 4],
+    pack: Function,
+    finish: Option<Function>,
+    write_words: Function,
     takes_a_subwarp: [bool; 4],
     /// Tall and short.
     pairs: [Option<Function>; 2],
@@ -45,14 +49,13 @@ pub struct KernelCode {
 impl KernelCode {
     pub fn new(kernel: &KernelIr, module: &Module) -> std::result::Result<Self, keopsc_runtime::Error> {
         let mut code = Self {
-            points: Default::default(),
+            pack: module.function("pack")?,
+            finish: PointEntry::Finish.exists(kernel).then(|| module.function("finish")).transpose()?,
+            write_words: module.function("write_words")?,
             takes_a_subwarp: PointEntry::ALL.map(|entry| entry.takes_a_subwarp(kernel)),
             pairs: Default::default(),
             tensor_check: None,
         };
-        for entry in PointEntry::ALL.into_iter().filter(|entry| entry.exists(kernel)) {
-            code.points[entry as usize] = Some(module.function(entry.name())?);
-        }
         for variant in Variant::all(kernel) {
             code.pairs[variant as usize] = Some(module.function(variant.name())?);
         }

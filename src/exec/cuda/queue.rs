@@ -3,11 +3,12 @@
 use keopsc_runtime::cuda::{self, CopyQueue, Event};
 use smallvec::SmallVec;
 
-use super::launch::{List, Run, Running};
+use super::launch::{Run, Running};
 use super::sizes::{Lists, REGIONS, Region};
 use super::staging::{STAGING_BUFFERS, Staging};
+use super::work_list::WorkList;
 use super::{Loaded, Tiling, padded, pair_kernel};
-use crate::base::{Result, Scalar, live_bytes, span};
+use crate::base::{Result, Scalar, live_bytes};
 use crate::exec::{self, Allocator, Buffer, Enqueue, Launch, Monitor, RowTile};
 
 /// It grows only for a larger job.
@@ -17,13 +18,13 @@ pub struct Queue {
     copy_queue: Option<CopyQueue>,
     /// One for everything, or exact ones: for each temporary, and then for each region of the latest kernel.
     buffers: Vec<Buffer<u8>>,
-    /// For each staging buffer, and then for the end of a launch.
+    /// Its own buffers, while those of a call are from the allocator of the caller's stream.
+    idle: Option<Vec<Buffer<u8>>>,
+    /// As [`Staging`] has them.
     events: Vec<Event>,
-    /// Whether anything was launched since the last wait.
-    is_busy: bool,
     running: Running,
     row_tiles: Vec<RowTile>,
-    list: List,
+    list: WorkList,
     table: Vec<i64>,
 }
 
@@ -50,7 +51,7 @@ impl Queue {
     pub fn new(allocator: &Allocator) -> Self {
         let (buffers, events, running, row_tiles, list, table) = Default::default();
         let allocator = allocator.clone();
-        Self { allocator, copy_queue: None, buffers, events, is_busy: false, running, row_tiles, list, table }
+        Self { allocator, copy_queue: None, buffers, idle: None, events, running, row_tiles, list, table }
     }
 
     fn lists(&self) -> Lists {
@@ -72,7 +73,7 @@ impl Queue {
     ) -> Result<()> {
         self.buffers.truncate(kept);
         for bytes in sizes {
-            self.buffers.push(self.allocator.alloc(Some(gpu), &[bytes], "the workspace")?);
+            self.buffers.push(self.allocator.workspace(gpu, bytes)?);
         }
         live_bytes(Some(gpu.ordinal()), self.allocator.count().live.on(Some(gpu)));
         Ok(())
@@ -82,19 +83,20 @@ impl Queue {
 impl exec::Queue for Queue {
     /// Exact allocations for a kernel's regions come with its launch.
     fn reserve(&mut self, tiling: &dyn exec::Tiling) -> Result<()> {
-        let Tiling { code: code @ Loaded { gpu, overrides, .. }, resident, lists, device_bytes, .. } =
+        let Tiling { code: code @ Loaded { gpu, overrides, .. }, resident, device_bytes, .. } =
             tiling.downcast();
-        let (held, piece) = (self.allocator.count().live.on(Some(gpu)), self.lists().piece_bytes);
-        if overrides.exact_allocations || held < *device_bytes || piece < lists.piece_bytes.max(1) {
-            self.copy_queue = None;
-            match overrides.exact_allocations {
-                true => self.replace(code, 0, resident.iter().map(|bytes| bytes.unwrap_or(0)))?,
-                false => self.replace(code, 0, [held.max(*device_bytes)])?,
-            }
-            self.copy_queue = Some(CopyQueue::new(gpu, piece.max(lists.piece_bytes))?);
+        if gpu.has_stream_allocator() && self.idle.is_none() {
+            self.idle = Some(std::mem::take(&mut self.buffers));
         }
-        while self.events.len() <= STAGING_BUFFERS {
-            self.events.push(Event::new(gpu)?);
+        if overrides.exact_allocations {
+            self.replace(code, 0, resident.iter().map(|bytes| bytes.unwrap_or(0)))?;
+        } else if self.buffers.first().is_none_or(|held| held.device().bytes() < *device_bytes) {
+            self.replace(code, 0, [*device_bytes])?;
+        }
+        for (events, count) in [(&mut self.events, STAGING_BUFFERS + 1), (&mut self.running.events, 2)] {
+            while events.len() < count {
+                events.push(Event::new(gpu)?);
+            }
         }
         Ok(())
     }
@@ -104,12 +106,11 @@ impl exec::Queue for Queue {
         self.lists().max(*lists).bytes() - lists.bytes()
     }
 
-    fn wait(&mut self, monitor: &Monitor<'_>) -> Result<()> {
-        let gpu = self.copy_queue.as_ref().expect("its memory is reserved").gpu();
-        let (_span, _current) = (span!("wait"), gpu.enter()?);
-        (0..2).try_for_each(|_| self.running.next_turn(&self.events, monitor, true).map(drop))?;
-        self.is_busy = false;
-        Ok(gpu.synchronize()?)
+    fn end_call(&mut self, monitor: &Monitor<'_>) -> Result<()> {
+        if let Some(own) = self.idle.take() {
+            self.buffers = own;
+        }
+        (0..2).try_for_each(|_| self.running.wait_for_one(monitor))
     }
 }
 
@@ -122,16 +123,9 @@ impl<T: Scalar> Enqueue<T> for Queue {
             (permuted.map_or(&kernels[number], |permuted| &permuted.1), code.gpu.enter()?);
         let is_exact = code.overrides.exact_allocations;
         if is_exact {
-            self.copy_queue.iter().try_for_each(CopyQueue::wait)?;
             self.replace(code, resident.len(), sizes.regions)?;
         }
-        let Self { copy_queue, buffers, events, is_busy, running, row_tiles, list, table, .. } = self;
-        let copy_queue = copy_queue.as_mut().expect("its memory is reserved");
-        // The regions of this launch lie over those of the last, whose kernels may still be running.
-        if std::mem::replace(is_busy, true) {
-            events[STAGING_BUFFERS].record()?;
-            copy_queue.follow(&events[STAGING_BUFFERS])?;
-        }
+        let Self { copy_queue, buffers, events, running, row_tiles, list, table, .. } = self;
         let (mut count, mut end) = (0, 0);
         let mut take = |bytes: usize| {
             let place = if is_exact { (buffers[count].device(), 0) } else { (buffers[0].device(), end) };
@@ -143,11 +137,25 @@ impl<T: Scalar> Enqueue<T> for Queue {
             bytes.map(|_| buffer.address() + offset as u64)
         });
         let addresses = &Addresses { temporaries: temporaries.collect(), regions: sizes.regions.map(take) };
-        let (is_used, unfetched) = Default::default();
-        let staging =
-            Staging { kernel, sizes, job, addresses, copy_queue, events, table, is_used, unfetched };
-        let (code, entry) = (&code.kernels[number], pair_kernel(number, kernel, sizes.variant));
-        Run { code, entry, staging, list, is_caller, tiles: 0, running }.run(csr, role, row_tiles)?;
+        let (gpu, code, entry) =
+            (&code.gpu, &code.kernels[number], pair_kernel(number, kernel, sizes.variant));
+        let ((has_copied, is_used, unfetched), write_words) = (Default::default(), &code.write_words);
+        let staging = Staging {
+            kernel,
+            sizes,
+            job,
+            addresses,
+            gpu,
+            write_words,
+            copy_queue,
+            has_copied,
+            events,
+            table,
+            is_used,
+            unfetched,
+        };
+        Run { code, entry, staging, list, is_caller, tiles: 0, lists: 0, running }
+            .run(csr, role, row_tiles)?;
         Ok(sizes.lists().bytes())
     }
 }

@@ -2,7 +2,9 @@
 
 use keopsc_runtime::cuda::CopyQueue;
 
-use super::staging::{STAGING_BUFFERS, StagingBuffer, slice_bytes, table_words};
+use super::manifest::slice_bytes;
+use super::staging::{STAGING_BUFFERS, StagingBuffer};
+use super::work_list::ITEM_WORDS;
 use super::{Loaded, padded};
 use crate::compiler::codegen::cuda::{self, LANES, POINT_THREADS, PointEntry, Variant};
 use crate::compiler::graph::{Array, Varies};
@@ -10,7 +12,6 @@ use crate::compiler::ir::{Panels, Ty};
 use crate::compiler::lower::{EntryPoint, KernelIr};
 use crate::exec::{BlockCsr, Chunking, Geometry, Limits, RowTile};
 
-pub const ITEM_WORDS: usize = 9;
 /// The bytes of a row panel and of a column panel, each.
 const PANEL_BYTES: usize = 256 << 20;
 /// Blocks that a multiprocessor holds at once, about. Splits aim at a few such waves.
@@ -137,6 +138,8 @@ pub struct Sizes {
     pub split_slots: usize,
     /// One is enough where one tile has all the pairs.
     pub pair_staging_buffers: usize,
+    /// Whether copies have a stream of their own. With one tile, they have no kernel to overlap.
+    pub overlaps: bool,
     pub launch_operations: f64,
     piece_bytes: usize,
     table_words: usize,
@@ -227,21 +230,21 @@ impl Sizes {
             wanted.min(slots.checked_div(scratch).unwrap_or(i32::MAX as usize)).max(1)
         };
         let pair_scratch = variant.lanes(kernel) * cuda::pair_scratch(kernel);
-        let point_scratch = POINT_THREADS
-            * PointEntry::ALL
-                .iter()
-                .map(|entry| entry.entry_point(kernel).function.scratch)
-                .max()
-                .unwrap_or(0);
+        let [once, rows_scratch, columns_scratch, finish] =
+            PointEntry::ALL.map(|entry| scratch_of(kernel, entry));
+        let point_scratch = finish.max(once + rows_scratch + columns_scratch);
         let pair_blocks = blocks(items, pair_scratch);
         let point_blocks =
             blocks(chunking.lanes.max(chunking.column_panel).div_ceil(POINT_THREADS), point_scratch);
 
-        let table_words = table_words(kernel, geometry.batch.len());
+        let is_box = csr.only_interval().is_some() && !csr.is_permuted && kernel.support.is_none();
+        let (items, intervals) = if is_box { (0, 0) } else { (items, intervals) };
+        let table_words = cuda::entry_points(kernel).map(|own| cuda::table_words(own, geometry.batch.len()));
+        let table_words = table_words.into_iter().max().unwrap_or(0);
         let tile = chunking.lanes.saturating_mul(chunking.column_panel.min(columns));
         let [pairs, once, pack_rows, pack_columns, finish] = entry_points.map(|entry_point| {
             let slices = entry_point.total([chunking.batches, chunking.lanes, chunking.column_panel, tile]);
-            slices.saturating_add(slice_bytes(table_words * size_of::<i64>()))
+            slice_bytes(slices.saturating_add(slice_bytes(table_words * size_of::<i64>())))
         });
         let pair_staging_buffers =
             if chunking.lanes >= rows && chunking.column_panel >= columns { 1 } else { 2 };
@@ -277,6 +280,7 @@ impl Sizes {
             intervals,
             split_slots,
             pair_staging_buffers,
+            overlaps: pair_staging_buffers > 1 && (!is_box || (1..4).any(|kind| staged(kind) > 0)),
             launch_operations: LAUNCH_OPERATIONS * multiprocessors as f64 / slowdown,
             piece_bytes: padded(largest_copy.min(PIECE_BYTES).min((PANEL_BYTES / 4) >> shrink).max(1)),
             table_words,
@@ -288,6 +292,12 @@ impl Sizes {
     /// panel of rows, and half sectors of a row-major array.
     pub fn subwarp(&self, points: usize) -> usize {
         (self.resident_threads / points.max(1)).next_power_of_two().clamp(4, LANES)
+    }
+
+    /// Where an entry point's scratch memory starts, in slots. Those that pack run side by side.
+    pub fn point_scratch(&self, kernel: &KernelIr, entry: PointEntry) -> usize {
+        let earlier = PointEntry::PACKING.into_iter().take(entry as usize % PointEntry::PACKING.len());
+        self.point_blocks * earlier.map(|entry| scratch_of(kernel, entry)).sum::<usize>()
     }
 
     pub fn bytes_of(&self, region: Region) -> usize {
@@ -302,6 +312,11 @@ impl Sizes {
         let Self { piece_bytes, items, intervals, table_words, .. } = *self;
         Lists { piece_bytes, row_tiles: self.chunking.row_tiles, items, intervals, table_words }
     }
+}
+
+/// The slots of one block.
+fn scratch_of(kernel: &KernelIr, entry: PointEntry) -> usize {
+    POINT_THREADS * entry.entry_point(kernel).function.scratch
 }
 
 /// Makes a row panel's rows by a column panel's columns at most `pairs`, and about square where the columns do not all fit.

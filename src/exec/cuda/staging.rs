@@ -1,21 +1,30 @@
 //! Streams the host's arrays through the device, one slice at a time.
 //!
 //! Each entry point has a staging buffer: a piece of the workspace for its table of ports, and for the slices of host arrays that
-//! one launch reads and writes. A staging buffer is loaded on the copy stream while earlier entry points run, and its results are
-//! fetched only when it is needed again, so copies in both directions overlap the work.
+//! one launch reads and writes. What fits in the launch's own argument goes there instead. Where a kernel has several tiles, a
+//! staging buffer is loaded on the copy stream while earlier entry points run, and its results are fetched only when it is needed
+//! again, so copies in both directions overlap the work.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use keopsc_runtime::cuda::{CopyQueue, Event};
+use keopsc_runtime::cuda::{Buffer, CopyQueue, Event, Function, Gpu};
+use smallvec::SmallVec;
 
+use super::manifest::{Manifest, slice_bytes};
 use super::queue::Addresses;
 use super::sizes::{Region, Sizes};
 use crate::base::{Axis, Result, Scalar, span};
-use crate::compiler::codegen::cuda;
-use crate::compiler::graph::Array;
+use crate::compiler::codegen::cuda::{self, WRITTEN_WORDS};
 use crate::compiler::lower::{EntryPoint, KernelIr};
-use crate::exec::{Bound, Data, Job, Order, Shard, Slice, arena};
+use crate::exec::{Job, Order, Shard};
+
+/// A work list of up to this many bytes is written by kernels, so that the host never waits for a pinned piece.
+const WRITTEN_LIST_BYTES: usize = 64 << 10;
+
+/// The structure that is a launch's last argument.
+pub type Argument = SmallVec<[u64; 512]>;
 
 /// One for each point entry point. The pair entry point has two for its arrays and two for its work list, used in turn.
 pub const STAGING_BUFFERS: usize = 8;
@@ -56,150 +65,23 @@ impl StagingBuffer {
     }
 }
 
-pub fn slice_bytes(bytes: usize) -> usize {
-    bytes.checked_next_multiple_of(CopyQueue::ALIGNMENT).unwrap_or(usize::MAX)
-}
-
-/// The words of the table of ports.
-pub fn table_words(kernel: &KernelIr, rank: usize) -> usize {
-    let ports: usize = cuda::entry_points(kernel)
-        .iter()
-        .map(|entry_point| entry_point.sources.len() + entry_point.sinks.len())
-        .sum();
-    1 + rank + ports * (4 + rank)
-}
-
 /// The staging buffers of one kernel, at work.
 pub struct Staging<'a, T> {
     pub kernel: &'a KernelIr,
     pub sizes: &'a Sizes,
     pub job: &'a Job<'a, T>,
     pub addresses: &'a Addresses<'a>,
-    pub copy_queue: &'a mut CopyQueue,
-    /// For each staging buffer, the end of the latest entry point that used it.
+    pub gpu: &'a Arc<Gpu>,
+    pub write_words: &'a Function,
+    /// It is made for the first copy.
+    pub copy_queue: &'a mut Option<CopyQueue>,
+    pub has_copied: bool,
+    /// For each staging buffer, the end of the latest entry point that used it. One more is for the first copy.
     pub events: &'a [Event],
     pub table: &'a mut Vec<i64>,
     pub is_used: [bool; STAGING_BUFFERS],
     /// The shards whose results have not been fetched.
     pub unfetched: [Option<(StagingBuffer, Shard)>; STAGING_BUFFERS],
-}
-
-/// Where an entry point finds an array.
-enum Place<'a, T> {
-    Nowhere,
-    Device(&'a Bound<'a, T>, u64),
-    /// With its bytes in the staging buffer.
-    Staged(&'a Bound<'a, T>, Slice<'a, T>, Range<usize>),
-}
-
-/// The places of an entry point's sources, and then of its sinks.
-#[derive(Clone, Copy)]
-struct Manifest<'a, 's, T> {
-    kernel: &'a KernelIr,
-    entry_point: &'a EntryPoint,
-    job: &'a Job<'a, T>,
-    temporaries: &'a [Option<u64>],
-    shard: &'s Shard,
-    /// The order of the points, and the places of those in the shard. Their indices follow the table.
-    permuted: Option<(Order<'a>, &'s Range<usize>)>,
-}
-
-impl<'a, 's, T: Scalar> Manifest<'a, 's, T> {
-    fn table_bytes(&self) -> usize {
-        slice_bytes(table_words(self.kernel, self.job.problem.geometry.batch.len()) * size_of::<i64>())
-    }
-
-    fn index_bytes(&self) -> Range<usize> {
-        self.table_bytes()
-            ..self.table_bytes() + self.permuted.map_or(0, |(_, places)| places.len() * size_of::<u32>())
-    }
-
-    fn places(self) -> impl Iterator<Item = Place<'a, T>> + use<'a, 's, T> {
-        let mut used = slice_bytes(self.index_bytes().end);
-        self.entry_point.sources.iter().chain(&self.entry_point.sinks).map(move |&array| {
-            let Some(bound) = self.job.bound(array) else { return Place::Nowhere };
-            if let Array::Temporary(number) = array
-                && let Some(address) = self.temporaries[number]
-            {
-                return Place::Device(bound, address);
-            }
-            if let Data::Device(buffer) = bound.data {
-                return Place::Device(bound, buffer.address() + bound.offset as u64 * size_of::<T>() as u64);
-            }
-            let slice = Slice::new(bound, &self.job.problem.geometry, self.kernel, self.shard)
-                .in_order(self.job.order(bound.varies.axis()));
-            let bytes = used..used + slice.bytes();
-            used = slice_bytes(bytes.end);
-            Place::Staged(bound, slice, bytes)
-        })
-    }
-
-    fn slices(
-        self,
-        ports: Range<usize>,
-    ) -> impl Iterator<Item = (Slice<'a, T>, Range<usize>)> + use<'a, 's, T> {
-        self.places().take(ports.end).skip(ports.start).filter_map(|place| match place {
-            Place::Staged(_, slice, bytes) => Some((slice, bytes)),
-            _ => None,
-        })
-    }
-
-    fn sources(self) -> impl Iterator<Item = (Slice<'a, T>, Range<usize>)> + use<'a, 's, T> {
-        self.slices(0..self.entry_point.sources.len())
-    }
-
-    fn sinks(self) -> impl Iterator<Item = (Slice<'a, T>, Range<usize>)> + use<'a, 's, T> {
-        self.slices(self.entry_point.sources.len()..usize::MAX)
-    }
-
-    fn sink_bytes(self) -> Range<usize> {
-        self.sinks().map(|(_, bytes)| bytes).reduce(|all, next| all.start..next.end).unwrap_or(0..0)
-    }
-
-    /// The format is described where the entry points read it, in `gpu.h`. The ports of other entry points stay blank.
-    fn write_table(self, table: &mut Vec<i64>, buffer: u64, [lanes, columns]: [Option<Axis>; 2]) {
-        let geometry = &self.job.problem.geometry;
-        let (rank, words) = (geometry.batch.len(), table_words(self.kernel, geometry.batch.len()));
-        arena::reserve(table, words);
-        table.extend([rank].iter().chain(&geometry.batch).map(|&len| len as i64));
-        let earlier = cuda::entry_points(self.kernel)
-            .into_iter()
-            .take_while(|&entry_point| !std::ptr::eq(entry_point, self.entry_point));
-        let earlier: usize =
-            earlier.map(|entry_point| entry_point.sources.len() + entry_point.sinks.len()).sum();
-        table.resize(table.len() + earlier * (4 + rank), 0);
-        for place in self.places() {
-            // A slice is in the order of the places. A whole array is read by the points' indices.
-            let is_whole = matches!(place, Place::Device(..));
-            let mut record =
-                |address: u64, bound: &Bound<'_, T>, strides: &[isize], batch: &dyn Fn(usize) -> isize| {
-                    let layout = bound.layout(strides);
-                    let mut strides = [layout.along(lanes), layout.along(columns), layout.component];
-                    if is_whole && self.permuted.is_some() {
-                        strides.swap(0, 1);
-                    }
-                    table.push(address as i64);
-                    table.extend(strides.into_iter().chain((0..rank).map(batch)).map(|stride| stride as i64));
-                };
-            match place {
-                Place::Nowhere => table.extend(
-                    [geometry.first(lanes) as i64].into_iter().chain(std::iter::repeat_n(0, 3 + rank)),
-                ),
-                Place::Device(bound, address) => record(address, bound, &bound.strides, &|axis| {
-                    bound.batch_stride(&bound.strides, geometry, axis)
-                }),
-                Place::Staged(bound, slice, bytes) => {
-                    let (origin, batch, mut strides) = slice.addressing();
-                    strides.insert_many(0, std::iter::repeat_n(0, bound.batch_rank()));
-                    let shift = bytes.start as isize + origin * slice.element_bytes() as isize;
-                    let batch =
-                        |axis: usize| batch * geometry.batch[axis + 1..].iter().product::<usize>() as isize;
-                    record(buffer.wrapping_add_signed(shift as i64), bound, &strides, &batch);
-                }
-            }
-        }
-        table.resize(words, 0);
-    }
 }
 
 /// The part of a segment that lies in a piece: where it starts in the segment, and its place in the piece.
@@ -216,7 +98,7 @@ fn copy_words(words: &[i64], at: usize, position: usize, piece: &mut [u8]) {
 
 impl<'a, T: Scalar> Staging<'a, T> {
     /// The buffer and the offset of a byte of a staging buffer.
-    fn at(&self, buffer: StagingBuffer, byte: usize) -> (&'a keopsc_runtime::cuda::Buffer, usize) {
+    fn at(&self, buffer: StagingBuffer, byte: usize) -> (&'a Buffer, usize) {
         self.addresses.byte(Region::StagingBuffer(buffer), byte)
     }
 
@@ -235,49 +117,111 @@ impl<'a, T: Scalar> Staging<'a, T> {
     }
 
     /// Where an entry point finds the indices of its points, or 0 if those are their places.
-    pub fn order_address(&self, buffer: StagingBuffer) -> u64 {
-        let table = table_words(self.kernel, self.job.problem.geometry.batch.len()) * size_of::<i64>();
-        buffer
-            .order(self.kernel, self.job)
-            .map_or(0, |_| self.addresses.of(Region::StagingBuffer(buffer)) + slice_bytes(table) as u64)
+    pub fn order_address(&self, buffer: StagingBuffer, shard: &Shard) -> u64 {
+        let manifest = self.manifest(buffer, shard);
+        let start = self.addresses.of(Region::StagingBuffer(buffer));
+        manifest.permuted.map_or(0, |_| start + manifest.index_bytes().start as u64)
     }
 
-    /// Makes later copies wait for the entry point that last used a staging buffer, and fetches what it wrote.
-    pub fn clear(&mut self, buffer: StagingBuffer) -> Result<()> {
-        if std::mem::take(&mut self.is_used[buffer.number()]) {
-            self.copy_queue.follow(&self.events[buffer.number()])?;
+    fn overlaps(&self) -> bool {
+        self.sizes.overlaps && !self.gpu.is_capturing()
+    }
+
+    /// The copy queue, once its later copies are sure to follow the entry point that last used a staging buffer.
+    fn copies_for(&mut self, buffer: StagingBuffer) -> Result<&mut CopyQueue> {
+        let (overlaps, piece_bytes) = (self.overlaps(), self.sizes.lists().piece_bytes);
+        if self.copy_queue.as_ref().is_none_or(|own| own.piece_bytes() < piece_bytes) {
+            // The old one goes first, so that both are never held.
+            (*self.copy_queue, self.has_copied) = (None, false);
+            *self.copy_queue = Some(CopyQueue::new(self.gpu, piece_bytes)?);
         }
+        let copy_queue = self.copy_queue.as_mut().expect("it was made");
+        if !std::mem::replace(&mut self.has_copied, true) {
+            copy_queue.set_overlap(overlaps)?;
+            // The regions lie over memory that earlier kernels may still be using.
+            if overlaps {
+                self.events[STAGING_BUFFERS].record()?;
+                copy_queue.follow(&self.events[STAGING_BUFFERS])?;
+            }
+        }
+        if std::mem::take(&mut self.is_used[buffer.number()]) {
+            copy_queue.follow(&self.events[buffer.number()])?;
+        }
+        Ok(copy_queue)
+    }
+
+    /// Fills memory that belongs to a staging buffer's entry point, ahead of the entry points launched next. `fill` makes each
+    /// piece, given its position.
+    pub fn send(
+        &mut self,
+        buffer: StagingBuffer,
+        (to, bytes): ((&Buffer, usize), usize),
+        mut fill: impl FnMut(usize, &mut [u8]),
+    ) -> Result<()> {
+        let is_short_list = matches!(buffer, StagingBuffer::List(_)) && bytes <= WRITTEN_LIST_BYTES;
+        if is_short_list || self.gpu.is_capturing() {
+            let mut words = [0; WRITTEN_WORDS];
+            for piece in crate::exec::pieces(0..bytes, size_of_val(&words)) {
+                fill(piece.start, &mut cast_slice_mut(&mut words)[..piece.len()]);
+                let args = [
+                    to.0.address() + (to.1 + piece.start) as u64,
+                    piece.len().div_ceil(size_of::<u64>()) as u64,
+                ];
+                self.write_words.launch_with_struct(1, WRITTEN_WORDS, &args, &words)?;
+            }
+            return Ok(());
+        }
+        let (_span, overlaps, copy_queue) =
+            (span!("upload", bytes), self.overlaps(), self.copies_for(buffer)?);
+        copy_queue.send(to, bytes, fill)?;
+        if overlaps {
+            copy_queue.precede()?;
+        }
+        Ok(())
+    }
+
+    /// The reverse of [`Self::send`].
+    pub fn fetch(
+        &mut self,
+        buffer: StagingBuffer,
+        (from, bytes): ((&Buffer, usize), usize),
+        take: impl FnMut(usize, &[u8]),
+    ) -> Result<()> {
+        let _span = span!("download", bytes);
+        Ok(self.copies_for(buffer)?.fetch(from, bytes, take)?)
+    }
+
+    /// Fetches what the entry point that last used a staging buffer wrote.
+    pub fn clear(&mut self, buffer: StagingBuffer) -> Result<()> {
         let Some((_, shard)) = self.unfetched[buffer.number()].take() else { return Ok(()) };
         let manifest = self.manifest(buffer, &shard);
         let all = manifest.sink_bytes();
         if all.is_empty() {
             return Ok(());
         }
-        let _span = span!("download", bytes = all.len());
-        Ok(self.copy_queue.fetch(self.at(buffer, all.start), all.len(), |position, piece| {
+        self.fetch(buffer, (self.at(buffer, all.start), all.len()), |position, piece| {
             for (slice, bytes) in manifest.sinks() {
                 if let Some((first, place)) = overlap(&bytes, all.start + position, piece.len()) {
                     slice.write(first, &piece[place]);
                 }
             }
-        })?)
+        })
     }
 
-    /// Sends what an entry point needs for a shard, ahead of the entry points launched next.
-    pub fn load(&mut self, buffer: StagingBuffer, shard: &Shard) -> Result<()> {
+    /// Sends what an entry point needs for a shard, and adds its `Table` to a launch's argument.
+    pub fn load(&mut self, buffer: StagingBuffer, shard: &Shard, argument: &mut Argument) -> Result<()> {
         self.clear(buffer)?;
-        let (manifest, kernel) = (self.manifest(buffer, shard), self.kernel);
+        let (manifest, mut table) = (self.manifest(buffer, shard), std::mem::take(self.table));
         let address = self.addresses.of(Region::StagingBuffer(buffer));
-        manifest.write_table(self.table, address, buffer.axes(kernel));
+        manifest.write_table(&mut table, address, buffer.axes(self.kernel));
         let (sent, sinks) = (manifest.sources().last().map(|(_, bytes)| bytes.end), manifest.sink_bytes());
         let sent = sent.unwrap_or(manifest.index_bytes().end);
         assert!(
             sent.max(sinks.end) <= self.sizes.bytes_of(Region::StagingBuffer(buffer)),
             "a staging buffer was sized for its slices"
         );
-        let _span = span!("upload", bytes = sent);
-        self.copy_queue.send(self.at(buffer, 0), sent, |position, piece| {
-            copy_words(self.table, 0, position, piece);
+        let fill = |position, piece: &mut [u8]| {
+            copy_words(&table, 0, position, piece);
             if let Some(((order, places), (first, place))) =
                 manifest.permuted.zip(overlap(&manifest.index_bytes(), position, piece.len()))
             {
@@ -291,15 +235,27 @@ impl<'a, T: Scalar> Staging<'a, T> {
                     slice.read(first, &mut piece[place]);
                 }
             }
-        })?;
+        };
+        let start = argument.len();
+        argument.resize(start + 1 + cuda::inline_words(manifest.entry_point), 0);
+        match cast_slice_mut(&mut argument[start + 1..])
+            .get_mut(..sent)
+            .filter(|_| manifest.permuted.is_none())
+        {
+            Some(inline) => fill(0, inline),
+            None => {
+                argument[start] = address;
+                self.send(buffer, (self.at(buffer, 0), sent), fill)?;
+            }
+        }
+        *self.table = table;
         // Pairs that are not visited have the value 0, and the gaps between slices are fetched too.
-        self.copy_queue.zero(self.at(buffer, sinks.start), sinks.len())?;
-        Ok(self.copy_queue.precede()?)
+        let (memory, offset) = self.at(buffer, sinks.start);
+        Ok(memory.zero(offset, sinks.len())?)
     }
 
     /// Sends a work list, and returns the addresses of its items and its intervals.
     pub fn load_list(&mut self, buffer: StagingBuffer, items: &[i64], intervals: &[i64]) -> Result<[u64; 2]> {
-        self.clear(buffer)?;
         let (second, address) =
             (slice_bytes(size_of_val(items)), self.addresses.of(Region::StagingBuffer(buffer)));
         let bytes = second + size_of_val(intervals);
@@ -307,18 +263,19 @@ impl<'a, T: Scalar> Staging<'a, T> {
             bytes <= self.sizes.bytes_of(Region::StagingBuffer(buffer)),
             "a staging buffer was sized for its list"
         );
-        self.copy_queue.send(self.at(buffer, 0), bytes, |position, piece| {
+        self.send(buffer, (self.at(buffer, 0), bytes), |position, piece| {
             copy_words(items, 0, position, piece);
             copy_words(intervals, second, position, piece);
         })?;
-        self.copy_queue.precede()?;
         Ok([address, address + second as u64])
     }
 
     /// Notes that the entry points launched so far are the last to use a staging buffer, and have written the results of a shard.
     pub fn leave(&mut self, buffer: StagingBuffer, written: Option<Shard>) -> Result<()> {
-        self.events[buffer.number()].record()?;
-        self.is_used[buffer.number()] = true;
+        if self.overlaps() {
+            self.events[buffer.number()].record()?;
+            self.is_used[buffer.number()] = true;
+        }
         self.unfetched[buffer.number()] = written
             .filter(|_| !buffer.entry_point(self.kernel).sinks.is_empty())
             .map(|shard| (buffer, shard));

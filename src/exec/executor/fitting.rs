@@ -71,7 +71,10 @@ impl Executor<'_> {
         {
             let bytes = plan.memory.on(place);
             let free = match place {
-                Some(gpu) if bytes > held().on(place) => gpu.memory()?.0.saturating_add(held().on(place)),
+                // Only its own allocator knows what a library has cached.
+                Some(gpu) if bytes > held().on(place) && !gpu.has_stream_allocator() => {
+                    gpu.memory()?.0.saturating_add(held().on(place))
+                }
                 None if system::is_worth_asking(bytes) => system::host_free(),
                 _ => continue,
             };

@@ -116,7 +116,7 @@ impl Executor<'_> {
         }
         workspace.devices[..plan.device_plans.len()]
             .iter_mut()
-            .try_for_each(|device| device.queue.wait(job.monitor))
+            .try_for_each(|device| device.queue.end_call(job.monitor))
     }
 }
 

@@ -78,18 +78,34 @@ struct Subwarp {
 // The others must have read the old value, and must then see the new one.
 #define ONCE_FOR_SUBWARP(...) subwarp.meet(); if (subwarp.member == 0) { __VA_ARGS__ } subwarp.meet();
 
-// The table of ports holds the rank and the extents of the batch. Then, for each port: its address, and its strides
-// across lanes, columns, components and each batch axis.
+// Lets a kernel take the address of its argument, without a copy.
+#if __CUDA_ARCH__ >= 700
+#define IN_PLACE __grid_constant__
+#else
+#define IN_PLACE
+#endif
+
+// An entry point's table of ports, and the host's values that it reads. They come with the launch if they fit.
+template <int LEN> struct Table {
+  const long long *elsewhere;
+  long long words[LEN];
+  INLINE const long long *start() const { return elsewhere ? elsewhere : words; }
+};
+
+// The table holds the rank and the extents of the batch. Then, for each port: its address, 1 if that counts from the
+// table, and its strides across lanes, columns, components and each batch axis.
+INLINE const long long *record_of(const long long *table, int number) { return table + 1 + table[0] + number * (5 + table[0]); }
+
 template <class T> struct Port {
   T *first;
   long long lane, column, component;
   INLINE Port(const long long *table, int number, long long batch) {
-    const long long rank = table[0], *record = table + 1 + rank + number * (4 + rank);
-    first = (T *)record[0], lane = record[1], column = record[2], component = record[3];
+    const long long *record = record_of(table, number);
+    first = (T *)(record[0] + record[1] * (long long)table), lane = record[2], column = record[3], component = record[4];
 #pragma unroll 1
-    for (long long axis = rank - 1; batch > 0; axis--) {
+    for (long long axis = table[0] - 1; batch > 0; axis--) {
       const long long rest = quotient(batch, table[1 + axis]);
-      first += (batch - rest * table[1 + axis]) * record[4 + axis];
+      first += (batch - rest * table[1 + axis]) * record[5 + axis];
       batch = rest;
     }
   }
@@ -97,4 +113,55 @@ template <class T> struct Port {
 };
 
 // The port of I() or J() has the index of the first point in place of an address.
-INLINE long long first_position(const long long *table, int number) { return table[1 + table[0] + number * (4 + table[0])]; }
+INLINE long long first_position(const long long *table, int number) { return *record_of(table, number); }
+
+// The points that some blocks of a launch work on. They are numbered through all the batch elements, which have `points` each.
+template <int LEN> struct Points {
+  long long blocks, first, lanes, points, subwarp_size;
+  real *panel, *scratch;
+  const unsigned *order;
+  Table<LEN> table;
+};
+
+// One row tile, with one split of its columns. Its parameters are those of the row panel's `element`, and `shift` is the
+// index of the column panel's first column.
+struct Item {
+  long long lane, lanes, element, split, interval, end_interval, batch, row, shift, first_column, end_column;
+};
+
+// The items of a launch: listed, or else all the row tiles of a box of rows and columns.
+struct Work {
+  const long long *items, *intervals;
+  long long count, first_batch, first_row, rows, row_tile, row_tiles, splits, split_unit;
+  // The columns of a batch element, and those of them to visit. Then, counted through all the elements, the start of the
+  // column panel and this launch's part of it.
+  long long columns, first_column, end_column, panel, part, end_part;
+
+  INLINE Item item(long long number) const {
+    if (items) {
+      const long long *at = items + 9 * number;
+      return {at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7], at[8], 0, 0};
+    }
+    const unsigned tile = (unsigned)number / (unsigned)splits, element = tile / (unsigned)row_tiles;
+    const long long split = number - tile * splits, row = (tile - element * row_tiles) * row_tile;
+    const long long batch = first_batch + element, base = batch * columns;
+    const long long first = max(base + first_column, part) - panel, end = min(base + end_column, end_part) - panel;
+    const unsigned unit = splits * split_unit;
+    const long long each = ((unsigned)max(end - first, 0LL) + unit - 1) / unit * split_unit;
+    return {element * rows + row, min(row_tile, rows - row), element, split, 0, 1, batch, first_row + row, panel - base,
+            first + split * each, min(first + (split + 1) * each, end)};
+  }
+  INLINE long long first_of(const Item &item, long long interval) const { return items ? intervals[2 * interval] : item.first_column; }
+  INLINE long long end_of(const Item &item, long long interval) const { return items ? intervals[2 * interval + 1] : item.end_column; }
+};
+
+template <int LEN> struct Pairs {
+  Work work;
+  Table<LEN> table;
+};
+
+// Stores its argument. Unlike a copy from the host, that needs no wait, and a CUDA graph keeps the values.
+struct Words { long long at[WRITTEN_WORDS]; };
+extern "C" __global__ void write_words(long long *to, long long count, const IN_PLACE Words words) {
+  if (threadIdx.x < count) to[threadIdx.x] = words.at[threadIdx.x];
+}

@@ -15,6 +15,15 @@ use crate::compiler::schedule::{HELD_COMPONENTS, Products, WideSums};
 /// Lanes in a group of a panel: one warp.
 pub const LANES: usize = 32;
 pub const POINT_THREADS: usize = 128;
+/// The words that `write_words` takes.
+pub const WRITTEN_WORDS: usize = 496;
+/// A launch's argument has room for tables of this many batch axes, and for this many words of the host's values.
+const INLINE_RANK: usize = 3;
+const INLINE_VALUES: usize = 32;
+/// Three tables must fit in the 4096 bytes that every driver takes.
+const MOST_INLINE_WORDS: usize = 152;
+/// Threads that pack points compute parameters themselves, if that takes at most this many instructions.
+const SHORT_ONCE: usize = 96;
 /// The most terms in a plain partial sum.
 const TILE: usize = 256;
 /// Tiles stay this small, so that several blocks fit on a multiprocessor.
@@ -75,9 +84,11 @@ pub enum PointEntry {
 
 impl PointEntry {
     pub const ALL: [Self; 4] = [Self::Once, Self::PackRows, Self::PackColumns, Self::Finish];
+    /// These share the launches of `pack`, each with blocks of its own.
+    pub const PACKING: [Self; 3] = [Self::Once, Self::PackRows, Self::PackColumns];
 
-    pub fn name(self) -> &'static str {
-        ["once", "pack_rows", "pack_columns", "finish"][self as usize]
+    fn name(self) -> &'static str {
+        ["once", "pack_rows", "pack_columns", "finish_rows"][self as usize]
     }
 
     pub fn entry_point(self, kernel: &KernelIr) -> &EntryPoint {
@@ -99,7 +110,23 @@ impl PointEntry {
     }
 }
 
-/// The entry points, in the order in which the table of ports lists their sources and sinks.
+/// Whether the parameters can be packed in the same launch as the points, whose threads then compute their own.
+pub fn has_short_once(kernel: &KernelIr) -> bool {
+    let once = &kernel.once.function;
+    once.scratch == 0 && once.instrs.len() <= SHORT_ONCE && !once.instrs.contains(&Instr::End)
+}
+
+/// The words of a table of ports, as `gpu.h` describes it.
+pub fn table_words(entry_point: &EntryPoint, rank: usize) -> usize {
+    1 + rank + (entry_point.sources.len() + entry_point.sinks.len()) * (5 + rank)
+}
+
+/// The words that come with a launch.
+pub fn inline_words(entry_point: &EntryPoint) -> usize {
+    let values = if entry_point.sources.is_empty() { 0 } else { INLINE_VALUES };
+    (table_words(entry_point, INLINE_RANK) + values).next_multiple_of(2).min(MOST_INLINE_WORDS)
+}
+
 pub fn entry_points(kernel: &KernelIr) -> [&EntryPoint; 5] {
     [&kernel.pairs, &kernel.once, &kernel.pack_rows, &kernel.pack_columns, &kernel.finish]
 }
@@ -142,9 +169,7 @@ fn row_starts(rows: usize, offset: usize) -> String {
 /// Every entry point of the kernel.
 pub fn source(kernel: &KernelIr) -> String {
     let mut text = prelude(kernel);
-    for entry in PointEntry::ALL.into_iter().filter(|entry| entry.exists(kernel)) {
-        point_entry(&mut text, kernel, entry);
-    }
+    point_entries(&mut text, kernel);
     Variant::all(kernel).for_each(|variant| pair_entry(&mut text, kernel, variant));
     if kernel.schedule.products == Products::TensorCores {
         text.push_verbatim(include_str!("tensor_check.h"));
@@ -161,7 +186,10 @@ pub fn tall_source(kernel: &KernelIr) -> String {
 
 fn prelude(kernel: &KernelIr) -> Text {
     let mut text = Text::default();
-    text.push(format!("#define WORDS {}", Ty::Double.slots(kernel.pairs.function.dtype)));
+    text.push(format!(
+        "#define WRITTEN_WORDS {WRITTEN_WORDS}\n#define WORDS {}",
+        Ty::Double.slots(kernel.pairs.function.dtype)
+    ));
     text.push_verbatim(include_str!("gpu.h"));
     if statements::has_heap(&kernel.pairs.function) {
         text.push_verbatim(include_str!("../heap.h"));
@@ -172,9 +200,53 @@ fn prelude(kernel: &KernelIr) -> Text {
     text
 }
 
+/// `pack` and `finish`, with the functions that they call.
+fn point_entries(text: &mut Text, kernel: &KernelIr) {
+    let [once, rows, columns, finish] = PointEntry::ALL.map(|entry| inline_words(entry.entry_point(kernel)));
+    text.push(format!(
+        "struct Pack {{ Points<{once}> once; Points<{rows}> pack_rows; Points<{columns}> pack_columns; }};"
+    ));
+    if has_short_once(kernel) {
+        let nest = ThreadNest {
+            kernel,
+            entry_point: &kernel.once,
+            entry: Some(PointEntry::Once),
+            rows: 1,
+            has_subwarp: false,
+        };
+        text.push("INLINE void compute_params(const long long *ports, long long batch, real *packed_0) {\nconst long long point_0 = 0, index_0 = 0;");
+        nest.declare_ports(text);
+        statements::print(text, &kernel.once.function, 1, &nest);
+        text.push("}");
+    }
+    let existing = || PointEntry::ALL.into_iter().filter(|entry| entry.exists(kernel));
+    existing().for_each(|entry| point_function(text, kernel, entry));
+    let head = |name, last| {
+        format!(
+            "\nextern \"C\" __global__ void __launch_bounds__({POINT_THREADS}) {name}(long long first_batch, const real *all_params,
+            real *all_state, long long splits, long long split_size, long long only_merges, const IN_PLACE {last}) {{"
+        )
+    };
+    let shared = "first_batch, all_params, all_state, splits, split_size, only_merges";
+    text.push(head("pack", "Pack parts".into()) + "\nlong long block = blockIdx.x;");
+    for name in existing().filter(|entry| PointEntry::PACKING.contains(entry)).map(PointEntry::name) {
+        text.push(format!(
+            "if (block < parts.{name}.blocks) return {name}(parts.{name}, block, parts.once.table.start(), {shared});
+            block -= parts.{name}.blocks;"
+        ));
+    }
+    text.push("}");
+    if PointEntry::Finish.exists(kernel) {
+        text.push(
+            head("finish", format!("Points<{finish}> own"))
+                + &format!("\nfinish_rows(own, blockIdx.x, 0, {shared});\n}}"),
+        );
+    }
+}
+
 /// With an `order`, a point's place differs from its index. A port's lane stride applies to the one, and its column
 /// stride to the other.
-fn point_entry(text: &mut Text, kernel: &KernelIr, entry: PointEntry) {
+fn point_function(text: &mut Text, kernel: &KernelIr, entry: PointEntry) {
     let (entry_point, panels) = (entry.entry_point(kernel), kernel.panels);
     let nest = ThreadNest {
         kernel,
@@ -183,23 +255,28 @@ fn point_entry(text: &mut Text, kernel: &KernelIr, entry: PointEntry) {
         rows: 1,
         has_subwarp: entry.takes_a_subwarp(kernel),
     };
+    let reads_params = statements::uses(&entry_point.function, |space| space == Space::Params);
+    let params = match entry != PointEntry::Finish && reads_params && has_short_once(kernel) {
+        true => format!("real params[{}];\ncompute_params(ports_of_once, batch, params);", panels.params),
+        false => format!("const real *params = all_params + (batch - first_batch)*{};", panels.params),
+    };
     text.push(format!(
         "
-        extern \"C\" __global__ void __launch_bounds__({POINT_THREADS}) {name}(const long long *ports, long long first, long long lanes,
-        long long points, long long first_batch, const real *all_params, real *panel, real *all_state, long long splits,
-        long long split_size, real *all_scratch, long long only_merges, const unsigned *order, long long subwarp_size) {{
+        INLINE void {name}(const Points<{words}> &own, long long block, const long long *ports_of_once, long long first_batch,
+        const real *all_params, real *all_state, long long splits, long long split_size, long long only_merges) {{
         const Subwarp subwarp({subwarp_size});
-        const long long subwarps = {POINT_THREADS}/subwarp.size, first_lane = blockIdx.x*subwarps + threadIdx.x/subwarp.size;
-        real *scratch_0 = all_scratch + in_panel(first_lane, {scratch});
+        const long long *ports = own.table.start();
+        const long long subwarps = {POINT_THREADS}/subwarp.size, first_lane = block*subwarps + threadIdx.x/subwarp.size;
+        real *panel = own.panel, *scratch_0 = own.scratch + in_panel(first_lane, {scratch});
         #pragma unroll 1
-        for (long long lane = first_lane; lane < lanes; lane += gridDim.x*subwarps) {{
-        const long long batch = quotient(first + lane, points), point_0 = first + lane - batch*points;
-        const long long index_0 = order ? order[lane] : point_0;
-        const real *params = all_params + (batch - first_batch)*{params};",
+        for (long long lane = first_lane; lane < own.lanes; lane += own.blocks*subwarps) {{
+        const long long batch = quotient(own.first + lane, own.points), point_0 = own.first + lane - batch*own.points;
+        const long long index_0 = own.order ? own.order[lane] : point_0;
+        {params}",
         name = entry.name(),
-        subwarp_size = if nest.has_subwarp { "subwarp_size" } else { "1" },
+        words = inline_words(entry_point),
+        subwarp_size = if nest.has_subwarp { "own.subwarp_size" } else { "1" },
         scratch = entry_point.function.scratch,
-        params = panels.params,
     ));
     nest.declare_ports(text);
     let state = format!("all_state + in_panel(lane, {})", panels.state);
@@ -225,23 +302,23 @@ fn point_entry(text: &mut Text, kernel: &KernelIr, entry: PointEntry) {
     text.push("}\n}");
 }
 
-/// An item of the work list has nine words: the row tile's first lane and its lanes, the offsets of its parameters and
-/// its state, the range of its intervals, its batch element, its first row, and the index of the panel's first column.
 fn pair_entry(text: &mut Text, kernel: &KernelIr, variant: Variant) {
     let (function, panels, rows) = (&kernel.pairs.function, kernel.panels, variant.rows(kernel));
     let has_subwarp = kernel.rows.is_none() && !kernel.ranks && statements::suits_a_subwarp(function);
     let nest = ThreadNest { kernel, entry_point: &kernel.pairs, entry: None, rows, has_subwarp };
     text.push(format!(
         "
-        extern \"C\" __global__ void __launch_bounds__({threads}{blocks}) {name}(const long long *__restrict__ ports,
-        const long long *__restrict__ items, long long item_count, const long long *__restrict__ intervals,
+        extern \"C\" __global__ void __launch_bounds__({threads}{blocks}) {name}(
         const real *__restrict__ all_params, const real *__restrict__ all_rows, const real *__restrict__ all_columns,
-        real *__restrict__ all_state, real *__restrict__ all_scratch, long long split_size) {{
+        real *__restrict__ all_state, real *__restrict__ all_scratch, long long split_size, const IN_PLACE Pairs<{words}> pairs) {{
+        const Work &work = pairs.work;
+        const long long *ports = pairs.table.start();
         const int THREADS = {threads}, ROWS = {rows};
         {places}
         __builtin_assume((unsigned long long)all_columns%16 == 0);",
         name = variant.name(),
         threads = variant.threads(),
+        words = inline_words(&kernel.pairs),
         // Around calls and many sums, the compiler would spill to fit one more block on a multiprocessor.
         blocks = if kernel.ranks || kernel.schedule.sums != WideSums::None { ", 1" } else { "" },
         places = match kernel.schedule.products {
@@ -256,21 +333,23 @@ fn pair_entry(text: &mut Text, kernel: &KernelIr, variant: Variant) {
     if kernel.schedule.piece.is_some() {
         text.push(format!("__shared__ Stages<{}> stages;", tile(kernel).0));
     }
-    text.push(
-        "for (long long number = blockIdx.x; number < item_count; number += gridDim.x) {
-        const long long *item = items + 9*number, batch = item[6];
-        const real *params = all_params + item[2];",
-    );
+    text.push(format!(
+        "for (long long number = blockIdx.x; number < work.count; number += gridDim.x) {{
+        const Item item = work.item(number);
+        const long long batch = item.batch;
+        const real *params = all_params + item.element*{};",
+        panels.params
+    ));
     nest.declare_ports(text);
     let uses = |space| statements::uses(function, |used| panel_name(used) == panel_name(space));
     for row in 0..rows {
         // A thread past the end of the row tile repeats the last row, and stores nothing.
         text.push(format!(
-            "const bool live_{row} = first_row + {row}*ROW_STEP < item[1];
-            const long long place_{row} = live_{row} ? first_row + {row}*ROW_STEP : item[1] - 1, point_{row} = item[7] + place_{row};
-            const real *rows_{row} = all_rows + in_panel(item[0] + place_{row}, {});
-            real *state_{row} = all_state + item[3] + own*split_size + in_panel(item[0] + place_{row}, {});",
-            panels.rows, panels.state,
+            "const bool live_{row} = first_row + {row}*ROW_STEP < item.lanes;
+            const long long place_{row} = live_{row} ? first_row + {row}*ROW_STEP : item.lanes - 1, point_{row} = item.row + place_{row};
+            const real *rows_{row} = all_rows + in_panel(item.lane + place_{row}, {});
+            real *state_{row} = all_state + (item.split*{spread} + own)*split_size + in_panel(item.lane + place_{row}, {});",
+            panels.rows, panels.state, spread = kernel.schedule.spread(),
         ));
         if uses(Space::Scratch(0)) || has_flags(kernel) {
             let thread = if has_subwarp { "first_row" } else { "threadIdx.x" };

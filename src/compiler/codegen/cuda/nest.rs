@@ -1,6 +1,6 @@
 //! The loops that a GPU thread runs a function in, and the addresses that it finds there.
 
-use super::{FLAGGED_COLUMNS, PointEntry, TILE, entry_points, products, row_starts, tile};
+use super::{FLAGGED_COLUMNS, PointEntry, TILE, products, row_starts, tile};
 use crate::compiler::codegen::statements::{Nest, Text, load_from_panel, panel_name, store_to_panel};
 use crate::compiler::graph::Array;
 use crate::compiler::ir::{Instr, Place, Port, Scope, Space, TensorProduct, Ty};
@@ -38,8 +38,8 @@ impl ThreadNest<'_> {
 
     fn open_tile(&self) -> String {
         format!(
-            "for (long long interval = item[4]; interval < item[5]; interval++)
-            for (long long first = intervals[2*interval], end = intervals[2*interval + 1]; first < end; first += {}) {{",
+            "for (long long interval = item.interval; interval < item.end_interval; interval++)
+            for (long long first = work.first_of(item, interval), end = work.end_of(item, interval); first < end; first += {}) {{",
             self.summed_columns()
         )
     }
@@ -78,7 +78,7 @@ impl ThreadNest<'_> {
         format!(
             "{head}
             const int count = min(end - start, {tile}LL);
-            const long long first_column = start + item[8];
+            const long long first_column = start + item.shift;
             const real *records = all_columns + start*{record};
             {fill}{streamed}
             const real *group = tile;
@@ -119,7 +119,7 @@ impl ThreadNest<'_> {
             "#pragma unroll 1
             while (flagged_{row} > 0) {{
             const int j = {}, own = 0;
-            const long long first_column = item[8];
+            const long long first_column = item.shift;
             const real *records = all_columns, *column = records + j*{}LL;",
             self.flagged(row, &format!("--flagged_{row}")),
             self.kernel.panels.columns,
@@ -137,11 +137,7 @@ impl ThreadNest<'_> {
     }
 
     pub fn declare_ports(&self, text: &mut Text) {
-        let earlier = entry_points(self.kernel)
-            .into_iter()
-            .take_while(|&entry_point| !std::ptr::eq(entry_point, self.entry_point));
-        let mut number: usize =
-            earlier.map(|entry_point| entry_point.sources.len() + entry_point.sinks.len()).sum();
+        let mut number = 0;
         let function = &self.entry_point.function;
         for (name, qualifier, ports, arrays) in [
             ("input", "const ", &function.inputs, &self.entry_point.sources),

@@ -48,6 +48,9 @@ impl Context<'_> {
     /// Frees memory that the stream's earlier work may still use.
     pub fn free_after(&self, address: u64, stream: Handle) -> Result<(), Status> {
         self.check_stream(stream)?;
+        if self.capture_free(stream, address) {
+            return Ok(());
+        }
         self.disown(address)?;
         let free = move |context: Context| {
             context.driver.memory.free(address);

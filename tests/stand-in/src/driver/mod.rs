@@ -1,6 +1,7 @@
 //! Devices, their primary contexts, and the resources that those own.
 
 mod books;
+mod graphs;
 mod limits;
 mod memory;
 mod modules;
@@ -75,6 +76,7 @@ struct Resources {
     functions: BTreeMap<Handle, Function>,
     streams: BTreeMap<Handle, Stream>,
     events: BTreeMap<Handle, Option<Recording>>,
+    graphs: BTreeMap<Handle, graphs::Graph>,
 }
 
 impl Device {

@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::graphs::{Graph, Node};
 use super::queues::{Kind, Mark};
 use super::{Context, Driver, FIRST_CONTEXT, Handle};
 use crate::counters::Counter;
@@ -11,6 +12,7 @@ use crate::{Fault, Status};
 pub struct Stream {
     /// Whether it takes turns with the default stream.
     blocking: bool,
+    pub capture: Option<Graph>,
 }
 
 /// The last recording of an event.
@@ -68,14 +70,17 @@ impl Context<'_> {
         &self,
         stream: Handle,
         kind: Kind,
-        work: impl FnOnce(Context<'_>) -> Result<(), Fault> + Send + 'static,
+        work: impl Fn(Context<'_>) -> Result<(), Fault> + Send + Sync + 'static,
     ) -> Result<Mark, Status> {
         let (queue, after) = self.queue(stream)?;
-        let queues = &self.driver.queues;
+        let (queues, work) = (&self.driver.queues, Arc::new(work) as Node);
+        if self.capture(stream, kind, &work) {
+            return Ok(queues.end(queue));
+        }
         if kind == Kind::Transfer && queues.has_launch_beside(self.device, after.clone()) {
             self.count(Counter::OverlappedCopies, 1);
         }
-        let mark = queues.push(queue, self.device, kind, after, Box::new(work));
+        let mark = queues.push(queue, self.device, kind, after, Box::new(move |context| work(context)));
         if self.driver.config.eager {
             self.driver.reach(vec![mark]);
         }
@@ -84,7 +89,7 @@ impl Context<'_> {
 
     pub fn create_stream(&self, blocking: bool) -> Handle {
         let handle = self.state().new_handle();
-        self.with_resources(|owned| owned.streams.insert(handle, Stream { blocking }));
+        self.with_resources(|owned| owned.streams.insert(handle, Stream { blocking, capture: None }));
         handle
     }
 
@@ -94,11 +99,13 @@ impl Context<'_> {
     }
 
     pub fn synchronize_stream(&self, stream: Handle) -> Result<(), Status> {
+        self.forbid_in_capture(Some(stream), "a wait")?;
         self.wait_for(self.queue(stream)?.1)
     }
 
     /// Waits for all of the device's work, and returns the error of any that has failed.
     pub fn synchronize(&self) -> Result<(), Status> {
+        self.forbid_in_capture(None, "a wait")?;
         self.wait_for(self.driver.queues.ends(self.device))
     }
 
@@ -124,6 +131,7 @@ impl Context<'_> {
 
     pub fn record_event(&self, event: Handle, stream: Handle) -> Result<(), Status> {
         self.recording(event)?;
+        self.forbid_in_capture(Some(stream), "an event")?;
         let time = Arc::new(OnceLock::new());
         let stamp = Arc::clone(&time);
         let mark = self.submit(stream, Kind::Other, move |_| {
@@ -140,6 +148,7 @@ impl Context<'_> {
 
     /// Makes a stream's later work wait for the present recording of an event, which may be another device's.
     pub fn wait_for_event(&self, stream: Handle, event: Handle) -> Result<(), Status> {
+        self.forbid_in_capture(Some(stream), "an event")?;
         let (queue, mut after) = self.queue(stream)?;
         after.extend(self.driver.enter_owner(event)?.recording(event)?.map(|recording| recording.mark));
         self.driver.queues.push(queue, self.device, Kind::Other, after, Box::new(|_| Ok(())));

@@ -1,5 +1,6 @@
 //! Counts the driver's calls, and makes a chosen one fail.
 
+use std::cell::Cell;
 use std::sync::{LazyLock, Mutex};
 
 use super::current;
@@ -17,6 +18,10 @@ struct Calls {
 static CALLS: LazyLock<Mutex<Calls>> =
     LazyLock::new(|| Mutex::new(Calls { doomed: config::failure().ok().flatten(), ..Calls::default() }));
 
+thread_local! {
+    static THREAD_CALLS: Cell<u64> = const { Cell::new(0) };
+}
+
 pub fn fail_at(n: u64, status: Status) {
     let mut calls = lock(&CALLS);
     calls.doomed = (n > 0).then(|| (calls.made.saturating_add(n), status));
@@ -25,6 +30,7 @@ pub fn fail_at(n: u64, status: Status) {
 pub fn counter(name: &str) -> Option<u64> {
     match name {
         "calls" => Some(lock(&CALLS).made),
+        "thread_calls" => Some(THREAD_CALLS.get()),
         "injected" => Some(lock(&CALLS).injected),
         _ => None,
     }
@@ -55,6 +61,7 @@ pub fn intercept(name: &str, call: impl FnOnce() -> Result<(), Status>) -> Resul
 fn count_call() -> Option<Status> {
     let calls = &mut *lock(&CALLS);
     calls.made += 1;
+    THREAD_CALLS.set(THREAD_CALLS.get() + 1);
     let (_, status) = calls.doomed.take_if(|(number, _)| *number == calls.made)?;
     calls.injected += 1;
     Some(status)

@@ -56,6 +56,7 @@ entry_points! {
     }
 
     fn cuMemAlloc_v2(address: Out<u64>, size: usize) {
+        current()?.forbid_in_capture(None, "cuMemAlloc")?;
         address.set_with(|| current()?.allocate(size))
     }
 
@@ -66,6 +67,7 @@ entry_points! {
     }
 
     fn cuMemFree_v2(address: u64) {
+        current()?.forbid_in_capture(None, "cuMemFree")?;
         current()?.free(address)
     }
 

@@ -34,6 +34,31 @@ entry_points! {
         stream_owner(stream)?.wait_for_event(stream, event)
     }
 
+    fn cuStreamIsCapturing(stream: Handle, status: Out<u32>) {
+        status.set(stream_owner(stream)?.is_capturing(stream).into())
+    }
+
+    fn cuStreamBeginCapture_v2(stream: Handle, _mode: u32) {
+        stream_owner(stream)?.begin_capture(stream)
+    }
+
+    fn cuStreamEndCapture(stream: Handle, graph: Out<Handle>) {
+        graph.set_with(|| stream_owner(stream)?.end_capture(stream))
+    }
+
+    // A graph is its own executable form.
+    fn cuGraphInstantiateWithFlags(executable: Out<Handle>, graph: Handle, _flags: u64) {
+        executable.set(graph)
+    }
+
+    fn cuGraphLaunch(graph: Handle, stream: Handle) {
+        stream_owner(stream)?.launch_graph(graph, stream)
+    }
+
+    fn cuGraphDestroy(graph: Handle) {
+        current()?.destroy_graph(graph)
+    }
+
     fn cuEventCreate(event: Out<Handle>, _flags: u32) {
         event.set_with(|| Ok(current()?.create_event()))
     }
