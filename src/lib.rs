@@ -46,6 +46,7 @@ pub use api::{
     Args, Destination, Device, DeviceArray, Emit, Engine, EngineBuilder, EngineKind, Float, Operand, Output,
     Plan, Reduce, Reduction, Report, Target, Usage,
 };
+pub use base::Precision;
 pub use base::{Axis, Dtype, Error, ErrorKind, Result};
 pub use compiler::lower::SumScheme;
 #[doc(hidden)]

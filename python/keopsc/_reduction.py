@@ -95,6 +95,7 @@ class Reduction:
         tolerance: Lets a run skip terms that add up to at most this share of Σ|F|.
         prune: Whether to look for pairs to skip. The default is to decide for each run.
         accuracy: Lets a run interpolate far pairs, to this relative error. That takes linear time in up to 4 axes.
+        precision: "exact", or "tf32" or "bf16" for fewer bits in wide float32 products on a GPU.
     """
 
     def __init__(
@@ -113,9 +114,10 @@ class Reduction:
         tolerance: float = 0.0,
         prune: bool | None = None,
         accuracy: float | None = None,
+        precision: str = "exact",
     ) -> None:
         aliases = [aliases] if isinstance(aliases, str) else list(aliases)
-        self._clauses = [(formula, reduce, k, weight, over, aliases, sum_scheme, tolerance, prune, accuracy)]
+        self._clauses = [(formula, reduce, k, weight, over, aliases, sum_scheme, tolerance, prune, accuracy, precision)]
         self._derivations: list[tuple[bool, list[str], list[str]]] = []
         self._roles: dict[str, str] = {}
         self._start()

@@ -82,6 +82,7 @@ class Routine:
     source: tuple[str, str, tuple[str, ...]] | None = None
     """For a plain sum: its formula, the index that it reduces, and its aliases."""
     _derivatives: dict[tuple[bool, tuple[int, ...]], Routine] = field(default_factory=dict, init=False)
+    _halves: dict[tuple[int, ...], tuple[Routine, Routine] | None] = field(default_factory=dict, init=False)
 
     @staticmethod
     def parse(
@@ -95,9 +96,10 @@ class Routine:
         tolerance: float = 0.0,
         prune: bool | None = None,
         accuracy: float | None = None,
+        precision: str = "exact",
     ) -> Routine:
         k = None if k is None else whole_number("K", k)
-        native = _native.Routine(formula, reduce, k, weight, over, aliases, sum_scheme)
+        native = _native.Routine(formula, reduce, k, weight, over, aliases, (sum_scheme, precision))
         native = native.tune(tolerance, prune, accuracy or 0.0)
         name = reduce.lower()
         are_indices = (False, True) if "_arg" in name else (name.startswith("arg"),)
@@ -126,6 +128,22 @@ class Routine:
     def directional(self, by: tuple[int, ...]) -> Routine:
         """It takes the same arrays and a tangent for each place, and gives the derivative of each output of values."""
         return self._derivatives.get((False, by)) or self._derivatives.setdefault((False, by), self.derive(False, by))
+
+    def halves(self, by: tuple[int, ...]) -> tuple[Routine, Routine] | None:
+        """For a log-sum: itself with further outputs, and a gradient that takes those after the cotangent."""
+        if by not in self._halves:
+            cotangent = f"cotangent {len(self.variables)}"
+            found = self.native.halves([self.variables[place].name for place in by], cotangent)
+            self._halves[by] = None
+            if found is not None:
+                forward, backward, saved = found
+                gradient = self.derive(True, by, [cotangent])
+                seeds = tuple(Variable(name, "seed", None) for name in saved)
+                self._halves[by] = (
+                    replace(self, native=forward, are_indices=(False,) * 3, output_likes=(None,) * 3),
+                    replace(gradient, native=backward, variables=gradient.variables + seeds),
+                )
+        return self._halves[by]
 
     def derive(self, is_reverse: bool, by: tuple[int, ...], seeds: Sequence[str] | None = None) -> Routine:
         of_values = [like for like, is_index in zip(self.output_likes, self.are_indices, strict=True) if not is_index]

@@ -224,7 +224,7 @@ impl Routine {
         weight: Option<&str>,
         over: &str,
         aliases: Vec<String>,
-        sum_scheme: &str,
+        numerics: (String, String),
     ) -> Result<Self> {
         let reduce = Reduce::from_name(reduce, k)?;
         let reduction = match weight {
@@ -237,7 +237,11 @@ impl Routine {
             _ => return Err(bad_value(format!("`over` must be \"i\" or \"j\", not {over:?}"))),
         };
         Ok(Self {
-            reduction: reduction.over(axis).declare(aliases)?.sum_scheme(sum_scheme.parse()?),
+            reduction: reduction
+                .over(axis)
+                .declare(aliases)?
+                .sum_scheme(numerics.0.parse()?)
+                .precision(numerics.1.parse()?),
             variables: Vec::new(),
             is_settled: false,
         })
@@ -274,6 +278,15 @@ impl Routine {
 
     fn gradient(&self, by: Vec<String>, cotangents: Vec<String>) -> Result<Self> {
         Ok(self.with(self.reduction.gradient_of_all(by, &cotangents)?, cotangents))
+    }
+
+    /// The routine with further outputs, and a gradient that takes the cotangent and then those.
+    fn halves(&self, by: Vec<String>, cotangent: String) -> Result<Option<(Self, Self, [&'static str; 2])>> {
+        let Some(([forward, backward], saved)) = self.reduction.with_saved_sums(by, &cotangent)? else {
+            return Ok(None);
+        };
+        let seeds = [cotangent].into_iter().chain(saved.map(String::from)).collect();
+        Ok(Some((self.with(forward, Vec::new()), self.with(backward, seeds), saved)))
     }
 
     fn directional(&self, by: Vec<String>, tangents: Vec<String>) -> Result<Self> {

@@ -131,7 +131,7 @@ impl Reduction {
             let Meaning { mut graph, mut roots, variables, .. } =
                 pipeline::prepare(self.recipe(), &self.recipe().declarations.variables, phase)?;
             if phase == Phase::Specialised {
-                let options = Options { dtype, machine: target.machine(), scheme: self.scheme() };
+                let options = Options { dtype, machine: target.machine(), numerics: self.numerics() };
                 (graph, roots) = pipeline::specialise(&graph, &roots, options);
             }
             return Ok(format!("graph:\n{}", listing(&graph, &roots, |id| variables[id.0].label())).into());

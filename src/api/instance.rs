@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::base::{Dtype, Result, Ty, lock};
 use crate::compiler::graph::{self, Graph, Phase, Root, VarId, Varies};
 use crate::compiler::language::{Meaning, Reading, Recipe, Shape, Variable};
-use crate::compiler::lower::{Options, Program, SumScheme};
+use crate::compiler::lower::{Numerics, Options, Program};
 use crate::compiler::pipeline;
 use crate::compiler::schedule::Machine;
 use crate::compiler::separable::{self, Obstacle, Stages};
@@ -34,11 +34,11 @@ pub struct Instance {
     pub other_readings: Vec<(VarId, Reading)>,
     graph: Mutex<Graph>,
     roots: Vec<Root>,
-    scheme: SumScheme,
+    numerics: Numerics,
 }
 
 impl Instance {
-    pub fn new(recipe: &Recipe, scheme: SumScheme, given: &[Variable]) -> Result<Self> {
+    pub fn new(recipe: &Recipe, numerics: Numerics, given: &[Variable]) -> Result<Self> {
         let Meaning { graph, roots, shapes, other_readings, variables } =
             pipeline::prepare(recipe, given, Phase::Fused)?;
         let outputs = roots.iter().zip(shapes).map(|(root, (shape, padding))| {
@@ -54,7 +54,7 @@ impl Instance {
             summary: recipe.summary(),
             graph: Mutex::new(graph),
             roots,
-            scheme,
+            numerics,
         })
     }
 
@@ -64,7 +64,7 @@ impl Instance {
     }
 
     pub fn lower(&self, dtype: Dtype, machine: Machine) -> Program {
-        pipeline::finish(&lock(&self.graph), &self.roots, Options { dtype, machine, scheme: self.scheme })
+        pipeline::finish(&lock(&self.graph), &self.roots, Options { dtype, machine, numerics: self.numerics })
     }
 
     pub fn listing(&self) -> String {
@@ -93,7 +93,7 @@ impl Separated {
             other_readings: Vec::new(),
             graph: Mutex::new(graph),
             roots,
-            scheme: instance.scheme,
+            numerics: instance.numerics,
         };
         Ok(Self { stages, programs: programs.into_iter().map(program).collect() })
     }

@@ -9,9 +9,11 @@ use super::binding::{Matched, Signature};
 use super::instance::{Instance, Separated};
 use super::recent::Recent;
 use super::{Args, Engine, Float, Operand, Output};
-use crate::base::{Axis, Error, Result};
-use crate::compiler::language::{Clause, Declarations, Derivation, Formula, Recipe, Reduce, Variable};
-use crate::compiler::lower::SumScheme;
+use crate::base::{Axis, Error, Precision, Result};
+use crate::compiler::language::{
+    Clause, Declarations, Derivation, Formula, Half, Recipe, Reduce, SAVED, Variable,
+};
+use crate::compiler::lower::{Numerics, SumScheme};
 use crate::compiler::separable::Obstacle;
 use crate::exec::{Pruning, Settings};
 
@@ -37,7 +39,7 @@ pub struct Reduction(Arc<Shared>, Settings);
 /// All that decides what is compiled.
 struct Shared {
     recipe: Recipe,
-    scheme: SumScheme,
+    numerics: Numerics,
     matches: Recent<Signature, Arc<Matched>, 32>,
     derivatives: Recent<Derivation, Reduction, 16>,
 }
@@ -49,8 +51,8 @@ impl fmt::Debug for Reduction {
 }
 
 impl Reduction {
-    fn of(recipe: Recipe, scheme: SumScheme, settings: Settings) -> Self {
-        let shared = Shared { recipe, scheme, matches: Recent::default(), derivatives: Recent::default() };
+    fn of(recipe: Recipe, numerics: Numerics, settings: Settings) -> Self {
+        let shared = Shared { recipe, numerics, matches: Recent::default(), derivatives: Recent::default() };
         Self(Arc::new(shared), settings)
     }
 
@@ -61,8 +63,8 @@ impl Reduction {
         let weight = weight.map(|weight| Formula::parse(weight, &mut declarations)).transpose()?;
         let clauses = vec![Clause { reduce, over: Axis::J, formula, weight }];
         Ok(Self::of(
-            Recipe { clauses, declarations, derivations: Vec::new() },
-            SumScheme::default(),
+            Recipe { clauses, declarations, derivations: Vec::new(), half: None },
+            Numerics::default(),
             Settings::default(),
         ))
     }
@@ -86,12 +88,17 @@ impl Reduction {
     pub fn over(self, axis: Axis) -> Self {
         let mut recipe = self.recipe().clone();
         recipe.clauses.iter_mut().for_each(|clause| clause.over = axis);
-        Self::of(recipe, self.0.scheme, self.1)
+        Self::of(recipe, self.0.numerics, self.1)
     }
 
     /// Sets how terms are added up.
     pub fn sum_scheme(self, scheme: SumScheme) -> Self {
-        Self::of(self.recipe().clone(), scheme, self.1)
+        Self::of(self.recipe().clone(), Numerics { scheme, ..self.0.numerics }, self.1)
+    }
+
+    /// Sets the bits that wide products keep on tensor cores. Derivatives inherit it.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self::of(self.recipe().clone(), Numerics { precision, ..self.0.numerics }, self.1)
     }
 
     /// Lets a run skip terms that add up to at most `tolerance`·Σ|F| in each sum, or that move a log-sum by at most
@@ -133,7 +140,7 @@ impl Reduction {
     pub fn declare(self, aliases: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
         let mut recipe = self.recipe().clone();
         aliases.into_iter().try_for_each(|alias| recipe.declarations.add_alias(alias.as_ref()))?;
-        Ok(Self::of(recipe, self.0.scheme, self.1))
+        Ok(Self::of(recipe, self.0.numerics, self.1))
     }
 
     /// Computes another reduction of the same variables as well. Its outputs come after this one's.
@@ -153,9 +160,11 @@ impl Reduction {
             return Err(Error::input("a derivative cannot be joined to another reduction")
                 .advise("join the reductions, then differentiate"));
         }
-        if self.0.scheme != other.0.scheme {
-            return Err(Error::input("reductions that share a pass must have one sum scheme")
-                .advise("join them, then set the scheme"));
+        if self.0.numerics != other.0.numerics {
+            return Err(Error::input(
+                "reductions that share a pass must have one sum scheme and one precision",
+            )
+            .advise("join them, then set those"));
         }
         if self.1 != other.1 {
             return Err(Error::input(
@@ -166,7 +175,7 @@ impl Reduction {
         let mut recipe = self.recipe().clone();
         recipe.declarations.merge(&other.recipe().declarations)?;
         recipe.clauses.extend_from_slice(&other.recipe().clauses);
-        Ok(Self::of(recipe, self.0.scheme, self.1))
+        Ok(Self::of(recipe, self.0.numerics, self.1))
     }
 
     fn derive(&self, derivation: Derivation) -> Result<Self> {
@@ -176,7 +185,7 @@ impl Reduction {
         let derived = self.0.derivatives.find(|known| *known == derivation).unwrap_or_else(|| {
             let mut recipe = self.recipe().clone();
             recipe.derivations.push(derivation.clone());
-            self.0.derivatives.insert(derivation, Self::of(recipe, self.0.scheme, self.1))
+            self.0.derivatives.insert(derivation, Self::of(recipe, self.0.numerics, self.1))
         });
         Ok(Self(derived.0, self.1))
     }
@@ -207,6 +216,28 @@ impl Reduction {
         cotangents: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self> {
         self.derive(Derivation { reverse: true, by: owned(by), seeds: owned(cotangents) })
+    }
+
+    /// For a log-sum: itself with two further outputs, and a gradient that takes those by these names and so need not compute
+    /// them again. It is for the Python package, and is not part of the stable API.
+    #[doc(hidden)]
+    pub fn with_saved_sums(
+        &self,
+        by: Vec<String>,
+        cotangent: &str,
+    ) -> Result<Option<([Self; 2], [&'static str; 2])>> {
+        let Recipe { clauses, derivations, .. } = self.recipe();
+        if !matches!(clauses[..], [Clause { reduce: Reduce::LogSumExp, .. }])
+            || !derivations.is_empty()
+            || self.1.accuracy > 0.0
+        {
+            return Ok(None);
+        }
+        let gradient = self.gradient(by, cotangent)?;
+        let half = |half| {
+            Self::of(Recipe { half: Some(half), ..gradient.recipe().clone() }, self.0.numerics, self.1)
+        };
+        Ok(Some(([Half::Forward, Half::Backward].map(half), SAVED)))
     }
 
     /// The reduction whose outputs are the derivatives of the values, as variables move along tangents.
@@ -275,8 +306,8 @@ impl Reduction {
         &self.0.recipe
     }
 
-    pub(super) fn scheme(&self) -> SumScheme {
-        self.0.scheme
+    pub(super) fn numerics(&self) -> Numerics {
+        self.0.numerics
     }
 
     pub(crate) fn settings(&self) -> Settings {
@@ -288,7 +319,7 @@ impl Reduction {
     }
 
     pub(super) fn instantiate(&self, given: &[Variable]) -> Result<Instance> {
-        Instance::new(self.recipe(), self.0.scheme, given)
+        Instance::new(self.recipe(), self.0.numerics, given)
     }
 
     /// Takes an instance of it apart for the far field.

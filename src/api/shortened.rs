@@ -28,7 +28,7 @@ pub fn instance<T: Float>(reduction: &Reduction, binding: &Binding<'_, T>) -> Re
         let k = clause.reduce.k().and_then(|k| shorter(k, clause.over));
         clause.reduce = k.map_or(clause.reduce, |k| clause.reduce.with_k(k));
     }
-    let instance = Instance::new(&recipe, reduction.scheme(), &binding.instance().given())?;
+    let instance = Instance::new(&recipe, reduction.numerics(), &binding.instance().given())?;
     Ok(Some(binding.matched.shortened.insert(limits, Arc::new(instance))))
 }
 

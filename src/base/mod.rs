@@ -5,6 +5,7 @@ mod error;
 mod float;
 mod function;
 mod interval;
+mod precision;
 mod timeline;
 
 pub use axis::Axis;
@@ -20,3 +21,4 @@ pub(crate) use timeline::span;
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
+pub use precision::Precision;

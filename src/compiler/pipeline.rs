@@ -9,7 +9,7 @@
 
 use super::graph::{self, Graph, Phase, Root};
 use super::language::{Meaning, Recipe, Variable};
-use super::lower::{self, Options, Program};
+use super::lower::{self, Options, Program, SumScheme};
 use crate::base::Result;
 
 type Pass = fn(&Graph, &[Root]) -> (Graph, Vec<Root>);
@@ -22,7 +22,7 @@ const PORTABLE_PASSES: [(Pass, Phase); 2] =
 pub fn prepare(recipe: &Recipe, given: &[Variable], last: Phase) -> Result<Meaning> {
     let meaning = recipe.meaning(given)?;
     let (graph, roots) = run_portable(meaning.graph, meaning.roots, last);
-    Ok(Meaning { graph, roots, ..meaning })
+    Ok(recipe.half.into_iter().fold(Meaning { graph, roots, ..meaning }, Meaning::into_half))
 }
 
 /// Runs those passes on an elaborated graph.
@@ -37,7 +37,12 @@ pub fn run_portable(mut graph: Graph, mut roots: Vec<Root>, last: Phase) -> (Gra
 
 /// Brings the target's own operations into a prepared graph.
 pub fn specialise(graph: &Graph, roots: &[Root], options: Options) -> (Graph, Vec<Root>) {
-    let strategy = options.machine.gemm_strategy(options.dtype);
+    let strategy = options.machine.gemm_strategy(options.dtype, options.numerics.precision);
+    // Tensor cores make plain sums.
+    let strategy = graph::GemmStrategy {
+        sums: strategy.sums.filter(|_| options.numerics.scheme == SumScheme::Block),
+        ..strategy
+    };
     let (graph, roots) = graph::find_gemms(graph, roots, strategy, options.dtype);
     verify(&graph, &roots, Phase::Specialised, Some(strategy));
     (graph, roots)

@@ -50,10 +50,10 @@ impl Problem {
     }
 
     /// Host memory that the largest block CSR which indices select takes.
-    pub fn selected_bytes(&self, program: &Program) -> usize {
+    pub fn selected_bytes(&self, program: &Program, is_on_host: &dyn Fn(usize) -> bool) -> usize {
         let selected = program.kernels.iter().filter_map(|kernel| {
             Some(BlockCsr::selected_bytes(
-                self.temporary_len(program, kernel.support?),
+                self.temporary_len(program, kernel.support.filter(|&support| is_on_host(support))?),
                 self.geometry.points(kernel.rows),
             ))
         });

@@ -57,7 +57,7 @@ fn an_overrun_from_one_region_into_the_next() {
     // In one allocation, it changes no result.
     assert_eq!(sandbox.gaussian(20, 30, "--device cuda").0, "cuda");
     let outcome = verify(&sandbox, "Gaussian in batches");
-    assert_mentions(&outcome.stderr, &["out-of-bounds access: write", "kernel `pack_columns`"]);
+    assert_mentions(&outcome.stderr, &["out-of-bounds access: write", "kernel `pack`"]);
 }
 
 #[test]

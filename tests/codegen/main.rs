@@ -80,13 +80,13 @@ fn a_wide_distance_is_a_matrix_product() {
 #[test]
 fn the_cuda_kernel_tiles_columns_and_holds_several_rows() {
     let source = emit(&declared(Reduction::sum("x*y").unwrap(), 1, 1), Emit::Source, "sm_90", Dtype::F32);
-    insta::assert_snapshot!(source[source.find("extern \"C\"").unwrap()..]);
+    insta::assert_snapshot!(source[source.rfind("extern \"C\"").unwrap()..]);
 }
 
 #[test]
 fn tensor_cores_take_every_wide_product_that_may_be_rounded() {
     let uses_them = |reduction: &Reduction, target, dtype| {
-        emit(reduction, Emit::Source, target, dtype).contains("mma.sync")
+        emit(reduction, Emit::Source, target, dtype).contains("> factors0(")
     };
     let smooth = [
         GAUSSIAN,
@@ -183,14 +183,14 @@ fn a_product_that_is_summed_in_blocks_keeps_its_register_tile() {
 #[test]
 fn a_gpu_holds_wide_sums_in_registers_as_far_as_they_fit() {
     for (dim, width, place) in
-        [(3, 150, "registers"), (3, 170, "memory"), (64, 64, "registers"), (64, 80, "memory")]
+        [(3, 150, "in registers"), (3, 170, "in memory"), (64, 64, "there too"), (128, 128, "there too")]
     {
         let text = explain(&declared(Reduction::sum(GAUSSIAN).unwrap(), dim, width), "sm_90");
-        assert!(text.contains(&format!("wide sums in {place}")), "{text}");
+        assert!(text.contains(&format!("wide sums {place}")), "{text}");
     }
-    for (dim, place) in [(64, "registers"), (128, "memory")] {
+    for (dim, place) in [(64, "there too"), (128, "there too"), (200, "in memory")] {
         let text = explain(&sum(GAUSSIAN, dim).gradient(["x"], "e").unwrap(), "sm_90");
-        assert!(text.contains(&format!("wide sums in {place}")), "{text}");
+        assert!(text.contains(&format!("wide sums {place}")), "{text}");
     }
 }
 

@@ -105,7 +105,7 @@ class Genred(_Compiled):
         opt_arg: K, for the `KMin` family.
         formula2: The weight of `LogSumExp` or `SumSoftMaxWeight`.
         dtype_acc, use_double_acc, sum_scheme: How terms are added up.
-        tolerance, accuracy: As in `keopsc.Reduction`. pykeops lacks them.
+        tolerance, accuracy, precision: As in `keopsc.Reduction`. pykeops lacks them.
 
     The other options have no effect.
     """
@@ -129,9 +129,10 @@ class Genred(_Compiled):
         *,
         tolerance: float = 0.0,
         accuracy: float | None = None,
+        precision: str = "exact",
     ) -> None:
         self.opt_arg = opt_arg
-        numerics = options.numerics(dtype_acc, use_double_acc, sum_scheme, tolerance, accuracy)
+        numerics = options.numerics(dtype_acc, use_double_acc, sum_scheme, tolerance, accuracy, precision)
         self._describe(formula, aliases, reduction_op, axis, opt_arg, formula2, numerics)
 
     def __call__(
@@ -168,8 +169,9 @@ class KernelSolve(_Compiled):
         *,
         opt_arg: None = None,
         accuracy: float | None = None,
+        precision: str = "exact",
     ) -> None:
-        numerics = options.numerics(dtype_acc, use_double_acc, sum_scheme, accuracy=accuracy)
+        numerics = options.numerics(dtype_acc, use_double_acc, sum_scheme, accuracy=accuracy, precision=precision)
         self._describe(formula, aliases, "Sum", axis, None, None, numerics)
         self.varinvalias = varinvalias
         names = [variable.name for variable in self._routine.variables]

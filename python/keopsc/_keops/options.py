@@ -13,8 +13,8 @@ from .library import Library
 
 _WITHOUT_EFFECT = {"dtype", "cuda_type", "enable_chunks", "rec_multVar_highdim", "use_fast_math", "keepdim", "keepdims"}
 
-# The sum scheme, the tolerance, whether to prune, and the accuracy.
-Numerics = tuple[str, float, None, "float | None"]
+# The sum scheme, the tolerance, whether to prune, the accuracy and the precision.
+Numerics = tuple[str, float, None, "float | None", str]
 
 
 def numerics(
@@ -23,13 +23,14 @@ def numerics(
     sum_scheme: str = "auto",
     tolerance: float = 0.0,
     accuracy: float | None = None,
+    precision: str = "exact",
     **others: Any,
 ) -> Numerics:
     for name in others.keys() - _WITHOUT_EFFECT:
         raise TypeError(f"the option `{name}` is not supported")
     if dtype_acc not in ("auto", "float16", "float32", "float64"):
         raise ValueError(f"`dtype_acc` must be 'auto', 'float16', 'float32' or 'float64', not {dtype_acc!r}")
-    return "f64" if use_double_acc or dtype_acc == "float64" else sum_scheme, tolerance, None, accuracy
+    return "f64" if use_double_acc or dtype_acc == "float64" else sum_scheme, tolerance, None, accuracy, precision
 
 
 def setting(

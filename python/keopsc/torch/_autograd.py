@@ -113,8 +113,13 @@ def with_leading_axis(arrays: Sequence[Any], axes: Sequence[Any]) -> list[Any]:
     ]
 
 
+def _needed(ctx: Any) -> tuple[int, ...]:
+    return tuple(place for place, is_needed in enumerate(ctx.needs_input_grad[2:]) if is_needed)
+
+
 def _remember(ctx: Any, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
     ctx.routine, ctx.setting, *arrays = inputs
+    ctx.second_half = None
     ctx.shapes = [output.shape for output in outputs]
     save(ctx, arrays)
     ctx.mark_non_differentiable(*(output for output in outputs if not output.is_floating_point()))
@@ -125,13 +130,18 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, routine: Routine, setting: Setting, *arrays: Any) -> tuple[Tensor, ...]:
-        outputs = execute(routine, setting, arrays)
-        _remember(ctx, (routine, setting, *arrays), outputs)
-        return outputs
+        by = _needed(ctx)
+        halves = routine.halves(by) if by else None
+        outputs = execute(routine if halves is None else halves[0], setting, arrays)
+        count = len(routine.are_indices)
+        _remember(ctx, (routine, setting, *arrays), outputs[:count])
+        if halves is not None:
+            ctx.second_half = halves[1], list(outputs[count:])
+        return outputs[:count]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        by = tuple(place for place, is_needed in enumerate(ctx.needs_input_grad[2:]) if is_needed)
+        by = _needed(ctx)
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         known = next((cotangent for cotangent in cotangents if cotangent is not None), None)
         if by and known is not None and not all(ctx.routine.are_indices):
@@ -140,7 +150,12 @@ class _Eager(torch.autograd.Function):
                 for cotangent, shape, is_indices in zip(cotangents, ctx.shapes, ctx.routine.are_indices, strict=True)
                 if not is_indices
             ]
-            outputs = apply(ctx.routine.gradient(by), ctx.setting, saved(ctx) + seeds)
+            arrays = saved(ctx) + seeds
+            # What the forward pass has left has no derivatives of its own.
+            if ctx.second_half is None or is_recorded(arrays):
+                outputs = apply(ctx.routine.gradient(by), ctx.setting, arrays)
+            else:
+                outputs = apply(ctx.second_half[0], ctx.setting, arrays + ctx.second_half[1])
             for place, gradient in zip(by, outputs, strict=True):
                 gradients[2 + place] = gradient
         return tuple(gradients)

@@ -9,7 +9,7 @@ use crate::formula::Formula;
 use crate::inputs::{Inputs, Variable};
 use crate::job::Job;
 use crate::learn::kernel::PreparedFit;
-use crate::options::{ExplainOptions, Precision, RunOptions};
+use crate::options::{ExplainOptions, FloatType, RunOptions};
 use crate::write::destination::{Delivery, Destination};
 use crate::write::format::Format;
 use crate::{compile, engine};
@@ -25,12 +25,12 @@ pub fn execute(ExplainOptions { run: options, kernels, fit }: &ExplainOptions) -
         options.output.iter().filter(|path| Format::named_by(path).is_none()).cloned().collect();
     let inputs = Inputs::load(&options.arrays, &formula)?;
     let has_arrays = fit.is_none() && !inputs.variables.is_empty();
-    let default = || if has_arrays { inputs.default_precision() } else { Ok(Precision::F32) };
+    let default = || if has_arrays { inputs.default_precision() } else { Ok(FloatType::F32) };
     let precision = options.formula.dtype.map_or_else(default, Ok)?;
     if has_arrays && kernels.target.is_empty() && kernels.emit.is_none() {
         return deliver(&paths, || match precision {
-            Precision::F32 => plan::<f32>(options, formula, &inputs),
-            Precision::F64 => plan::<f64>(options, formula, &inputs),
+            FloatType::F32 => plan::<f32>(options, formula, &inputs),
+            FloatType::F64 => plan::<f64>(options, formula, &inputs),
         });
     }
 

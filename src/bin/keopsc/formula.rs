@@ -28,6 +28,9 @@ impl Formula {
         if let Some(scheme) = options.sum {
             reduction = reduction.sum_scheme(scheme);
         }
+        if let Some(precision) = options.precision {
+            reduction = reduction.precision(precision);
+        }
         if !options.var.is_empty() {
             reduction = reduction.declare(options.var.iter().map(String::as_str))?;
         }

@@ -9,7 +9,7 @@ use keopsc::{Dtype, Float};
 use crate::array::{Array, shape_text};
 use crate::failure::{Result, bad_input};
 use crate::formula::Formula;
-use crate::options::{ArrayOptions, Binding, Precision};
+use crate::options::{ArrayOptions, Binding, FloatType};
 use crate::precision::default_precision;
 use crate::{ranks, source};
 
@@ -112,7 +112,7 @@ impl Inputs {
         })
     }
 
-    pub fn default_precision(&self) -> Result<Precision> {
+    pub fn default_precision(&self) -> Result<FloatType> {
         let variables = self.variables.iter().map(|variable| (variable.name.as_str(), &*variable.array));
         let tangents = self.tangents.iter().map(|(name, array)| (name.as_str(), &**array));
         default_precision(

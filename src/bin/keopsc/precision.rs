@@ -4,13 +4,13 @@ use keopsc::Dtype;
 
 use crate::array::Array;
 use crate::failure::{Result, bad_input};
-use crate::options::Precision;
+use crate::options::FloatType;
 
 /// f32 if a `.npy` array has it or a narrower float type, and it keeps the digits of all the others. Each array comes
 /// with its name.
 pub fn default_precision<'a>(
     arrays: impl IntoIterator<Item = (&'a str, &'a Array)> + Clone,
-) -> Result<Precision> {
+) -> Result<FloatType> {
     arrays.clone().into_iter().try_for_each(|(name, array)| check_fits_f64(name, array))?;
     let is_narrow =
         |array: &Array| !array.is_text() && array.encoding.is_float() && array.encoding.size() <= 4;
@@ -18,7 +18,7 @@ pub fn default_precision<'a>(
         is_narrow(array) || (array.is_text() || !array.encoding.is_float()) && fits_f32(array)
     };
     let arrays = || arrays.clone().into_iter().map(|(_, array)| array);
-    Ok(if arrays().any(is_narrow) && arrays().all(fits) { Precision::F32 } else { Precision::F64 })
+    Ok(if arrays().any(is_narrow) && arrays().all(fits) { FloatType::F32 } else { FloatType::F64 })
 }
 
 pub fn fits_f32(array: &Array) -> bool {

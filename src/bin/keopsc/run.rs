@@ -12,7 +12,7 @@ use crate::failure::{Result, bad_input, counted};
 use crate::formula::Formula;
 use crate::inputs::Inputs;
 use crate::job::Job;
-use crate::options::{Precision, RunOptions};
+use crate::options::{FloatType, RunOptions};
 use crate::progress::Bar;
 use crate::records::Records;
 use crate::write::destination::{Delivery, Destination};
@@ -26,8 +26,8 @@ pub fn execute(options: &RunOptions) -> Result<()> {
     let inputs = Inputs::load(&options.arrays, &formula)?;
     let grad = &options.formula.grad;
     match options.formula.dtype.map_or_else(|| inputs.default_precision(), Ok)? {
-        Precision::F32 => run(options, &Job::<f32>::new(formula, &inputs, grad)?, destinations, records),
-        Precision::F64 => run(options, &Job::<f64>::new(formula, &inputs, grad)?, destinations, records),
+        FloatType::F32 => run(options, &Job::<f32>::new(formula, &inputs, grad)?, destinations, records),
+        FloatType::F64 => run(options, &Job::<f64>::new(formula, &inputs, grad)?, destinations, records),
     }
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::base::Dtype;
 use crate::compiler::graph::NARROW;
-use crate::compiler::ir::{Counter, Instr, IrFunction, Op, Place, Reg, Scope, Space, Ty};
+use crate::compiler::ir::{Counter, Instr, IrFunction, Op, Place, Reg, Scope, Space, TensorSum, Ty};
 
 /// Indented lines of source.
 #[derive(Default)]
@@ -42,6 +42,16 @@ pub trait Nest {
     /// those of one row. For a `chosen` column the brace is open already.
     fn open(&self, scope: Scope, outer: &[Scope], row: usize) -> String;
     fn flag(&self, row: usize, column: usize, mask: &str) -> String;
+
+    /// The lines that end such a scope, before its brace.
+    fn close(&self, _scope: Scope) -> String {
+        String::new()
+    }
+
+    /// The statement for an [`Instr::Accumulate`], given arrays of its scalars and its masks, by row and column.
+    fn accumulate(&self, _sum: TensorSum, _columns: usize, _arrays: [String; 2]) -> String {
+        unreachable!("only a GPU has tensor cores")
+    }
 
     fn load(&self, place: &Place, row: usize, ty: Ty) -> String {
         load_from_panel(self.address(place, row), place, ty)
@@ -102,13 +112,15 @@ pub fn panel_name(space: Space) -> &'static str {
         Space::Columns => "column",
         Space::Rows => "rows",
         Space::Packed => "packed",
-        Space::State => "state",
+        Space::State | Space::Quarter => "state",
         Space::Other => "other",
         Space::Scratch(_) => "scratch",
         Space::Expanded => "expanded",
         Space::Input(_) => "input",
         Space::Output(_) => "output",
         Space::Product(_) => "product",
+        Space::Sums(_) => "sums",
+        Space::Thresholds(_) => "thresholds",
     }
 }
 
@@ -189,6 +201,9 @@ fn expression(op: Op, args: &[String], ty: Ty, dtype: Dtype) -> String {
         Op::Widen => call("widen"),
         Op::Narrow => call("narrow"),
         Op::Word(word) => format!("word_of({}, {word})", args[0]),
+        Op::PackHalves => call("pack_halves"),
+        Op::MaxInQuad => call("max_in_quad"),
+        Op::AnyInWarp => call("any_in_warp"),
         Op::CopySign => call("with_sign"),
         Op::Fract => call("fraction"),
         Op::Scale => call("scale"),
@@ -287,6 +302,16 @@ impl<N: Nest> Printer<'_, N> {
                         self.scope(scope, inside, rows.clone());
                     }
                 }
+                (Instr::Accumulate(sum, columns), _) => {
+                    let arrays = [0, 1].map(|part| {
+                        let of_row = |row| {
+                            Vec::from_iter(columns.iter().map(|column| self.name(column[part], row)))
+                                .join(", ")
+                        };
+                        format!("{{{{{}}}}}", Vec::from_iter(rows.clone().map(of_row)).join("}, {"))
+                    });
+                    self.text.push(self.nest.accumulate(*sum, columns.len(), arrays));
+                }
                 _ => rows.clone().for_each(|row| self.effect(instr, row)),
             }
         }
@@ -332,6 +357,7 @@ impl<N: Nest> Printer<'_, N> {
         self.block(inside, rows);
         self.is_in_step ^= is_shared;
         self.open.pop();
+        self.text.push(self.nest.close(scope));
         self.text.push(if is_shared { "}\nsubwarp.meet();" } else { "}" });
     }
 
@@ -375,15 +401,23 @@ impl<N: Nest> Printer<'_, N> {
         let args = instr.read().into_iter().map(|arg| self.name(arg, row)).collect::<Vec<_>>().join(", ");
         let statement = match *instr {
             Instr::Store(ref place, value) => {
-                let guard = if let Space::Scratch(_) = place.space { String::new() } else { guard };
+                let guard =
+                    if let Space::Scratch(_) | Space::Sums(_) = place.space { String::new() } else { guard };
                 guard + &nest.store(place, row, self.function.reg(value).ty, &args)
             }
             Instr::Scatter(ref place, ..) => {
                 format!("{guard}scatter({}, {args});", nest.address(place, row).0)
             }
-            Instr::Offer { ref heap, len, sorted, .. } => {
+            Instr::Offer { ref heap, len, sorted, thresholds, .. } => {
                 let (heap, _) = nest.address(&Place::new(Space::State, heap.clone()), row);
-                format!("{guard}{}({heap}, {len}, {args});", if sorted { "insert" } else { "offer" })
+                let shared = thresholds.map(|first| {
+                    format!("\n{guard}lower_threshold(thresholds_{row}, {first}, {len}, {args});")
+                });
+                format!(
+                    "{guard}{}({heap}, {len}, {args});{}",
+                    if sorted { "insert" } else { "offer" },
+                    shared.unwrap_or_default()
+                )
             }
             Instr::Flag(_, column) => nest.flag(row, column, &args),
             // The nest does a `Multiply` as it opens the group, while all of a warp's threads are still together.

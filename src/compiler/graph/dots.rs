@@ -2,15 +2,12 @@
 //! component. Each needs the points in a form of its own, which hoisting then leaves to the packing.
 
 use super::{Binary, Dot, Map, Op, Term};
-use crate::base::{Dtype, Ty};
+use crate::base::{Dtype, Precision, Ty};
 
-/// Veltkamp's constant for the 11 bits of TF32.
-const TF32_SPLITTER: f64 = 8193.0;
-/// Tensor cores take this many components at a time.
-const TENSOR_STEP: usize = 8;
-/// A longer product is streamed, this many components at a time.
-const LONGEST_SPLIT: usize = 64;
-const STREAMED_STEP: usize = 16;
+/// Tensor cores take this many slots of a point at a time.
+const STEP: usize = 16;
+/// A product of more slots is streamed.
+const MOST_SLOTS: usize = 256;
 
 /// Nothing overflows below this squared norm, and underflows lose less than its reciprocal for each component.
 pub fn largest_size(dtype: Dtype) -> f64 {
@@ -33,29 +30,43 @@ pub fn special<'g>(dot: Dot, [a, b]: [Term<'g>; 2]) -> Term<'g> {
 
 /// The product of a row and a column, in either order, with an error that goes by the sizes of its terms.
 pub fn product<'g>(dot: Option<Dot>, a: Term<'g>, b: Term<'g>) -> Term<'g> {
-    match dot {
-        Some(Dot::Tf32x3) if a.dim() <= LONGEST_SPLIT => split(a, b),
-        Some(Dot::Tf32x3) => {
-            special(Dot::TiledTf32x3, [a, b].map(|v| v.spread(0, 1, v.dim().next_multiple_of(STREAMED_STEP))))
-        }
-        _ => plain(a, b),
+    let Some(Dot::Tensor(precision)) = dot else { return plain(a, b) };
+    let operands = [a, b].map(|point| tensor_operand(point, precision));
+    match precision {
+        _ if operands[0].dim() <= MOST_SLOTS => special(Dot::Tensor(precision), operands),
+        Precision::Exact => special(Dot::Tiled(precision), [a, b].map(|point| padded(point, STEP))),
+        _ => special(Dot::Tiled(precision), operands),
     }
 }
 
-/// Three products of 11-bit parts give the accuracy of single precision.
-fn split<'g>(a: Term<'g>, b: Term<'g>) -> Term<'g> {
-    let parts = [a, b].map(|vector| {
-        let scaled = vector * TF32_SPLITTER;
-        let high = scaled - (scaled - vector);
-        let len = vector.dim().next_multiple_of(TENSOR_STEP);
-        // Two high parts and then their low parts are what one thread loads.
-        let placed = |part: Term<'g>, start| {
-            part.spread(0, 1, len)
-                .linear(Map::new([start, 0, 0], [(len / 2, [4, 2, 0]), (2, [1, 1, 0])]), 2 * len)
-        };
-        placed(high, 0) + placed(vector - high, 2)
-    });
-    special(Dot::Tf32x3, parts)
+fn padded(vector: Term<'_>, unit: usize) -> Term<'_> {
+    vector.spread(0, 1, vector.dim().next_multiple_of(unit))
+}
+
+/// Rounds to this many bits by Veltkamp's splitting. Infinities, and the largest finite numbers, become NaN.
+pub fn high_part(vector: Term<'_>, bits: u32) -> Term<'_> {
+    let scaled = vector * f64::from((1 << (f32::MANTISSA_DIGITS - bits)) + 1);
+    scaled - (scaled - vector)
+}
+
+/// A point as tensor cores take it, in whole steps.
+fn tensor_operand(point: Term<'_>, precision: Precision) -> Term<'_> {
+    match precision {
+        // Three products of 11-bit parts give the accuracy of single precision.
+        Precision::Exact => {
+            let (high, len) = (high_part(point, 11), point.dim().next_multiple_of(STEP / 2));
+            // Two high parts and then their low parts are what one thread loads.
+            let map = |start| Map::new([start, 0, 0], [(len / 2, [4, 2, 0]), (2, [1, 1, 0])]);
+            high.spread(0, 1, len).linear(map(0), 2 * len)
+                + (point - high).spread(0, 1, len).linear(map(2), 2 * len)
+        }
+        Precision::Tf32 => padded(high_part(point, 11), STEP),
+        Precision::Bf16 => {
+            let rounded = padded(high_part(point, 8), 2 * STEP);
+            let [even, odd] = [0, 1].map(|start| rounded.strided(start, rounded.dim() / 2, 2));
+            even.binary(Binary::PackHalves, odd)
+        }
+    }
 }
 
 /// A point as 16-bit whole numbers, several in each slot.

@@ -48,7 +48,7 @@ impl<'g> Distance<'g> {
         };
         // The norms and the product cost one such error each, and the exact distance two. Tensor cores, which
         // truncate three products, cost five more.
-        let summed = summing_error(dim, dtype) * if dot == Some(Dot::Tf32x3) { 9.0 } else { 4.0 };
+        let summed = summing_error(dim, dtype) * if matches!(dot, Some(Dot::Tensor(_))) { 9.0 } else { 4.0 };
         let round = |(point, size)| Int16::new(point, safe_length(size, dim, dtype), dtype);
         let balanced = self.balanced().filter(|_| dot == Some(Dot::Int16));
         let shorts = balanced.map(|[a, b]| [(a, sizes[0]), (b, sizes[1])].map(round));

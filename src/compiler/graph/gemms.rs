@@ -6,16 +6,20 @@
 //! Distances that are ranked, or that decide a jump, always come from exact differences. `ReLU`, `Maximum` and
 //! `Clamp` have no jump, but their slopes do.
 
+use rustc_hash::FxHashSet;
+
 use super::dots::{self, largest_size};
 use super::enclosure::enclose_dot;
 use super::factors::Factors;
 use super::metric::{Distance, expand_local};
 use super::rebuild::{Sensitivity, copy, rebuild};
+use super::tensor_sums::TensorSums;
 use super::tolerance::Tolerances;
 use super::{
-    Compare, Domain, Dot, Graph, Guards, NARROW, Node, Op, Reduce, Reducer, Root, Term, Varies, bounds,
+    Compare, Domain, Dot, Graph, Guards, NARROW, Node, NodeId, Op, Reduce, Reducer, Root, Term, Varies,
+    bounds,
 };
-use crate::base::{Dtype, Ty};
+use crate::base::{Dtype, Precision, Ty};
 
 /// How a machine computes products. `None` is one multiply-add for each component.
 #[derive(Clone, Copy)]
@@ -24,6 +28,10 @@ pub struct GemmStrategy {
     /// Whether a top-k had better start from bounds on its terms.
     pub uses_bounds: bool,
     pub bounds: Option<Dot>,
+    /// The precision of wide sums on tensor cores, if it has those.
+    pub sums: Option<Precision>,
+    /// Whether each row visits only its own selected pairs, so that rows have no columns in common.
+    pub lists_pairs: bool,
 }
 
 /// Contractions that an ordering or a jump depends on keep their exact values. For an ordering, a product rules
@@ -31,7 +39,8 @@ pub struct GemmStrategy {
 pub fn find_gemms(graph: &Graph, roots: &[Root], strategy: GemmStrategy, dtype: Dtype) -> (Graph, Vec<Root>) {
     // A bound needs the centre first, which would take its reducer out of a kernel that others share.
     let uses_bounds = strategy.uses_bounds && has_one_reducer_of_pairs(graph, roots);
-    let tolerances = Tolerances::find(graph, roots);
+    let (tolerances, sums) = (Tolerances::find(graph, roots), strategy.sums.map(TensorSums::new));
+    let listed = if strategy.lists_pairs { of_selected_pairs(graph, roots) } else { FxHashSet::default() };
     rebuild(graph, roots, Sensitivity::Free, |context, id, graph, node: Node| {
         if let Op::Reduce(reduce @ Reduce { reducer: Reducer::TopK(_), .. }, part) = node.op {
             let is_exact =
@@ -47,10 +56,13 @@ pub fn find_gemms(graph: &Graph, roots: &[Root], strategy: GemmStrategy, dtype: 
             let lower = bounds::lower(graph.term(reduce.value), &enclose)?;
             return Some(graph.reduce(Reduce { weight: Some(lower.id), ..reduce }, part));
         }
+        if let Op::Reduce(reduce, part) = node.op {
+            return sums.as_ref()?.rewrite(graph, reduce, part, strategy.values);
+        }
         let exact = graph.insert(node);
         let bare = unguarded(exact);
-        let factors =
-            candidate(bare, dtype).filter(|_| context.facts[&id].sensitivity != Sensitivity::Exact)?;
+        let factors = candidate(bare, dtype)
+            .filter(|_| context.facts[&id].sensitivity != Sensitivity::Exact && !listed.contains(&id))?;
         // Scales are applied after the product, so its own absolute tolerance is not that of the node.
         let tolerance = tolerances
             .of(id, graph, |factor| copy(context.old, factor, graph))
@@ -90,7 +102,7 @@ fn estimate<'g>(
     let (product, falls_back) = match (Distance::of(factors), factors.row_and_column()) {
         (Some(distance), _) => distance.expand(dot, tolerance, dtype),
         (None, None) => expand_local(factors, dot, tolerance, dtype)?,
-        (None, Some(_)) if factors.is_bare() && dot != Some(Dot::Tf32x3) => return None,
+        (None, Some(_)) if factors.is_bare() && !matches!(dot, Some(Dot::Tensor(_))) => return None,
         (None, Some((x, y))) => {
             let product = dots::product(dot, x, y);
             // Splitting turns infinities, and the largest finite numbers, into NaN. Gathered factors may overflow.
@@ -114,4 +126,16 @@ fn has_one_reducer_of_pairs(graph: &Graph, roots: &[Root]) -> bool {
         _ => None,
     });
     reducers.next().is_some_and(|first| reducers.all(|other| other == first))
+}
+
+/// The nodes that the reducers with a support compute.
+fn of_selected_pairs(graph: &Graph, roots: &[Root]) -> FxHashSet<NodeId> {
+    let nodes =
+        graph.needed(roots.iter().map(|root| root.node), |_| true).into_iter().map(|id| graph.node(id).op);
+    let reducers =
+        nodes.filter(|op| matches!(op, Op::Reduce(reduce, _) if reduce.domain.support().is_some()));
+    graph
+        .needed(reducers.flat_map(Op::operands), |id| graph.node(id).varies == Varies::PAIR)
+        .into_iter()
+        .collect()
 }

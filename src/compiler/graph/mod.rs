@@ -22,6 +22,7 @@ mod selection;
 mod simplify;
 mod slopes;
 mod softmax;
+mod tensor_sums;
 mod term;
 mod tolerance;
 mod verify;
@@ -36,7 +37,8 @@ pub use dots::special;
 pub use gemms::{GemmStrategy, find_gemms};
 pub use map::{Map, MapAxis};
 pub use op::{
-    Binary, Compare, Domain, Dot, Guards, Node, NodeId, Op, Part, Reduce, Reducer, Unary, VarId, Varies,
+    Binary, Compare, Domain, Dot, Guards, Node, NodeId, Op, Part, Reduce, Reducer, TensorTerm, Unary, VarId,
+    Varies,
 };
 pub use print::listing;
 pub use rebuild::substitute;

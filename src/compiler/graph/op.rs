@@ -4,7 +4,7 @@ use std::ops::BitOr;
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::base::{Axis, Function, Ty};
+use crate::base::{Axis, Function, Precision, Ty};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct NodeId(pub(super) u32);
@@ -106,15 +106,17 @@ pub enum Binary {
     LooseDiv,
     /// Made by `find_gemms`: [`crate::compiler::ir::Op::PushShort`].
     PushShort,
+    /// Made by `find_gemms`: [`crate::compiler::ir::Op::PackHalves`].
+    PackHalves,
 }
 
 /// A way to take the dot product of a row and a column. `dots` puts the points into the form that each needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Dot {
-    /// On tensor cores, of components that are each split into a high and a low part.
-    Tf32x3,
-    /// The same for longer vectors, which the kernel splits as they stream by.
-    TiledTf32x3,
+    /// On tensor cores. For [`Precision::Exact`], each component is split into a high and a low part.
+    Tensor(Precision),
+    /// The same for longer vectors, which stream through shared memory, and are split there.
+    Tiled(Precision),
     /// With (a₀ + b₁)·(a₁ + b₀) in place of a₀·b₀ + a₁·b₁, at the start of every few components.
     Winograd,
     /// Of the 16-bit whole numbers in the components.
@@ -213,6 +215,23 @@ pub struct Reduce {
     pub weight: Option<NodeId>,
 }
 
+/// A wide term of a sum, which is a scalar of the pair times a column, or times a column less a row. The sum of such terms is
+/// a GEMM. As the weight of a sum of exponentials, its scalar is 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TensorTerm {
+    pub precision: Precision,
+    /// Those of the scalar and of the vector.
+    pub guards: Guards,
+    pub scalar: NodeId,
+    pub column: NodeId,
+    pub row: Option<NodeId>,
+    /// What tensor cores multiply the scalar by, unless the pair `falls_back` to the term itself.
+    pub operand: NodeId,
+    pub falls_back: NodeId,
+    /// Whether a first component has the scalar alone. With a row, that is 0 for the pairs that fall back.
+    pub has_total: bool,
+}
+
 /// Element-wise operations take operands of the node's dimension, or of dimension 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
@@ -244,6 +263,8 @@ pub enum Op {
     Fallback(NodeId, NodeId, NodeId),
     /// Made by `find_gemms`.
     Dot(Dot, NodeId, NodeId),
+    /// Made by `find_gemms`, for one reducer. It is never computed as a whole.
+    TensorTerm(TensorTerm),
 }
 
 impl Op {
@@ -260,6 +281,9 @@ impl Op {
                 smallvec![a, b, c]
             }
             Self::Scan(_, [a, b, c], sources) => smallvec![a, b, c, sources],
+            Self::TensorTerm(TensorTerm { scalar, column, row, operand, falls_back, .. }) => {
+                [scalar, column, operand, falls_back].into_iter().chain(row).collect()
+            }
             Self::Reduce(reduce, _) => {
                 [Some(reduce.value), reduce.weight, reduce.domain.support()].into_iter().flatten().collect()
             }
@@ -282,6 +306,18 @@ impl Op {
             Self::Warp(f, g, gamma) => Self::Warp(new(f), new(g), new(gamma)),
             Self::Scan(columns, weights, sources) => Self::Scan(columns, weights.map(&new), new(sources)),
             Self::Dot(dot, a, b) => Self::Dot(dot, new(a), new(b)),
+            Self::TensorTerm(term) => {
+                let [scalar, column, operand, falls_back] =
+                    [term.scalar, term.column, term.operand, term.falls_back].map(&new);
+                Self::TensorTerm(TensorTerm {
+                    scalar,
+                    column,
+                    row: term.row.map(&new),
+                    operand,
+                    falls_back,
+                    ..term
+                })
+            }
             Self::Reduce(Reduce { reducer, domain, value, weight }, part) => {
                 let domain = match domain {
                     Domain::Pairs { over, support } => Domain::Pairs { over, support: support.map(&new) },

@@ -49,6 +49,7 @@ fn describe(graph: &Graph, op: Op, name_of: impl Fn(VarId) -> String) -> String 
         Op::Pick(..) => "pick".into(),
         Op::Fallback(..) => "fallback".into(),
         Op::Dot(dot, ..) => format!("{} dot", lower(&dot)),
+        Op::TensorTerm(_) => "tensor term".into(),
         Op::Warp(..) => "warp".into(),
         Op::Scan(columns, ..) => format!("scan ({columns})"),
         Op::Smallest(_) => "smallest".into(),

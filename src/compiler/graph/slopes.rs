@@ -59,7 +59,9 @@ pub fn scaled<'g>(flow: Flow<'g>, y: Term<'g>, operand: usize) -> Option<Flow<'g
                     let slope = y.guarding(a.log());
                     times(&[a.as_distance().map_or(slope, |distance| distance.flatten(slope))])
                 }
-                (Binary::PushShort, _) => unreachable!("products are found after derivatives"),
+                (Binary::PushShort | Binary::PackHalves, _) => {
+                    unreachable!("products are found after derivatives")
+                }
             }
         }
         Op::Select(mask, ..) => {

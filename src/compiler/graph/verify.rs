@@ -3,7 +3,7 @@
 use super::{
     Binary, Domain, Dot, GemmStrategy, Graph, MAX_DIM, Node, NodeId, Op, Part, Reducer, Root, Unary, Varies,
 };
-use crate::base::Ty;
+use crate::base::{Precision, Ty};
 
 /// The latest pass that a graph has been through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,7 +66,9 @@ fn is_admitted(op: Op, phase: Phase, strategy: Option<GemmStrategy>) -> bool {
         }
         Op::MulAdd(..) => phase >= Phase::Fused,
         Op::Binary(Binary::PushShort, ..) => offers(Dot::Int16),
-        Op::Dot(Dot::TiledTf32x3, ..) => offers(Dot::Tf32x3),
+        Op::Binary(Binary::PackHalves, ..) => offers(Dot::Tensor(Precision::Bf16)),
+        Op::TensorTerm(_) => strategy.is_some_and(|strategy| strategy.sums.is_some()),
+        Op::Dot(Dot::Tiled(precision), ..) => offers(Dot::Tensor(precision)),
         Op::Dot(dot, ..) => offers(dot),
         _ => true,
     }
@@ -85,6 +87,7 @@ fn has_types(graph: &Graph, node: Node) -> bool {
             ty(reduce.value) == Ty::Real
                 && (node.ty == Ty::Double) == matches!(part, Part::Indices | Part::Keys)
         }
+        Op::TensorTerm(term) => ty(term.falls_back) == Ty::Mask && ty(term.scalar) == Ty::Real,
         Op::Pick(vector, _) => ty(vector) == node.ty,
         _ => node.ty != Ty::Mask && all_are(node.ty),
     }
@@ -144,7 +147,7 @@ mod tests {
             (Node { op: Op::Select(x, x, y), ..sum }, "types"),
             (Node { varies: Varies::I, ..sum }, "varies with less"),
             (Node { op: Op::Unary(Unary::Sigmoid, x), ..sum }, "phase"),
-            (Node { op: Op::Dot(Dot::Tf32x3, x, y), dim: 1, ..sum }, "phase"),
+            (Node { op: Op::Dot(Dot::Winograd, x, y), dim: 1, ..sum }, "phase"),
         ] {
             assert!(verdict(node, Varies::PAIR).unwrap_err().contains(fault), "{node:?}");
         }

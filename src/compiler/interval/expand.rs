@@ -36,11 +36,15 @@ impl<'g> Expansion<'g> {
         // Only the exact form of a product is followed.
         let (mut order, mut pending) = (Vec::new(), roots);
         while !pending.is_empty() && order.len() <= MOST_STEPS {
-            let is_plain = |id| !matches!(graph.node(id).op, Op::Reduce(..) | Op::Fallback(..));
+            let is_plain =
+                |id| !matches!(graph.node(id).op, Op::Reduce(..) | Op::Fallback(..) | Op::TensorTerm(_));
             let found = graph.needed(pending.drain(..), is_plain);
-            let exact =
-                |&id| if let Op::Fallback(_, exact, _) = graph.node(id).op { Some(exact) } else { None };
-            pending.extend(found.iter().filter_map(exact));
+            let exact = |&id| match graph.node(id).op {
+                Op::Fallback(_, exact, _) => [Some(exact), None, None],
+                Op::TensorTerm(term) => [Some(term.scalar), Some(term.column), term.row],
+                _ => [None; 3],
+            };
+            pending.extend(found.iter().flat_map(exact).flatten());
             order.extend(found);
         }
         order.sort_unstable();
@@ -110,6 +114,19 @@ impl<'g> Expansion<'g> {
             Op::Smallest(a) => {
                 let components = self.components[&a].clone().into_iter();
                 vec![components.reduce(|least, next| self.apply(Operation::Least, &[least, next]))?]
+            }
+            Op::TensorTerm(term) => {
+                let scalar = self.component(term.scalar, 0);
+                let mut components = Vec::from_iter(term.has_total.then_some(scalar));
+                for component in 0..self.graph.node(term.column).dim {
+                    let mut vector = self.component(term.column, component);
+                    if let Some(row) = term.row {
+                        vector =
+                            self.rounded(Operation::Sub, &[vector, self.component(row, component)], Ty::Real);
+                    }
+                    components.push(self.rounded(Operation::Mul(term.guards), &[scalar, vector], Ty::Real));
+                }
+                components
             }
             Op::Fallback(_, exact, _) => {
                 let terms =

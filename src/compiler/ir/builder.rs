@@ -255,7 +255,16 @@ impl Builder {
             draft.prelude.push(Instr::Load(reg, place));
             return reg;
         }
-        if !matches!(place.space, Space::State | Space::Scratch(_) | Space::Packed | Space::Output(_)) {
+        if !matches!(
+            place.space,
+            Space::State
+                | Space::Scratch(_)
+                | Space::Packed
+                | Space::Output(_)
+                | Space::Sums(_)
+                | Space::Quarter
+                | Space::Thresholds(_)
+        ) {
             draft.remember_in_scope(key, reg);
         }
         draft.instrs.push(Instr::Load(reg, place));

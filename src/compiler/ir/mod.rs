@@ -18,7 +18,7 @@ pub use builder::{Builder, Dialect};
 pub use index::{Counter, Index};
 
 pub use crate::base::Ty;
-use crate::base::{Dtype, Function};
+use crate::base::{Dtype, Function, Precision};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Reg(u32);
@@ -102,6 +102,13 @@ pub enum Op {
     Call(Function),
     /// One of the words in which a panel holds a `Double`.
     Word(usize),
+    // These three are for GPUs alone.
+    /// The upper halves of the bits of a and of b, which are two bf16 numbers, with a's first.
+    PackHalves,
+    /// The largest among the four threads that share a row. The whole warp must take it.
+    MaxInQuad,
+    /// Whether a mask is set in any thread of the warp, all of which must ask.
+    AnyInWarp,
     // The rest are for CPUs alone.
     CopySign,
     /// Horner's rule, by `MulAdd`.
@@ -155,6 +162,12 @@ pub enum Space {
     Output(u32),
     /// The results of an [`Instr::Multiply`].
     Product(u32),
+    /// The plain sums of an [`Instr::Accumulate`], of which each of a row's four threads has a quarter.
+    Sums(u32),
+    /// The state, from one slot further on for each of those threads than for the one before.
+    Quarter,
+    /// The largest of this many thresholds, which the splits of a row share. See [`Instr::Offer`].
+    Thresholds(u32),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -192,6 +205,8 @@ pub enum Scope {
     Chosen(Reg),
     /// Runs on a GPU if this lane or a neighbour has no room to mark another group of columns.
     Full,
+    /// Runs on a GPU if a group of one column has one for this thread. Threads that share a row take different ones.
+    Present,
 }
 
 impl Scope {
@@ -201,7 +216,7 @@ impl Scope {
     }
 }
 
-/// The dot product on tensor cores of `len` components of the row and of the column.
+/// The dot product on tensor cores of `len` slots of the row and of the column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TensorProduct {
     /// That of its [`Space::Product`].
@@ -210,8 +225,24 @@ pub struct TensorProduct {
     pub rows: usize,
     pub columns: usize,
     pub len: usize,
-    /// Whether the panels have whole components, and not their high and low parts.
+    pub precision: Precision,
     pub is_streamed: bool,
+}
+
+/// A sum on tensor cores, of a [`TensorTerm`](crate::compiler::graph::TensorTerm).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TensorSum {
+    /// That of its [`Space::Sums`].
+    pub number: u32,
+    pub precision: Precision,
+    /// The components of the term, and those of the operand, which is padded.
+    pub dim: usize,
+    pub len: usize,
+    pub guards: [bool; 2],
+    /// The offsets in the panels.
+    pub operand: usize,
+    pub column: usize,
+    pub row: Option<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -234,6 +265,8 @@ pub enum Instr {
     Flag(Reg, usize),
     /// Takes a product for every column of the group.
     Multiply(TensorProduct),
+    /// Adds the terms of the group, given for each column its scalar and whether it falls back. The whole warp must do so.
+    Accumulate(TensorSum, Vec<[Reg; 2]>),
     /// Where the mask is set and (value, index) is below the root of the lane's max-heap, replaces that root.
     /// The heap is in the state: `len` entries, each a value and then its index.
     Offer {
@@ -241,6 +274,9 @@ pub enum Instr {
         len: usize,
         /// Whether the entries are kept in descending order.
         sorted: bool,
+        /// Where the first split's state has `len` thresholds. Each is the least value so far, in any split, of the indices
+        /// with one remainder. So `len` terms are no larger than the largest.
+        thresholds: Option<usize>,
         mask: Reg,
         value: Reg,
         /// As [`Op::Word`] gives it: a CPU moves two words faster than a `Double`.
@@ -263,6 +299,7 @@ impl Instr {
             | Self::Begin(_)
             | Self::End
             | Self::Multiply(_)
+            | Self::Accumulate(..)
             | Self::Offer { .. } => None,
         }
     }
@@ -270,6 +307,7 @@ impl Instr {
     pub fn read(&self) -> SmallVec<[Reg; 3]> {
         match *self {
             Self::Op(_, _, ref args) => args.clone(),
+            Self::Accumulate(_, ref columns) => columns.as_flattened().into(),
             Self::Scatter(_, at, value) => smallvec::smallvec![at, value],
             Self::Flag(reg, _)
             | Self::Store(_, reg)

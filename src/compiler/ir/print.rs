@@ -16,6 +16,7 @@ impl fmt::Display for Place {
             Space::Scratch(_) => write!(f, "scratch")?,
             Space::Input(port) => write!(f, "input{port}")?,
             Space::Product(number) => write!(f, "product{number}")?,
+            Space::Sums(number) => write!(f, "sums{number}")?,
             Space::Output(port) => write!(f, "output{port}")?,
             space => write!(f, "{}", format!("{space:?}").to_lowercase())?,
         }
@@ -60,6 +61,13 @@ impl fmt::Display for Instr {
             Self::Begin(Scope::Flagged) => write!(f, "for each flagged column"),
             Self::Begin(Scope::Chosen(column)) => write!(f, "for column {column}, until that is negative"),
             Self::Begin(Scope::Full) => write!(f, "if enough columns are flagged"),
+            Self::Begin(Scope::Present) => write!(f, "if there is a column"),
+            Self::Accumulate(sum, columns) => {
+                write!(f, "sums{} += {} from columns[{}] times", sum.number, sum.len, sum.operand)?;
+                columns
+                    .iter()
+                    .try_for_each(|[scalar, falls_back]| write!(f, " {scalar} (exactly if {falls_back})"))
+            }
             Self::Flag(mask, column) => write!(f, "flag column {column} if any {mask}"),
             Self::End => Ok(()),
             Self::Multiply(TensorProduct { number, rows, columns, len, .. }) => {

@@ -87,6 +87,7 @@ pub fn renumber(function: &mut IrFunction) {
             Instr::Offer { mask, value, index: [low, high], .. } => {
                 [mask, value, low, high].into_iter().for_each(&mut rename)
             }
+            Instr::Accumulate(_, columns) => columns.iter_mut().flatten().for_each(&mut rename),
             Instr::Begin(_) | Instr::End | Instr::Multiply(_) => {}
         }
     }

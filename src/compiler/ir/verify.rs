@@ -97,7 +97,10 @@ impl Verifier<'_> {
                 | Mantissa | AddProduct | PushShort | AddShortProducts | ShortTotal,
                 _,
             ) => self.dialect == Dialect::Cpu,
-            Instr::Multiply(_) | Instr::Begin(Scope::Chosen(_) | Scope::Full | Scope::Pieces) => {
+            Instr::Op(_, PackHalves | MaxInQuad | AnyInWarp, _)
+            | Instr::Multiply(_)
+            | Instr::Accumulate(..)
+            | Instr::Begin(Scope::Chosen(_) | Scope::Full | Scope::Pieces | Scope::Present) => {
                 self.dialect == Dialect::Gpu
             }
             _ => true,
@@ -119,13 +122,14 @@ impl Verifier<'_> {
                         result == Ty::Mask && matches!(args[..], [a, b] if a == b && a != Ty::Mask)
                     }
                     And | Or => result == Ty::Mask && args == [Ty::Mask; 2],
+                    AnyInWarp => result == Ty::Mask && args == [Ty::Mask],
                     Select => args == [Ty::Mask, result, result],
                     Widen => result == Ty::Double && args == [Ty::Real],
                     Narrow | Word(_) => result == Ty::Real && args == [Ty::Double],
                     Call(_) => reals(1) || reals(2),
                     Sqrt | LooseSqrt | Poly(_) | SquaredPoly(_) | Fract | PowerOfTwo | Exponent
-                    | Mantissa | ShortTotal => reals(1),
-                    LooseDiv | Min | Max | CopySign | Scale | PushShort => reals(2),
+                    | Mantissa | ShortTotal | MaxInQuad => reals(1),
+                    LooseDiv | Min | Max | CopySign | Scale | PushShort | PackHalves => reals(2),
                     Fma | MulAdd | ScaleAdd | AddProduct | AddShortProducts => reals(3),
                 }
             }

@@ -14,6 +14,6 @@ mod tensors;
 mod variables;
 
 pub use readings::Reading;
-pub use recipe::{Clause, Derivation, Formula, Meaning, Recipe};
+pub use recipe::{Clause, Derivation, Formula, Half, Meaning, Recipe, SAVED};
 pub use reductions::Reduce;
 pub use variables::{Declarations, Shape, Variable, describe_role};

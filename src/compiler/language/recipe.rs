@@ -11,7 +11,7 @@ use super::readings::Reading;
 use super::reductions::{Outcome, Reduce};
 use super::variables::{Declarations, Shape, Variable};
 use crate::base::{Axis, Error, Result, Ty, bad_input, suggestion};
-use crate::compiler::graph::{Graph, Root, Sweep, Term, Through, VarId};
+use crate::compiler::graph::{Graph, Op, Part, Root, Sweep, Term, Through, VarId, substitute};
 
 #[derive(Debug)]
 pub struct Formula {
@@ -54,7 +54,20 @@ pub struct Recipe {
     pub clauses: Vec<Clause>,
     pub declarations: Declarations,
     pub derivations: Vec<Derivation>,
+    pub half: Option<Half>,
 }
+
+/// The log-sum and its gradient, as two reductions. Both come from one graph, so they round each term alike: one that is
+/// the shift then has a power of exactly 1, however large it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Half {
+    /// The log-sum, and then what is [`SAVED`].
+    Forward,
+    /// The gradient, which has those as its last variables.
+    Backward,
+}
+
+pub const SAVED: [&str; 2] = ["the saved sums", "the saved shifts"];
 
 /// A recipe as a simplified graph.
 pub struct Meaning {
@@ -70,6 +83,7 @@ pub struct Meaning {
 impl Recipe {
     pub fn is_seed(&self, name: &str) -> bool {
         self.derivations.iter().flat_map(|derivation| &derivation.seeds).any(|seed| seed == name)
+            || self.half == Some(Half::Backward) && SAVED.contains(&name)
     }
 
     /// The index that no clause reduces, if there is one.
@@ -108,15 +122,54 @@ impl Recipe {
             outcomes.extend(clause.reduce.expand(value, weight, clause.over)?);
             other_readings.extend(scope.other_readings);
         }
-        let mut variables = given.to_vec();
+        let (mut variables, first) = (given.to_vec(), outcomes[0]);
         for derivation in &self.derivations {
             outcomes = derivation.apply(&graph, (&outcomes, self.rows()), &mut variables)?;
             check_size(&graph)?;
+        }
+        if self.half.is_some() {
+            let saved = saved_sums(first);
+            saved
+                .iter()
+                .zip(SAVED)
+                .try_for_each(|(like, name)| seed(name, like, &mut variables).map(drop))?;
+            outcomes.splice(..0, [first].into_iter().chain(saved));
         }
         let roots: Vec<Root> =
             outcomes.iter().map(|outcome| Root { node: outcome.term.id, extent: outcome.extent }).collect();
         let shapes = outcomes.iter().map(|outcome| (outcome.shape, outcome.padding)).collect();
         Ok(Meaning { graph, roots, shapes, other_readings, variables })
+    }
+}
+
+/// The results of a log-sum's own reducer, which is the last in its graph.
+fn saved_sums(log_sum: Outcome<'_>) -> [Outcome<'_>; 2] {
+    let graph = log_sum.term.graph;
+    let reducer = |id| if let Op::Reduce(reduce, _) = graph.node(id).op { Some(reduce) } else { None };
+    let reduce =
+        graph.needed([log_sum.term.id], |_| true).into_iter().rev().find_map(reducer).expect("it has one");
+    [Part::Values, Part::Shift].map(|part| Outcome { term: graph.reduce(reduce, part), ..log_sum })
+}
+
+impl Meaning {
+    /// Takes one half of a graph that has both, once no pass is left that would round them differently.
+    pub fn into_half(mut self, half: Half) -> Self {
+        let (first_input, outputs) = (self.variables.len() - SAVED.len(), 1 + SAVED.len());
+        if half == Half::Forward {
+            self.variables.retain(|variable| variable.shape.is_none());
+            self.roots.truncate(outputs);
+            self.shapes.truncate(outputs);
+            return self;
+        }
+        let (graph, (saved, gradients)) = (Graph::default(), self.roots[1..].split_at(SAVED.len()));
+        let input = |id| {
+            let place = first_input + saved.iter().position(|root| root.node == id)?;
+            Some(graph.input(VarId(place), self.variables[place].dim, self.variables[place].varies))
+        };
+        let copies = substitute(&self.graph, gradients.iter().map(|root| root.node), &graph, input);
+        let roots =
+            gradients.iter().zip(copies).map(|(&root, copy)| Root { node: copy.id, ..root }).collect();
+        Self { graph, roots, shapes: self.shapes.split_off(outputs), ..self }
     }
 }
 

@@ -1,14 +1,15 @@
 //! Writes the special dot products of a row by each of a group of columns.
 
 use super::values::{Value, Values};
-use crate::base::Ty;
+use crate::base::{Precision, Ty};
 use crate::compiler::graph::{Dot, NodeId, Op};
 use crate::compiler::ir::{self, Instr, Place, Reg, Space, TensorProduct};
 use crate::compiler::winograd;
 
 pub fn define(values: &Values<'_>, id: NodeId, dot: Dot, operands: [NodeId; 2]) -> Vec<Value> {
     let products = match dot {
-        Dot::Tf32x3 | Dot::TiledTf32x3 => on_tensor_cores(values, id, operands, dot == Dot::TiledTf32x3),
+        Dot::Tensor(precision) => on_tensor_cores(values, id, operands, precision, false),
+        Dot::Tiled(precision) => on_tensor_cores(values, id, operands, precision, true),
         Dot::Winograd => {
             let sizes = [values.graph.node(operands[0]).dim, values.columns];
             winograd::product(values.builder, sizes, |column, index| {
@@ -20,14 +21,27 @@ pub fn define(values: &Values<'_>, id: NodeId, dot: Dot, operands: [NodeId; 2]) 
     products.into_iter().map(|product| Value::Registers(vec![product])).collect()
 }
 
-fn on_tensor_cores(values: &Values<'_>, id: NodeId, operands: [NodeId; 2], is_streamed: bool) -> Vec<Reg> {
+fn on_tensor_cores(
+    values: &Values<'_>,
+    id: NodeId,
+    operands: [NodeId; 2],
+    precision: Precision,
+    is_streamed: bool,
+) -> Vec<Reg> {
     let mut places = operands.map(|operand| values.value(operand, 0).place(&0.into()));
     places.sort_by_key(|place| place.space != Space::Rows);
     let [rows, columns] = places.map(|place| place.index.offset as usize);
     let earlier = values.forms.order.iter().take_while(|&&earlier| earlier != id);
     let number = earlier.filter(|&&id| matches!(values.graph.node(id).op, Op::Dot(..))).count() as u32;
-    let len = values.graph.node(operands[0]).dim / if is_streamed { 1 } else { 2 };
-    values.builder.push(Instr::Multiply(TensorProduct { number, rows, columns, len, is_streamed }));
+    let len = values.graph.node(operands[0]).dim;
+    values.builder.push(Instr::Multiply(TensorProduct {
+        number,
+        rows,
+        columns,
+        len,
+        precision,
+        is_streamed,
+    }));
     let result =
         |column| values.builder.load(Place { column, ..Place::new(Space::Product(number), 0) }, Ty::Real);
     (0..values.columns).map(result).collect()

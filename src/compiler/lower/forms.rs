@@ -126,7 +126,7 @@ impl Forms {
         };
         let deferred = cold.into_iter().map(|(id, exact)| (id, rare(exact))).collect();
         let suits_one_thread =
-            !order.iter().any(|&id| matches!(graph.node(id).op, Op::Dot(Dot::Tf32x3 | Dot::TiledTf32x3, ..)));
+            !order.iter().any(|&id| matches!(graph.node(id).op, Op::Dot(Dot::Tensor(_) | Dot::Tiled(_), ..)));
         Self {
             home,
             suits_one_thread,

@@ -14,11 +14,13 @@ mod powers;
 mod print;
 mod reducers;
 mod sums;
+mod tensor_sums;
 mod top_k;
 mod values;
 mod verify;
 mod warping;
 
+pub use pairs::is_staged_output;
 pub use sums::SumScheme;
 pub use verify::verify;
 
@@ -29,7 +31,7 @@ use pairs::Pairs;
 use reducers::ReducerState;
 use values::Values;
 
-use crate::base::{Axis, Dtype};
+use crate::base::{Axis, Dtype, Precision};
 use crate::compiler::graph::{Array, Dot, Graph, NARROW, NodeId, Op, Root, Varies};
 use crate::compiler::interval::{self, IntervalTape};
 use crate::compiler::ir::{Builder, Dialect, IrFunction, Panels, Place, Port, Space};
@@ -142,7 +144,14 @@ pub struct Program {
 pub struct Options {
     pub dtype: Dtype,
     pub machine: Machine,
+    pub numerics: Numerics,
+}
+
+/// What the user has chosen of the rounding.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Numerics {
     pub scheme: SumScheme,
+    pub precision: Precision,
 }
 
 impl Options {
@@ -183,7 +192,9 @@ fn lower_kernel(graph: &Graph, outline: &Outline, options: Options, kept: &mut V
     let bounded: Vec<NodeId> =
         outline.reducers.iter().filter_map(|reducer| reducers::bounded(reducer.reduce)).collect();
     let forms = Forms::with_rare(&hoisting, Class::Pair, &roots, &bounded);
-    let hot_columns = place_hot_columns(&mut hoisting, &forms, options);
+    let has_tensor_sums =
+        outline.reducers.iter().any(|reducer| tensor_sums::term_of(graph, reducer.reduce).is_some());
+    let hot_columns = place_hot_columns(&mut hoisting, &forms, has_tensor_sums, options);
     let (mut state, function) = (0, Pairs { outline, forms: &forms, options });
     let reducers =
         outline.reducers.iter().map(|reducer| ReducerState::new(graph, reducer, &forms, options, &mut state));
@@ -274,22 +285,28 @@ fn pack_entry(builder: Builder, hoisting: &mut Hoisting<'_>, class: Class) -> En
 
 /// Lays out the start of each column's record: all that is read outside the rare branches. A GPU keeps that part in
 /// shared memory. Returns its length.
-fn place_hot_columns(hoisting: &mut Hoisting<'_>, forms: &Forms, options: Options) -> usize {
+fn place_hot_columns(
+    hoisting: &mut Hoisting<'_>,
+    forms: &Forms,
+    has_tensor_sums: bool,
+    options: Options,
+) -> usize {
     let graph = hoisting.graph;
-    let operands_of = |wanted| -> Vec<NodeId> {
+    let operands_of = |is_wanted: fn(Dot) -> bool| -> Vec<NodeId> {
         let ops = forms.order.iter().map(|&id| graph.node(id).op);
-        ops.filter(|op| matches!(op, Op::Dot(dot, ..) if *dot == wanted)).flat_map(Op::operands).collect()
+        ops.filter(|op| matches!(op, Op::Dot(dot, ..) if is_wanted(*dot))).flat_map(Op::operands).collect()
     };
     // Split operands go first, where they are aligned.
-    let (mut nodes, streamed) = (operands_of(Dot::Tf32x3), operands_of(Dot::TiledTf32x3));
-    let has_tensors = !nodes.is_empty();
+    let (mut nodes, streamed) =
+        (operands_of(|dot| matches!(dot, Dot::Tensor(_))), operands_of(|dot| matches!(dot, Dot::Tiled(_))));
+    let has_tensors = has_tensor_sums || !nodes.is_empty();
     // Copying a list to shared memory would cost more than the few reads of a search.
     let list = |&id: &NodeId| if let Op::Pick(list, _) = graph.node(id).op { Some(list) } else { None };
     let lists: Vec<NodeId> = forms.order.iter().filter_map(list).collect();
     let is_only_streamed = |id: &NodeId| {
         let mut users =
             forms.order.iter().map(|&user| graph.node(user).op).filter(|op| op.operands().contains(id));
-        streamed.contains(id) && users.all(|op| matches!(op, Op::Dot(Dot::TiledTf32x3, ..)))
+        streamed.contains(id) && users.all(|op| matches!(op, Op::Dot(Dot::Tiled(_), ..)))
     };
     nodes.extend(forms.order.iter().filter(|id| !lists.contains(id) && !is_only_streamed(id)));
     for id in nodes {

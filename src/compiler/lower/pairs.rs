@@ -7,8 +7,10 @@ use super::forms::Forms;
 use super::hoist::Hoisting;
 use super::kernels::Outline;
 use super::reducers::{self, ReducerState};
+use super::tensor_sums::Terms;
 use super::values::Values;
 use super::{EntryPoint, Options, close};
+use crate::base::Axis;
 use crate::compiler::ir::{Builder, Dialect, IrFunction, Scope};
 use crate::compiler::schedule::{Costs, Machine, RowTiles, Schedule};
 
@@ -28,6 +30,11 @@ pub struct Candidate {
     hoists: bool,
 }
 
+/// Whether a GPU writes an array of pairs through shared memory. Outputs are row-major, so single values along j need none.
+pub fn is_staged_output(rows: Option<Axis>, dim: usize) -> bool {
+    rows == Some(Axis::I) || dim > 1
+}
+
 impl Pairs<'_> {
     fn row_tiles(&self) -> RowTiles {
         match (self.outline.rows, self.outline.support) {
@@ -43,7 +50,9 @@ impl Pairs<'_> {
         let sketch = close(self.write_loop(hoisting, candidate, 1), hoisting, &self.outline.emitted).function;
         let (ranks, stored_sums) =
             (reducers.iter().any(ReducerState::ranks), reducers.iter().map(ReducerState::stored_sums).sum());
-        Costs { ranks, held_sums: *held_sums, stored_sums, ..Costs::of(&sketch) }
+        let outputs = sketch.outputs.iter().filter(|port| is_staged_output(self.outline.rows, port.dim));
+        let staged_components = sketch.inputs.iter().chain(outputs).map(|port| port.dim).sum();
+        Costs { ranks, held_sums: *held_sums, stored_sums, staged_components, ..Costs::of(&sketch) }
     }
 
     pub fn schedule(
@@ -102,7 +111,12 @@ impl Pairs<'_> {
         let builder =
             if *hoists { self.options.builder() } else { self.options.builder().without_hoisting() };
         let (forms, emitted) = (self.forms, &self.outline.emitted);
-        let held: Vec<ReducerState> = reducers.iter().map(|reducer| reducer.hold(&builder)).collect();
+        let tensor_sums: Vec<_> = (0..)
+            .zip(reducers)
+            .filter_map(|(number, reducer)| reducer.hold_on_tensor_cores(&builder, hoisting, number))
+            .collect();
+        let others = reducers.iter().filter(|reducer| !reducer.is_on_tensor_cores());
+        let held: Vec<ReducerState> = others.map(|reducer| reducer.hold(&builder)).collect();
         // A GPU thread that stopped for each candidate would hold up its warp. They take their candidates together.
         let (flagging, stepping): (Vec<&ReducerState>, Vec<&ReducerState>) =
             held.iter().partition(|reducer| {
@@ -115,17 +129,43 @@ impl Pairs<'_> {
                 flagging.iter().for_each(|reducer| reducer.offer_flagged(&builder, hoisting))
             })
         };
+        let read_thresholds = || flagging.iter().for_each(|reducer| reducer.read_thresholds(&builder));
+        // Leaves the terms of the sums on tensor cores, which the whole warp must add together.
+        let step = |hoisting: &mut Hoisting<'_>, columns| -> Vec<Terms> {
+            let values = Values::compute(&builder, hoisting, forms, columns, &[]);
+            stepping.iter().for_each(|reducer| reducer.step(&values, hoisting));
+            reducers::flag_rarely(&values, &flagging);
+            values.write_ports(emitted);
+            if builder.dialect() == Dialect::Gpu {
+                builder.scope(Scope::Full, || {
+                    offer_flagged(hoisting);
+                    read_thresholds();
+                });
+            }
+            tensor_sums.iter().map(|sums| sums.terms(&values)).collect()
+        };
+        let step_if_present = |hoisting: &mut Hoisting<'_>| {
+            let terms: Vec<Terms> = tensor_sums.iter().map(|sums| vec![sums.no_term(&builder)]).collect();
+            builder.scope(Scope::Present, || {
+                let found = step(hoisting, 1).into_iter().flatten().flatten();
+                terms
+                    .iter()
+                    .flatten()
+                    .flatten()
+                    .zip(found)
+                    .for_each(|(&variable, value)| builder.assign(variable, value))
+            });
+            terms
+        };
+        read_thresholds();
         builder.scope(Scope::Tiles, || {
             let mut sweep = || {
                 for &columns in &[group, 1][usize::from(group == 1)..] {
                     builder.scope(Scope::Columns(columns), || {
-                        let values = Values::compute(&builder, hoisting, forms, columns, &[]);
-                        stepping.iter().for_each(|reducer| reducer.step(&values, hoisting));
-                        reducers::flag_rarely(&values, &flagging);
-                        values.write_ports(emitted);
-                        if builder.dialect() == Dialect::Gpu {
-                            builder.scope(Scope::Full, || offer_flagged(hoisting));
-                        }
+                        let may_lack_one = columns == 1 && !tensor_sums.is_empty();
+                        let terms =
+                            if may_lack_one { step_if_present(hoisting) } else { step(hoisting, columns) };
+                        tensor_sums.iter().zip(terms).for_each(|(sums, terms)| sums.step(&builder, terms));
                     });
                 }
             };
@@ -135,9 +175,11 @@ impl Pairs<'_> {
                 sweep()
             }
             held.iter().for_each(|reducer| reducer.end_tile(&builder));
+            tensor_sums.iter().for_each(|sums| sums.end_tile(&builder));
         });
         offer_flagged(hoisting);
         held.iter().for_each(|reducer| reducer.release(&builder));
+        tensor_sums.iter().for_each(|sums| sums.release(&builder));
         builder
     }
 }

@@ -7,15 +7,18 @@ use super::forms::Forms;
 use super::hoist::{Class, Hoisting};
 use super::kernels::ReducerUse;
 use super::sums::{Cells, Sums};
+use super::tensor_sums::{self, TensorSums};
 use super::top_k::{TopK, Waiting};
 use super::values::{Value, Values, call, sweep};
 use crate::base::{Function, Ty};
-use crate::compiler::graph::{Graph, Guards, NodeId, Part, Reduce, Reducer};
-use crate::compiler::ir::{Builder, Index, Instr, Op, Reg, Scope, Space};
+use crate::compiler::graph::{Graph, Guards, NodeId, Part, Reduce, Reducer, TensorTerm};
+use crate::compiler::ir::{Builder, Dialect, Index, Instr, Op, Place, Reg, Scope, Space};
 
 /// The shift moves only when the powers of a group of columns add up to more than this. Moving it at every new
 /// maximum would cost a comparison for each pair, and add a rounding for each term of a rising sequence.
-const LARGEST_POWERS: f64 = 256.0;
+pub const LARGEST_POWERS: f64 = 256.0;
+/// For a longer top-k, reading the thresholds would cost more than the insertions that they save.
+const MOST_THRESHOLDS: usize = 128;
 
 fn position(graph: &Graph, reducer: &ReducerUse) -> Option<NodeId> {
     let tracks = reducer.indices
@@ -30,8 +33,13 @@ pub fn bounded(reduce: Reduce) -> Option<NodeId> {
 }
 
 /// The nodes that the pair function must always compute for a reducer.
-pub fn operands(graph: &Graph, reducer: &ReducerUse) -> impl Iterator<Item = NodeId> {
-    operands_of(reducer.reduce, position(graph, reducer))
+pub fn operands(graph: &Graph, reducer: &ReducerUse) -> Vec<NodeId> {
+    match tensor_sums::term_of(graph, reducer.reduce) {
+        Some(TensorTerm { scalar, operand, falls_back, .. }) => {
+            vec![reducer.reduce.weight.map_or(scalar, |_| reducer.reduce.value), operand, falls_back]
+        }
+        None => operands_of(reducer.reduce, position(graph, reducer)).collect(),
+    }
 }
 
 fn operands_of(reduce: Reduce, position: Option<NodeId>) -> impl Iterator<Item = NodeId> {
@@ -66,14 +74,17 @@ pub struct ReducerState {
     unrolled: bool,
     kind: Kind,
     waiting: Option<Waiting>,
+    tensor_term: Option<TensorTerm>,
+    /// The first slot of the thresholds that the splits of a top-k share.
+    thresholds: Option<usize>,
 }
 
-fn exp(b: &Builder, x: Reg) -> Reg {
+pub fn exp(b: &Builder, x: Reg) -> Reg {
     call(b, Function::Exp2, &[b.mul(x, b.real(LOG2_E))])
 }
 
 fn top_k<'a>(builder: &'a Builder, len: usize, worst: &Cells, component: &Index) -> TopK<'a> {
-    TopK { builder, first: worst.slot(component), len }
+    TopK { builder, first: worst.slot(component), len, thresholds: None }
 }
 
 /// Flags each column that is set in the [`ReducerState::flags`] of any top-k.
@@ -170,9 +181,14 @@ impl ReducerState {
         let (reduce, dtype, position) = (reducer.reduce, options.dtype, position(graph, reducer));
         let nodes = || [reduce.value].into_iter().chain(reduce.weight).map(|id| (id, graph.node(id).dim));
         let dim = graph.node(reduce.value).dim;
+        let tensor_term = tensor_sums::term_of(graph, reduce);
+        let unrolled = |dim| tensor_term.is_some() || forms.unrolled(dim, nodes());
         let mut sums = || {
-            let dim = nodes().map(|(_, dim)| dim).max().unwrap_or(1);
-            Sums::new(dim, forms.unrolled(dim, nodes()), options.scheme, dtype, state)
+            let dim = match tensor_term {
+                Some(term) => usize::from(term.has_total) + tensor_sums::padded_dim(graph, term),
+                None => nodes().map(|(_, dim)| dim).max().unwrap_or(1),
+            };
+            Sums::new(dim, unrolled(dim), options.numerics.scheme, dtype, state)
         };
         let kind = match reduce.reducer {
             Reducer::Sum => Kind::Sum(sums()),
@@ -190,18 +206,58 @@ impl ReducerState {
                 Kind::ScatterAdd { len, sums: Cells::new(len, Ty::Real, dtype, state) }
             }
         };
+        let thresholds = match kind {
+            Kind::TopK { len, .. }
+                if options.machine.dialect() == Dialect::Gpu
+                    && position.is_some()
+                    && dim == 1
+                    && len <= MOST_THRESHOLDS =>
+            {
+                *state += len;
+                Some(*state - len)
+            }
+            _ => None,
+        };
         Self {
+            tensor_term,
+            thresholds,
             reduce,
             position,
             keys: reducer.keys,
             dim,
-            unrolled: forms.unrolled(dim, nodes()),
+            unrolled: unrolled(dim),
             kind,
             waiting: None,
         }
     }
 
+    pub fn is_on_tensor_cores(&self) -> bool {
+        self.tensor_term.is_some()
+    }
+
+    /// Takes the place of [`Self::hold`] and of all the steps, if it is on tensor cores.
+    pub fn hold_on_tensor_cores(
+        &self,
+        b: &Builder,
+        hoisting: &mut Hoisting<'_>,
+        number: u32,
+    ) -> Option<TensorSums> {
+        let (term, softmax) = (self.tensor_term?, self.exponent().map(|exponent| (exponent, self.shift())));
+        Some(TensorSums::hold((b, hoisting), (number, term), self.sums(), softmax))
+    }
+
+    /// Lowers the worst of a top-k to what the other splits of its row have found.
+    pub fn read_thresholds(&self, b: &Builder) {
+        let Some(first) = self.thresholds else { return };
+        let ((len, worst), only) = (self.worst(), &Index::from(0));
+        let threshold = b.load(Place::new(Space::Thresholds(len as u32), first), Ty::Real);
+        worst.set(b, only, b.min(threshold, worst.get(b, only)));
+    }
+
     pub fn start(&self, b: &Builder) {
+        if let Some(first) = self.thresholds {
+            Cells::strided(first, 1, self.worst().0, Ty::Real).fill(b, f64::INFINITY);
+        }
         match &self.kind {
             Kind::Sum(sums) => sums.start(b),
             Kind::ScatterAdd { sums, .. } => sums.fill(b, 0.0),
@@ -251,6 +307,8 @@ impl ReducerState {
                 shift.release(b);
                 sums.release(b);
             }
+            // What it holds may be another split's, and the heap has its own.
+            Kind::TopK { .. } if self.thresholds.is_some() => {}
             Kind::TopK { len, worst } => {
                 worst.release(b);
                 self.waiting.into_iter().for_each(|waiting| top_k(b, *len, worst, &0.into()).flush(waiting));
@@ -444,8 +502,15 @@ impl ReducerState {
         if let Some(waiting) = self.waiting {
             return list.push_later(waiting, may_enter, value, index, reload);
         }
-        list.push(may_enter, value, index);
-        reload();
+        TopK { thresholds: self.thresholds, ..list }.push(may_enter, value, index);
+        match self.thresholds {
+            Some(_) => worst.set(
+                b,
+                component,
+                b.min(worst.load(b, Space::State, component), worst.get(b, component)),
+            ),
+            None => reload(),
+        }
     }
 
     pub fn merge(&self, b: &Builder) {

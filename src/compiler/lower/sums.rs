@@ -37,6 +37,7 @@ impl FromStr for SumScheme {
 /// A vector in a lane's state. While the pair function holds it, it is in registers.
 #[derive(Clone, Debug)]
 pub struct Cells {
+    space: Space,
     offset: usize,
     stride: usize,
     dim: usize,
@@ -53,7 +54,7 @@ impl Cells {
     }
 
     pub fn strided(offset: usize, stride: usize, dim: usize, ty: Ty) -> Self {
-        Self { offset, stride, dim, ty, held: None }
+        Self { space: Space::State, offset, stride, dim, ty, held: None }
     }
 
     pub fn slot(&self, index: &Index) -> Index {
@@ -66,15 +67,13 @@ impl Cells {
 
     /// The result may be a variable: read all that is needed before setting anything.
     pub fn get(&self, b: &Builder, index: &Index) -> Reg {
-        self.held
-            .as_ref()
-            .map_or_else(|| self.load(b, Space::State, index), |held| held[index.offset as usize])
+        self.held.as_ref().map_or_else(|| self.load(b, self.space, index), |held| held[index.offset as usize])
     }
 
     pub fn set(&self, b: &Builder, index: &Index, value: Reg) {
         match &self.held {
             Some(held) => b.assign(held[index.offset as usize], value),
-            None => b.store(Place::new(Space::State, self.slot(index)), value),
+            None => b.store(Place::new(self.space, self.slot(index)), value),
         }
     }
 
@@ -159,6 +158,17 @@ impl Sums {
         Self { unrolled: true, partial: None, parked: self.partial.clone(), ..self.clone() }
     }
 
+    /// Some components of sums that have no plain sums in the state, as a space sees them.
+    pub fn part(&self, space: Space, first: usize, dim: usize) -> Self {
+        let part = |cells: &Cells| Cells {
+            space,
+            offset: cells.offset + first * cells.stride,
+            dim,
+            ..cells.clone()
+        };
+        Self { dim, total: part(&self.total), error: self.error.as_ref().map(part), ..self.clone() }
+    }
+
     fn cells(&self) -> impl Iterator<Item = &Cells> {
         [&self.total].into_iter().chain(&self.error).chain(&self.partial)
     }
@@ -236,7 +246,7 @@ impl Sums {
     }
 
     /// Adds `high + low` by Knuth's two-sum, and leaves the total as the rounded sum of all so far.
-    fn add_exactly(&self, b: &Builder, index: &Index, high: Reg, low: Reg) {
+    pub fn add_exactly(&self, b: &Builder, index: &Index, high: Reg, low: Reg) {
         let total = self.total.get(b, index);
         let sum = b.add(total, high);
         let Some(error) = &self.error else { return self.total.set(b, index, sum) };

@@ -29,6 +29,8 @@ pub struct TopK<'a> {
     /// The slot of the first entry. An entry is a value, and then the words of its index.
     pub first: Index,
     pub len: usize,
+    /// As in [`Instr::Offer`].
+    pub thresholds: Option<usize>,
 }
 
 impl TopK<'_> {
@@ -189,7 +191,15 @@ impl TopK<'_> {
 
     fn offer_words(&self, mask: Reg, value: Reg, index: [Reg; 2]) {
         let (heap, len, sorted) = (self.first.clone(), self.len, self.is_sorted());
-        self.builder.push(Instr::Offer { heap, len, sorted, mask, value, index });
+        self.builder.push(Instr::Offer {
+            heap,
+            len,
+            sorted,
+            thresholds: self.thresholds,
+            mask,
+            value,
+            index,
+        });
     }
 
     /// An entry below all others pushes the root of the heap out, and brings up the next.

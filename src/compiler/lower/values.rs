@@ -344,6 +344,7 @@ impl<'a> Values<'a> {
             Op::Binary(Binary::Div, ..) => ir::Op::Div,
             Op::Binary(Binary::LooseDiv, ..) => ir::Op::LooseDiv,
             Op::Binary(Binary::PushShort, ..) => ir::Op::PushShort,
+            Op::Binary(Binary::PackHalves, ..) => ir::Op::PackHalves,
             Op::MulAdd(..) => ir::Op::MulAdd,
             Op::Select(..) => ir::Op::Select,
             Op::Compare(compare, a, _) => {

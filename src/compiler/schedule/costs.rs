@@ -21,9 +21,13 @@ pub struct Costs {
     pub stored_sums: usize,
     /// The most operations in a loop over components, or 0 if there is none.
     pub loop_operations: usize,
-    /// The components of the short products on tensor cores, and the number of long ones.
-    pub split_components: usize,
+    /// The slots of the short products on tensor cores, and the number of long ones.
+    pub tensor_slots: usize,
     pub streamed_products: usize,
+    /// The sums on tensor cores that a thread holds for each row.
+    pub tensor_sums: usize,
+    /// The components of the arrays of pairs that a GPU would take through shared memory.
+    pub staged_components: usize,
     pub dot: Option<Dot>,
     pub branches: bool,
     /// Whether the rare branch has an insertion for each column.
@@ -32,7 +36,7 @@ pub struct Costs {
 
 impl Costs {
     pub fn has_tensor_products(self) -> bool {
-        self.split_components + self.streamed_products > 0
+        self.tensor_slots + self.streamed_products + self.tensor_sums > 0
     }
 
     pub fn of(function: &IrFunction) -> Self {
@@ -54,10 +58,15 @@ impl Costs {
                     open.push((current.map(|_| 0), 0));
                 }
                 Instr::Multiply(product) => {
-                    costs.split_components += if product.is_streamed { 0 } else { product.len };
+                    costs.tensor_slots += if product.is_streamed { 0 } else { product.len };
                     costs.streamed_products += usize::from(product.is_streamed);
-                    costs.executed += product.len / 8;
+                    costs.executed += product.len / if product.is_streamed { 8 } else { 16 };
                 }
+                Instr::Accumulate(sum, _) => {
+                    costs.tensor_sums += sum.len / 4;
+                    costs.executed += sum.len / 8;
+                }
+                Instr::Begin(Scope::Present) => open.push((current, 0)),
                 Instr::End => drop(open.pop()),
                 Instr::Assign(..) if open.is_empty() => costs.held += 1,
                 Instr::Load(_, place) if open.is_empty() && place.space == Space::Rows => costs.held += 1,

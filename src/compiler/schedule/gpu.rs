@@ -3,12 +3,16 @@
 use super::{Costs, Machine, Products};
 use crate::compiler::ir::Dialect;
 
-/// Up to this many components, a warp keeps its rows' side of the products on tensor cores in registers.
-pub const HELD_COMPONENTS: usize = 64;
+/// A warp keeps its rows' side of products of this many slots in registers, and of up to twice as many if they fit.
+const HELD_SLOTS: usize = 128;
+
+/// Shared memory for the arrays of pairs of a short row tile, and the most columns that it takes.
+const STAGED_BYTES: usize = 20 << 10;
+const STAGED_COLUMNS: usize = 64;
 
 /// The columns whose streamed products a thread and its three neighbours hold, at most and at least.
 const STREAMED_COLUMNS: usize = 64;
-pub(super) const SMALLEST_PIECE: usize = 16;
+const SMALLEST_PIECE: usize = 16;
 
 /// The registers of a GPU thread that its rows may hold from column to column, of 255.
 const GPU_HELD_WORDS: usize = 160;
@@ -31,8 +35,24 @@ impl Costs {
 
     /// The limits leave room for the smallest piece. A larger one takes its totals, and as much again for operands.
     fn row_words_with(self, piece: usize) -> usize {
-        let operands = if self.split_components <= HELD_COMPONENTS { self.split_components / 2 } else { 0 };
-        self.held * self.words + operands + self.streamed_products * (piece - SMALLEST_PIECE) / 2
+        let operands = if self.holds_operands() { self.tensor_slots / 4 } else { 0 };
+        self.held * self.words
+            + self.tensor_sums
+            + operands
+            + self.streamed_products * (piece - SMALLEST_PIECE) / 2
+    }
+
+    pub(super) fn holds_operands(self) -> bool {
+        let fits = 2 * (self.held + self.tensor_sums + self.tensor_slots / 4) <= TENSOR_HELD_WORDS + 8;
+        self.tensor_slots <= HELD_SLOTS && self.tensor_sums == 0
+            || self.tensor_slots <= 2 * HELD_SLOTS && fits
+    }
+
+    /// A power of two.
+    pub(super) fn staged_columns(self) -> Option<usize> {
+        let (rows, fewest) = if self.has_tensor_products() { (32, SMALLEST_PIECE) } else { (64, 1) };
+        let fit = STAGED_BYTES.checked_div(rows * self.staged_components * 4 * self.words)?;
+        (fit >= fewest).then(|| STAGED_COLUMNS.min(1 << fit.ilog2()))
     }
 
     /// The most columns that streamed products take at once. Holding wide sums is worth more than a long piece.
@@ -46,8 +66,11 @@ impl Costs {
     pub(super) fn tensor_tile(self) -> (usize, usize, usize) {
         // A warp holds its rows' operands if they are short. Otherwise it reads them again for more columns.
         let (most_for_four_rows, columns) = match self {
-            _ if self.split_components > HELD_COMPONENTS => (20, 8),
-            Self { loop_operations: 1.., split_components: 0, .. } => (36, 8),
+            // Each group ends with an addition for every sum, and has one chain of products for each 8 columns.
+            Self { tensor_sums: 1..=16, tensor_slots: ..=HELD_SLOTS, .. } if self.row_words() > 32 => (32, 8),
+            Self { tensor_sums: 1.., .. } => (32, 4),
+            _ if !self.holds_operands() => (20, 8),
+            Self { loop_operations: 1.., tensor_slots: 0, .. } => (36, 8),
             Self { loop_operations: 1.., .. } => (0, 8),
             _ => (45, 4),
         };

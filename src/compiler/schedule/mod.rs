@@ -4,13 +4,12 @@ mod costs;
 mod gpu;
 
 pub use costs::Costs;
-pub use gpu::HELD_COMPONENTS;
 
 use std::fmt;
 
 use keopsc_runtime::cpu::{Cpu, Level, Tuning};
 
-use crate::base::Dtype;
+use crate::base::{Dtype, Precision};
 use crate::compiler::graph::{Dot, GemmStrategy};
 use crate::compiler::ir::Dialect;
 
@@ -28,17 +27,21 @@ impl Machine {
         if architecture >= 80 { Self::TensorGpu } else { Self::Gpu }
     }
 
-    pub fn gemm_strategy(self, dtype: Dtype) -> GemmStrategy {
+    pub fn gemm_strategy(self, dtype: Dtype, precision: Precision) -> GemmStrategy {
         let (values, bounds) = match self {
-            Self::TensorGpu if dtype == Dtype::F32 => (Some(Dot::Tf32x3), Some(Dot::Tf32x3)),
+            Self::TensorGpu if dtype == Dtype::F32 => {
+                (Some(Dot::Tensor(precision)), Some(Dot::Tensor(Precision::Exact)))
+            }
             Self::Native(Cpu { level: Level::X86V3 | Level::X86V4, tuning: Tuning::Zen }) => {
                 (Some(Dot::Winograd), Some(Dot::Int16))
             }
             Self::Native(cpu) if cpu.level.is_x86() => (None, Some(Dot::Int16)),
             _ => (None, None),
         };
+        let (sums, lists_pairs) =
+            (matches!(values, Some(Dot::Tensor(_))).then_some(precision), self.dialect() == Dialect::Gpu);
         // The interpreter has so many lanes in step that one of them would nearly always need the exact term.
-        GemmStrategy { values, uses_bounds: self != Self::Interpreter, bounds }
+        GemmStrategy { values, uses_bounds: self != Self::Interpreter, bounds, sums, lists_pairs }
     }
 
     pub fn dialect(self) -> Dialect {
@@ -55,6 +58,10 @@ pub struct Schedule {
     pub products: Products,
     /// If a GPU streams its products, the most columns that it takes them for at once.
     pub piece: Option<usize>,
+    /// Whether a warp keeps its rows' side of the products on tensor cores in registers.
+    pub holds_operands: bool,
+    /// If a GPU takes arrays of pairs through shared memory, the most columns of them that fit there.
+    pub staged_columns: Option<usize>,
     /// How a CPU takes its special products.
     pub dot: Option<Dot>,
     pub sums: WideSums,
@@ -75,6 +82,7 @@ pub enum WideSums {
     None,
     Registers,
     Memory,
+    TensorCores,
 }
 
 /// How compiled CPU code takes a tile in loops.
@@ -120,7 +128,6 @@ impl Schedule {
             _ => Products::None,
         };
         let (rows, columns, code_budget) = match (machine, products) {
-            (_, Products::TensorCores) if has_short_row_tiles => (2, 2, 0),
             // One row has no others to hide the latency of its loads.
             (Machine::Gpu | Machine::TensorGpu, _) if row_tiles == RowTiles::OneRow => (1, 16, 200),
             _ if has_short_row_tiles => (1, 1, 0),
@@ -147,12 +154,21 @@ impl Schedule {
         // A load and a multiply-add for each held sum are what unrolling is for.
         let written = costs.written.saturating_sub(2 * costs.held_sums);
         let sums = match costs {
+            Costs { tensor_sums: 1.., .. } => WideSums::TensorCores,
             Costs { held_sums: 1.., .. } => WideSums::Registers,
             Costs { stored_sums: 1.., .. } if machine.dialect() == Dialect::Gpu => WideSums::Memory,
             _ => WideSums::None,
         };
-        let piece = costs.piece().map(|piece| if has_short_row_tiles { gpu::SMALLEST_PIECE } else { piece });
-        let mut schedule = Self { rows, columns, products, piece, dot: costs.dot, sums };
+        let staged_columns =
+            costs.staged_columns().filter(|_| machine.dialect() == Dialect::Gpu && !has_short_row_tiles);
+        let (piece, holds_operands) = (costs.piece(), costs.holds_operands());
+        let mut schedule =
+            Self { rows, columns, products, piece, holds_operands, staged_columns, dot: costs.dot, sums };
+        if let Some(staged) = staged_columns {
+            // The memory bus is the limit, and short row tiles leave shared memory for more columns.
+            (schedule.rows, schedule.columns) =
+                (schedule.spread().min(2), columns.min(staged / schedule.spread()));
+        }
         // Unrolling a large function gains nothing, and costs compile time.
         let smallest = if products == Products::TensorCores { 4 } else { 1 };
         while schedule.rows * schedule.columns * written > code_budget
@@ -206,6 +222,7 @@ impl fmt::Display for Schedule {
         f.write_str(match self.sums {
             WideSums::None => "",
             WideSums::Registers => ", and wide sums in registers",
+            WideSums::TensorCores => ", and wide sums there too",
             WideSums::Memory => ", and wide sums in memory",
         })
     }

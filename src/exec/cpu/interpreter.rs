@@ -344,6 +344,7 @@ impl<T: Scalar> Machine<'_, '_, T> {
             Op::AddShortProducts => file.map(result, args, shorts::add_products),
             Op::ShortTotal => file.map(result, args, |a, _, _| shorts::total(a)),
             Op::Widen => unreachable!("its result is a double"),
+            Op::PackHalves | Op::MaxInQuad | Op::AnyInWarp => unreachable!("only a GPU has it"),
         }
     }
 

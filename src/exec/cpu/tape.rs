@@ -120,7 +120,7 @@ impl Tape {
                     }
                     Step::Copy(slot(reg), slot(value))
                 }
-                Instr::Offer { ref heap, len, sorted, mask, value, index } => Step::Offer {
+                Instr::Offer { ref heap, len, sorted, mask, value, index, .. } => Step::Offer {
                     heap: Address { memory: Region::State, index: heap.clone(), slots: panels.state },
                     len,
                     sorted,
@@ -128,7 +128,7 @@ impl Tape {
                     value: slot(value),
                     index: index.map(slot),
                 },
-                Instr::Multiply(_) => unreachable!("a CPU has no tensor cores"),
+                Instr::Multiply(_) | Instr::Accumulate(..) => unreachable!("a CPU has no tensor cores"),
                 Instr::Flag(..) => unreachable!("only compiled code has loop fission"),
                 Instr::Begin(scope) => {
                     open.push((scope, tape.steps.len()));
@@ -169,7 +169,9 @@ impl Tape {
             }
             Scope::Any(mask) => (Step::SkipUnlessAny(slots[mask.index()], after - 1), None),
             Scope::Tiles => (Step::NextTile(after), Some(Step::Advance(0, start))),
-            Scope::Pieces | Scope::Chosen(_) | Scope::Full => unreachable!("only a GPU has these"),
+            Scope::Pieces | Scope::Chosen(_) | Scope::Full | Scope::Present => {
+                unreachable!("only a GPU has these")
+            }
             Scope::Sweep | Scope::Flagged => unreachable!("only compiled code has loop fission"),
             Scope::Columns(group) => (Step::NeedColumns(group, after), Some(Step::Advance(group, start))),
         };
@@ -190,7 +192,9 @@ impl Tape {
             Space::Other => (Region::Input, panels.state),
             Space::Scratch(_) => (Region::Scratch, function.scratch),
             Space::Input(_) => (Region::Input, self.input_slots()),
-            Space::Product(_) => unreachable!("a CPU has no tensor cores"),
+            Space::Product(_) | Space::Sums(_) | Space::Quarter | Space::Thresholds(_) => {
+                unreachable!("only a GPU has it")
+            }
             Space::Expanded => unreachable!("only compiled code has loop fission"),
             Space::Output(_) => (Region::Output, self.output_slots()),
         };

@@ -10,7 +10,7 @@ use super::sizes::Region;
 use super::staging::{Argument, Staging, StagingBuffer};
 use super::work_list::{Extent, WorkList, describe_box};
 use crate::base::{Result, Scalar, span};
-use crate::compiler::codegen::cuda::{self, LANES, POINT_THREADS, PointEntry};
+use crate::compiler::codegen::cuda::{self, LANES, POINT_THREADS, PointEntry, Tile};
 use crate::exec::diagnostics::PairKernel;
 use crate::exec::{
     BlockCsr, Monitor, Role, RowPanel, RowPanels, RowTile, Shard, States, arena, even, pieces,
@@ -68,12 +68,18 @@ type Packed = [Option<Range<usize>>; 3];
 
 impl<T: Scalar> Run<'_, T> {
     pub fn run(&mut self, csr: &BlockCsr, role: Role<'_, T>, row_tiles: &mut Vec<RowTile>) -> Result<()> {
-        let Staging { kernel, sizes, job, .. } = self.staging;
+        let Staging { kernel, sizes, job, addresses, .. } = self.staging;
         let geometry = &job.problem.geometry;
         let (batches, rows, columns) =
             (geometry.batches(), geometry.len(kernel.rows), geometry.len(kernel.columns));
+        let all = sizes.selection.map(|selection| selection.csr());
+        let csr = all.as_ref().unwrap_or(csr);
+        if let Some((selection, code)) = sizes.selection.zip(self.code.selection.as_ref()) {
+            let indices = addresses.temporaries[selection.temporary].expect("the indices are on the device");
+            selection.list(code, indices, addresses.of(Region::Keys))?;
+        }
         let mut row_panels = RowPanels::new(csr, sizes.chunking, batches, columns);
-        let operations_in_row = csr.pairs(batches) as f64 * kernel.cost as f64
+        let operations_in_row = sizes.visited(csr.pairs(batches)) as f64 * kernel.cost as f64
             / csr.total(batches, |block_row| block_row.rows.len()) as f64;
         arena::reserve(&mut self.list.items, sizes.items);
         arena::reserve(&mut self.list.intervals, sizes.intervals);
@@ -250,6 +256,15 @@ impl<T: Scalar> Run<'_, T> {
         Ok(function.launch_with_struct(blocks, POINT_THREADS, &args, argument)?)
     }
 
+    /// The start of a pair launch's argument.
+    fn selected(&self) -> Argument {
+        let Staging { kernel, sizes, job, addresses, .. } = &self.staging;
+        let rows = job.problem.geometry.len(kernel.rows) as u64;
+        Argument::from_slice(
+            &sizes.selection.map_or([0; 3], |own| [addresses.of(Region::Keys), own.keys as u64, rows]),
+        )
+    }
+
     /// Each launch takes at most `in_launch` of the column panel's columns.
     fn visit_pairs(
         &mut self,
@@ -266,7 +281,7 @@ impl<T: Scalar> Run<'_, T> {
         self.staging.load(buffer, &shard, &mut table)?;
         for part in pieces(column_panel.clone(), even(column_panel.len(), in_launch)) {
             if let Some(visited) = csr.only_interval() {
-                let (pairs, mut argument) = (Shard { columns: visited, ..shard.clone() }, Argument::new());
+                let (pairs, mut argument) = (Shard { columns: visited, ..shard.clone() }, self.selected());
                 let columns = (job.problem.geometry.len(kernel.columns), column_panel.start, &part);
                 let extent = describe_box(&pairs, sizes.chunking, columns, &mut argument);
                 self.launch_pairs(extent, argument, &table)?;
@@ -311,7 +326,7 @@ impl<T: Scalar> Run<'_, T> {
         if self.list.items.is_empty() {
             return Ok(());
         }
-        let (buffer, mut argument) = (StagingBuffer::List(self.lists % 2), Argument::new());
+        let (buffer, mut argument) = (StagingBuffer::List(self.lists % 2), self.selected());
         self.lists += 1;
         let addresses = self.staging.load_list(
             buffer,
@@ -329,7 +344,8 @@ impl<T: Scalar> Run<'_, T> {
         else {
             return Ok(());
         };
-        let is_long = extent.pairs as f64 * kernel.cost as f64 > LONG_LAUNCH * sizes.launch_operations;
+        let is_long =
+            sizes.visited(extent.pairs) as f64 * kernel.cost as f64 > LONG_LAUNCH * sizes.launch_operations;
         let waits = is_long && job.monitor.is_watched() && !gpu.is_capturing();
         if waits {
             self.running.wait_for_one(job.monitor)?;
@@ -348,14 +364,14 @@ impl<T: Scalar> Run<'_, T> {
             &args,
             &argument,
         )?;
-        let full_tiles = extent.longest_interval / cuda::tile(kernel).0;
+        let full_tiles = extent.longest_interval / Tile::of(kernel).columns;
         job.monitor.add_gpu_launch(PairKernel {
             launches: 1,
             full_tiles,
             splits: extent.splits,
             ..self.entry
         });
-        let pairs = kernel.rows.map_or(0, |_| extent.pairs);
+        let pairs = kernel.rows.map_or(0, |_| sizes.visited(extent.pairs));
         match waits {
             true => self.running.add(pairs)?,
             false => job.monitor.add_pairs(pairs),

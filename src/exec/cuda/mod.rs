@@ -4,7 +4,9 @@ mod copy;
 mod launch;
 mod manifest;
 mod queue;
+mod selection;
 mod sizes;
+mod sort;
 mod staging;
 mod work_list;
 
@@ -14,10 +16,11 @@ use keopsc_runtime::cuda::{Function, Gpu, Module};
 use smallvec::SmallVec;
 
 pub use copy::{DOWNLOAD_BYTES, download, upload};
+use selection::{Selection, SelectionCode};
 use sizes::{Lists, Sizes};
 
 use crate::base::Result;
-use crate::compiler::codegen::cuda::{LANES, PointEntry, Variant};
+use crate::compiler::codegen::cuda::{LANES, PointEntry, Tile, Variant};
 use crate::compiler::graph::Array;
 use crate::compiler::lower::{KernelIr, Program};
 use crate::compiler::schedule::Products;
@@ -44,6 +47,7 @@ pub struct KernelCode {
     /// Tall and short.
     pairs: [Option<Function>; 2],
     tensor_check: Option<Function>,
+    selection: Option<SelectionCode>,
 }
 
 impl KernelCode {
@@ -55,9 +59,11 @@ impl KernelCode {
             takes_a_subwarp: PointEntry::ALL.map(|entry| entry.takes_a_subwarp(kernel)),
             pairs: Default::default(),
             tensor_check: None,
+            selection: kernel.support.map(|_| SelectionCode::new(module)).transpose()?,
         };
         for variant in Variant::all(kernel) {
-            code.pairs[variant as usize] = Some(module.function(variant.name())?);
+            code.pairs[variant as usize] =
+                Some(module.function(variant.name())?.with_shared_bytes(Tile::of(kernel).dynamic_bytes())?);
         }
         if kernel.schedule.products == Products::TensorCores {
             code.tensor_check = Some(module.function("check_products")?);
@@ -119,11 +125,7 @@ impl Backend for Loaded {
 
     fn tile(&self, work: &Workload<'_>, source: &SourceNeeds, level: Level) -> Box<dyn exec::Tiling> {
         let Workload { program, problem, placement, .. } = *work;
-        // The host makes a work list from the indices of a support.
-        let stays = |number| {
-            let is_support = program.kernels.iter().any(|kernel| kernel.support == Some(number));
-            level.keeps_temporaries && !source.temporaries.contains(&number) && !is_support
-        };
+        let stays = |number| level.keeps_temporaries && !source.temporaries.contains(&number);
         let temporaries = problem.temporary_bytes(program).enumerate();
         let resident: SmallVec<[_; 4]> =
             temporaries.map(|(number, bytes)| stays(number).then_some(bytes)).collect();
@@ -135,7 +137,14 @@ impl Backend for Loaded {
             }
             Array::Position => None,
         };
-        let sizes = |kernel| Sizes::new(kernel, &problem.geometry, &streamed, self, level.shrink);
+        let sizes = |(kernel, csr, merges)| {
+            // Where the indices are on the host, it makes a work list from them.
+            let selection =
+                Selection::of(program, kernel, &problem.geometry).filter(|own| stays(own.temporary));
+            let all = selection.map(Selection::csr);
+            let pairs = (kernel, all.as_ref().unwrap_or(csr), merges);
+            Sizes::new(pairs, selection, &problem.geometry, &streamed, self, level.shrink)
+        };
         let kernels: SmallVec<[Sizes; 1]> = work.kernels().map(sizes).collect();
         let permuted = source
             .largest

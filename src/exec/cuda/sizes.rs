@@ -3,10 +3,11 @@
 use keopsc_runtime::cuda::CopyQueue;
 
 use super::manifest::slice_bytes;
+use super::selection::Selection;
 use super::staging::{STAGING_BUFFERS, StagingBuffer};
 use super::work_list::ITEM_WORDS;
 use super::{Loaded, padded};
-use crate::compiler::codegen::cuda::{self, LANES, POINT_THREADS, PointEntry, Variant};
+use crate::compiler::codegen::cuda::{self, LANES, POINT_THREADS, PointEntry, Tile, Variant};
 use crate::compiler::graph::{Array, Varies};
 use crate::compiler::ir::{Panels, Ty};
 use crate::compiler::lower::{EntryPoint, KernelIr};
@@ -42,10 +43,11 @@ pub enum Region {
     States,
     Columns,
     Scratch,
+    Keys,
     StagingBuffer(StagingBuffer),
 }
 
-const PANELS: usize = 5;
+const PANELS: usize = 6;
 pub const REGIONS: usize = PANELS + STAGING_BUFFERS;
 
 impl Region {
@@ -56,6 +58,7 @@ impl Region {
             Self::States => 2,
             Self::Columns => 3,
             Self::Scratch => 4,
+            Self::Keys => 5,
             Self::StagingBuffer(buffer) => PANELS + buffer.number(),
         }
     }
@@ -127,6 +130,8 @@ impl Streamed {
 pub struct Sizes {
     pub chunking: Chunking,
     pub variant: Variant,
+    /// The support, if the device lists its pairs.
+    pub selection: Option<Selection>,
     /// The most blocks in a grid. Each has its own scratch memory, and loops over its share of the work.
     pub pair_blocks: usize,
     pub point_blocks: usize,
@@ -151,6 +156,7 @@ impl Sizes {
     /// Every panel and buffer is halved `shrink` times.
     pub fn new(
         (kernel, csr, merges): (&KernelIr, &BlockCsr, bool),
+        selection: Option<Selection>,
         geometry: &Geometry,
         streamed: &dyn Fn(Array) -> Option<Varies>,
         Loaded { gpu, overrides, .. }: &Loaded,
@@ -175,20 +181,23 @@ impl Sizes {
             && tall * (panels.rows + panels.state + cuda::pair_scratch(kernel)) <= slots;
         let variant = Variant::all(kernel).next().filter(|_| is_tall).unwrap_or(Variant::Short);
 
+        let (is_listed_by_host, density) =
+            (kernel.support.is_some() && selection.is_none(), selection.map_or(1.0, Selection::density));
+        // One thread merges a row's splits in turn, each in the time of several columns. This balances the two.
+        let visited = (csr.most(|block_row| block_row.columns) as f64 * density) as usize;
+        let split_columns = SPLIT_COLUMNS.max(visited.saturating_mul(COLUMNS_IN_A_MERGE).isqrt());
         let limits = Limits {
-            row_tile: if kernel.support.is_some() {
+            row_tile: if is_listed_by_host {
                 LANES.min(variant.row_tile(kernel))
             } else {
                 variant.row_tile(kernel)
             },
             alignment: 1,
             tasks: WAVES * RESIDENT_BLOCKS * multiprocessors,
-            // One thread merges a row's splits in turn, each in the time of several columns. This balances the two.
-            split_columns: SPLIT_COLUMNS
-                .max(csr.most(|block_row| block_row.columns).saturating_mul(COLUMNS_IN_A_MERGE).isqrt()),
+            split_columns: (split_columns as f64 / density) as usize,
             splits: overrides.splits.filter(|_| kernel.columns.is_some()),
             split_unit: match kernel.schedule.piece {
-                Some(_) => cuda::tile(kernel).0,
+                Some(_) => Tile::of(kernel).columns,
                 None => (kernel.schedule.columns * kernel.schedule.spread()).max(8),
             },
             row_slots: slots,
@@ -237,7 +246,7 @@ impl Sizes {
         let point_blocks =
             blocks(chunking.lanes.max(chunking.column_panel).div_ceil(POINT_THREADS), point_scratch);
 
-        let is_box = csr.only_interval().is_some() && !csr.is_permuted && kernel.support.is_none();
+        let is_box = csr.only_interval().is_some() && !csr.is_permuted && !is_listed_by_host;
         let (items, intervals) = if is_box { (0, 0) } else { (items, intervals) };
         let table_words = cuda::entry_points(kernel).map(|own| cuda::table_words(own, geometry.batch.len()));
         let table_words = table_words.into_iter().max().unwrap_or(0);
@@ -257,6 +266,7 @@ impl Sizes {
             split_slots * states * real,
             chunking.column_panel * panels.columns * real,
             (pair_blocks * pair_scratch).max(point_blocks * point_scratch) * real,
+            selection.map_or(0, |selection| selection.keys.saturating_mul(size_of::<u64>())),
             once,
             pack_rows,
             pack_columns,
@@ -273,6 +283,7 @@ impl Sizes {
         Self {
             chunking,
             variant,
+            selection,
             pair_blocks,
             point_blocks,
             resident_threads: RESIDENT_BLOCKS * POINT_THREADS * multiprocessors,
@@ -298,6 +309,11 @@ impl Sizes {
     pub fn point_scratch(&self, kernel: &KernelIr, entry: PointEntry) -> usize {
         let earlier = PointEntry::PACKING.into_iter().take(entry as usize % PointEntry::PACKING.len());
         self.point_blocks * earlier.map(|entry| scratch_of(kernel, entry)).sum::<usize>()
+    }
+
+    /// How many of these pairs a launch visits.
+    pub fn visited(&self, pairs: u64) -> u64 {
+        self.selection.map_or(pairs, |selection| (pairs as f64 * selection.density()).ceil() as u64)
     }
 
     pub fn bytes_of(&self, region: Region) -> usize {

@@ -6,8 +6,8 @@ use super::staging::Argument;
 use crate::exec::{Chunking, RowPanel, RowTile, Shard};
 
 pub const ITEM_WORDS: usize = 9;
-/// Those of `Work` that follow its count.
-const BOX_WORDS: usize = 13;
+/// Those of `Work` that follow its count and its splits.
+const BOX_WORDS: usize = 12;
 
 /// The size of a launch.
 #[derive(Clone, Copy, Default)]
@@ -61,7 +61,12 @@ impl WorkList {
 
     /// Given where its items and its intervals are on the device.
     pub fn describe(&self, addresses: [u64; 2], argument: &mut Argument) -> Extent {
-        argument.extend(addresses.into_iter().chain([self.items.len() as u64]).chain([0; BOX_WORDS]));
+        argument.extend(
+            addresses
+                .into_iter()
+                .chain([self.items.len() as u64, self.extent.splits as u64])
+                .chain([0; BOX_WORDS]),
+        );
         self.extent
     }
 }
@@ -89,7 +94,6 @@ pub fn describe_box(
         rows.len(),
         row_tile,
         row_tiles,
-        splits,
         split_unit,
         columns,
         visited.start,
@@ -98,6 +102,6 @@ pub fn describe_box(
         part.start,
         part.end,
     ];
-    argument.extend([0, 0, extent.items].into_iter().chain(words).map(|word| word as u64));
+    argument.extend([0, 0, extent.items, splits].into_iter().chain(words).map(|word| word as u64));
     extent
 }

@@ -100,7 +100,10 @@ impl Executor<'_> {
 
         for (number, kernel) in program.kernels.iter().enumerate() {
             let _span = span!("kernel", number = number + 1);
-            let selected = kernel.support.map(|support| {
+            // A GPU that holds the indices lists their pairs itself.
+            let support =
+                kernel.support.filter(|&support| !plan.device_plans[0].tiling.holds_temporary(support));
+            let selected = support.map(|support| {
                 let Data::Indices(indices) = temporaries[support].data else {
                     unreachable!("a support holds indices")
                 };

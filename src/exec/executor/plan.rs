@@ -132,22 +132,24 @@ impl<S: BlockSource> ShardPlan<S> {
         let own_csrs = shards.iter().flatten().map(|(_, csr)| csr.bytes() + size_of::<(Shard, BlockCsr)>());
         let list_bytes = (problem.csrs.iter().map(BlockCsr::bytes).chain(own_csrs).sum::<usize>())
             + rank_shards.capacity() * size_of::<Shard>();
-        let selected_bytes =
-            problem.selected_bytes(program).saturating_mul(if parts > 1 { devices.len() + 1 } else { 1 });
         let arrays = placement.on_host.len() + program.temporaries.len();
         let bookkeeping = BOOKKEEPING_BYTES
             + arrays * (2 * size_of::<Bound<'_, f64>>() + 64 * geometry.batch.len())
             + 256 * (threads + communicator.size())
             + 4 * BOOKKEEPING_BYTES * devices.len() * usize::from(devices.len() > 1);
         // Given which temporaries the host holds: the bytes of its arena, and all that it needs beside the devices.
-        let common = |is_on_host: &dyn Fn(usize) -> bool| {
-            let temporaries =
-                problem.temporary_bytes(program).enumerate().filter(|&(number, _)| is_on_host(number));
-            let shared =
-                temporaries.map(|(_, bytes)| padded(bytes)).fold(meeting_bytes, usize::saturating_add);
-            let others = [list_bytes, selected_bytes, bookkeeping, *extra_bytes];
-            (shared, others.into_iter().fold(Arena::cost(shared), usize::saturating_add))
-        };
+        let common =
+            |is_on_host: &dyn Fn(usize) -> bool| {
+                let temporaries =
+                    problem.temporary_bytes(program).enumerate().filter(|&(number, _)| is_on_host(number));
+                let shared =
+                    temporaries.map(|(_, bytes)| padded(bytes)).fold(meeting_bytes, usize::saturating_add);
+                let selected_bytes = problem
+                    .selected_bytes(program, is_on_host)
+                    .saturating_mul(if parts > 1 { devices.len() + 1 } else { 1 });
+                let others = [list_bytes, selected_bytes, bookkeeping, *extra_bytes];
+                (shared, others.into_iter().fold(Arena::cost(shared), usize::saturating_add))
+            };
 
         let (host, mut device_plans) =
             ((common(&|_| true).1, devices.len()), SmallVec::<[DevicePlan<S>; 1]>::new());

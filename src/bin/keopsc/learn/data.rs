@@ -9,7 +9,7 @@ use super::shape_for;
 use crate::array::{Array, Origin};
 use crate::failure::{Result, bad_input};
 use crate::inputs::Files;
-use crate::options::{FitOptions, Loss, Precision};
+use crate::options::{FitOptions, FloatType, Loss};
 use crate::precision::default_precision;
 use crate::read::labels::Labels;
 use crate::source;
@@ -62,7 +62,7 @@ impl Data {
         (self.x.operand::<T>(&self.x.shape), y, self.weights.as_deref().map(by_points))
     }
 
-    pub fn default_precision(&self) -> Result<Precision> {
+    pub fn default_precision(&self) -> Result<FloatType> {
         let y = if let Targets::Values(y) = &self.targets { Some(y) } else { None };
         let arrays = [("--x", Some(&self.x)), ("--y", y), ("--weights", self.weights.as_ref())];
         default_precision(arrays.iter().filter_map(|&(name, array)| Some((name, &**array?))))

@@ -12,7 +12,7 @@ use super::summary::Findings;
 use super::{Account, drawing, kernel};
 use crate::failure::{Failure, Result, bad_input, counted};
 use crate::inputs::index_list;
-use crate::options::{FitOptions, Loss, ModelKind, Precision};
+use crate::options::{FitOptions, FloatType, Loss, ModelKind};
 use crate::progress::Bar;
 use crate::records::Records;
 use crate::write::destination::{Delivery, Destination};
@@ -43,8 +43,8 @@ pub fn execute(options: &FitOptions) -> Result<()> {
     let data = Data::load(options)?;
 
     match options.solver.dtype.map_or_else(|| data.default_precision(), Ok)? {
-        Precision::F32 => fit::<f32>(options, learner, &data, destination, records),
-        Precision::F64 => fit::<f64>(options, learner, &data, destination, records),
+        FloatType::F32 => fit::<f32>(options, learner, &data, destination, records),
+        FloatType::F64 => fit::<f64>(options, learner, &data, destination, records),
     }
 }
 

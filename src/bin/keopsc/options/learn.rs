@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, ValueEnum};
 
-use super::{Binding, EngineOptions, Precision, RecordOptions, at_least_one, binding};
+use super::{Binding, EngineOptions, FloatType, RecordOptions, at_least_one, binding};
 
 #[derive(Args)]
 pub struct FitOptions {
@@ -87,7 +87,7 @@ pub struct SolverOptions {
 
     /// The model's type [default: that of the widest float .npy, or f64 if that would lose digits]
     #[arg(long, value_enum, ignore_case = true)]
-    pub dtype: Option<Precision>,
+    pub dtype: Option<FloatType>,
 }
 
 #[derive(Args)]

@@ -9,7 +9,7 @@ use std::str::FromStr;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Arg, ArgAction, Args, Parser, Subcommand, ValueEnum};
-use keopsc::{Axis, Device, Dtype, Emit, SumScheme, Target};
+use keopsc::{Axis, Device, Dtype, Emit, Precision, SumScheme, Target};
 use miette::Diagnostic;
 
 pub use self::learn::{FitOptions, Loss, ModelKind, PredictOptions, PreparedFitOptions};
@@ -141,6 +141,10 @@ pub struct FormulaOptions {
     #[arg(long, value_name = "SCHEME", value_parser = by_library::<SumScheme>)]
     pub sum: Option<SumScheme>,
 
+    /// The bits that wide f32 products keep on a GPU's tensor cores: exact, tf32 or bf16 [default: exact]
+    #[arg(long, value_name = "BITS", value_parser = by_library::<Precision>)]
+    pub precision: Option<Precision>,
+
     /// Declare a variable by a KeOps alias, such as 'x=Vi(3)'
     #[arg(long, value_name = "DECL")]
     pub var: Vec<String>,
@@ -151,7 +155,7 @@ pub struct FormulaOptions {
 
     /// The type to compute in [default: for run, that of the widest float .npy, or f64 if that would lose digits]
     #[arg(long, value_enum, ignore_case = true)]
-    pub dtype: Option<Precision>,
+    pub dtype: Option<FloatType>,
 }
 
 /// What it is computed on.
@@ -321,18 +325,18 @@ impl From<Over> for Axis {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Precision {
+pub enum FloatType {
     #[value(alias = "float32")]
     F32,
     #[value(alias = "float64")]
     F64,
 }
 
-impl From<Precision> for Dtype {
-    fn from(precision: Precision) -> Self {
+impl From<FloatType> for Dtype {
+    fn from(precision: FloatType) -> Self {
         match precision {
-            Precision::F32 => Self::F32,
-            Precision::F64 => Self::F64,
+            FloatType::F32 => Self::F32,
+            FloatType::F64 => Self::F64,
         }
     }
 }

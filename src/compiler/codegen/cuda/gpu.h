@@ -131,8 +131,11 @@ struct Item {
 
 // The items of a launch: listed, or else all the row tiles of a box of rows and columns.
 struct Work {
+  // As `selected.h` has them, with the rows of a batch element.
+  const unsigned long long *keys;
+  long long key_count, all_rows;
   const long long *items, *intervals;
-  long long count, first_batch, first_row, rows, row_tile, row_tiles, splits, split_unit;
+  long long count, splits, first_batch, first_row, rows, row_tile, row_tiles, split_unit;
   // The columns of a batch element, and those of them to visit. Then, counted through all the elements, the start of the
   // column panel and this launch's part of it.
   long long columns, first_column, end_column, panel, part, end_part;

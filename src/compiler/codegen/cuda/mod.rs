@@ -2,15 +2,19 @@
 //! columns. `cuda::launch` supplies the arguments, and the tables that they point to.
 
 mod nest;
+mod tile;
 
 use std::collections::BTreeSet;
 
 use nest::ThreadNest;
+use tile::Buffering;
+pub use tile::Tile;
 
 use super::statements::{self, Text, panel_name};
-use crate::compiler::ir::{Instr, IrFunction, Space, TensorProduct, Ty};
+use crate::base::Precision;
+use crate::compiler::ir::{Instr, IrFunction, Space, TensorProduct, TensorSum, Ty};
 use crate::compiler::lower::{EntryPoint, KernelIr};
-use crate::compiler::schedule::{HELD_COMPONENTS, Products, WideSums};
+use crate::compiler::schedule::{Products, WideSums};
 
 /// Lanes in a group of a panel: one warp.
 pub const LANES: usize = 32;
@@ -24,12 +28,10 @@ const INLINE_VALUES: usize = 32;
 const MOST_INLINE_WORDS: usize = 152;
 /// Threads that pack points compute parameters themselves, if that takes at most this many instructions.
 const SHORT_ONCE: usize = 96;
-/// The most terms in a plain partial sum.
-const TILE: usize = 256;
-/// Tiles stay this small, so that several blocks fit on a multiprocessor.
-const TILE_BYTES: usize = 36 << 10;
-/// With fewer columns in a tile, barriers cost more than shared memory saves.
-const SMALLEST_TILE: usize = 16;
+/// With fewer threads on a row, the thresholds that they could share are no better than their own.
+const FEWEST_SHARING: usize = 8;
+/// The kernels that sort keys.
+pub const SORT: &str = include_str!("sort.h");
 /// A warp offers its flagged columns once one row has this many. More would keep more threads busy, and leave the worst
 /// of each top-k further out of date. It is a power of two, so that one comparison serves all of a thread's rows.
 const FLAGGED_COLUMNS: usize = 8;
@@ -137,17 +139,18 @@ pub fn flags(architecture: &str) -> Vec<String> {
     [&format!("-arch={architecture}"), "--fmad=false", "-lineinfo", "-w"].map(String::from).into()
 }
 
-/// Columns in a tile, and whether the tile is in shared memory.
-pub fn tile(kernel: &KernelIr) -> (usize, bool) {
-    let fit = TILE_BYTES.checked_div(kernel.hot_columns * kernel.pairs.function.dtype.bytes()).unwrap_or(0);
-    let unit = SMALLEST_TILE.max(kernel.schedule.columns * kernel.schedule.spread());
-    let most = kernel.schedule.piece.unwrap_or(TILE);
-    if fit < unit { (most, false) } else { (fit.min(most) / unit * unit, true) }
-}
-
 fn products(kernel: &KernelIr) -> BTreeSet<TensorProduct> {
     let product = |instr: &Instr| if let &Instr::Multiply(product) = instr { Some(product) } else { None };
     kernel.pairs.function.instrs.iter().filter_map(product).collect()
+}
+
+fn tensor_sums(kernel: &KernelIr) -> BTreeSet<TensorSum> {
+    let sum = |instr: &Instr| if let &Instr::Accumulate(sum, _) = instr { Some(sum) } else { None };
+    kernel.pairs.function.instrs.iter().filter_map(sum).collect()
+}
+
+fn has_thresholds(kernel: &KernelIr) -> bool {
+    kernel.pairs.function.instrs.iter().any(|instr| matches!(instr, Instr::Offer { thresholds: Some(_), .. }))
 }
 
 fn has_flags(kernel: &KernelIr) -> bool {
@@ -172,7 +175,16 @@ pub fn source(kernel: &KernelIr) -> String {
     point_entries(&mut text, kernel);
     Variant::all(kernel).for_each(|variant| pair_entry(&mut text, kernel, variant));
     if kernel.schedule.products == Products::TensorCores {
+        if products(kernel).iter().any(|product| product.precision == Precision::Bf16) {
+            text.push("#define CHECKS_BF16");
+        }
+        if let Some(sum) = tensor_sums(kernel).first() {
+            text.push(format!("#define CHECKS_SUMS {:?}", sum.precision));
+        }
         text.push_verbatim(include_str!("tensor_check.h"));
+    }
+    if kernel.support.is_some() {
+        text.push_verbatim(SORT);
     }
     text.finish()
 }
@@ -191,12 +203,15 @@ fn prelude(kernel: &KernelIr) -> Text {
         Ty::Double.slots(kernel.pairs.function.dtype)
     ));
     text.push_verbatim(include_str!("gpu.h"));
-    if statements::has_heap(&kernel.pairs.function) {
-        text.push_verbatim(include_str!("../heap.h"));
-    }
-    if kernel.schedule.products == Products::TensorCores {
-        text.push_verbatim(include_str!("tensor.h"));
-    }
+    let headers = [
+        (statements::has_heap(&kernel.pairs.function), include_str!("../heap.h")),
+        (has_thresholds(kernel), include_str!("thresholds.h")),
+        (kernel.support.is_some(), include_str!("selected.h")),
+        (kernel.schedule.staged_columns.is_some(), include_str!("port_tile.h")),
+        (kernel.schedule.products == Products::TensorCores, include_str!("tensor.h")),
+        (!tensor_sums(kernel).is_empty(), include_str!("tensor_sums.h")),
+    ];
+    headers.into_iter().filter(|header| header.0).for_each(|header| text.push_verbatim(header.1));
     text
 }
 
@@ -327,11 +342,18 @@ fn pair_entry(text: &mut Text, kernel: &KernelIr, variant: Variant) {
             _ => "const int own = 0, first_row = threadIdx.x, ROW_STEP = THREADS;",
         },
     ));
-    if let (columns, true) = tile(kernel) {
-        text.push(format!("__shared__ __align__(16) real tile[{}];", columns * kernel.hot_columns));
+    let tile = Tile::of(kernel);
+    match tile.buffering {
+        Buffering::None => {}
+        Buffering::Single => text.push(format!("__shared__ __align__(16) real tile[{}];", tile.slots)),
+        Buffering::Double => text.push("extern __shared__ __align__(16) real tiles[];\nint turn = 0;"),
     }
     if kernel.schedule.piece.is_some() {
-        text.push(format!("__shared__ Stages<{}> stages;", tile(kernel).0));
+        text.push(format!("__shared__ Stages<{}> stages;", tile.columns));
+    }
+    for (space, dim) in tile::staged_ports(kernel) {
+        let (row_tile, name) = (variant.row_tile(kernel), nest::port_name(space));
+        text.push(format!("__shared__ PortTile<THREADS, {row_tile}, {}, {dim}> {name}_tile;", tile.columns));
     }
     text.push(format!(
         "for (long long number = blockIdx.x; number < work.count; number += gridDim.x) {{
@@ -362,14 +384,21 @@ fn pair_entry(text: &mut Text, kernel: &KernelIr, variant: Variant) {
         if has_flags(kernel) {
             text.push(format!("int flagged_{row} = 0;"));
         }
+        if has_thresholds(kernel) {
+            let (fewest, slots) = (FEWEST_SHARING / kernel.schedule.spread(), panels.state);
+            text.push(format!("real *thresholds_{row} = work.splits < {fewest} ? 0 : all_state + in_panel(item.lane + place_{row}, {slots});"));
+        }
     }
-    let split: Vec<_> = products(kernel).into_iter().filter(|product| !product.is_streamed).collect();
-    let are_held = split.iter().map(|product| product.len).sum::<usize>() <= HELD_COMPONENTS;
-    for TensorProduct { number, rows: offset, len, .. } in split {
+    for product in products(kernel).into_iter().filter(|product| !product.is_streamed) {
+        let (TensorProduct { number, len, precision, .. }, is_held) =
+            (product, kernel.schedule.holds_operands);
+        let starts = row_starts(rows, product.rows);
         text.push(format!(
-            "const SplitProduct<ROWS, {len}, {are_held}> factors{number}({});",
-            row_starts(rows, offset)
+            "const ShortProduct<{precision:?}, ROWS, {len}, {is_held}> factors{number}({starts});"
         ));
+    }
+    for TensorSum { number, precision, len, .. } in tensor_sums(kernel) {
+        text.push(format!("TensorSums<{precision:?}, ROWS, {len}> sums{number};"));
     }
     statements::print(text, function, rows, &nest);
     text.push("}\n}");

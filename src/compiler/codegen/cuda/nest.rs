@@ -1,9 +1,10 @@
 //! The loops that a GPU thread runs a function in, and the addresses that it finds there.
 
-use super::{FLAGGED_COLUMNS, PointEntry, TILE, products, row_starts, tile};
+use super::tile::{Buffering, MOST_TERMS, Tile, staged_ports};
+use super::{FLAGGED_COLUMNS, PointEntry, products, row_starts, tensor_sums};
 use crate::compiler::codegen::statements::{Nest, Text, load_from_panel, panel_name, store_to_panel};
 use crate::compiler::graph::Array;
-use crate::compiler::ir::{Instr, Place, Port, Scope, Space, TensorProduct, Ty};
+use crate::compiler::ir::{Instr, Place, Port, Scope, Space, TensorProduct, TensorSum, Ty};
 use crate::compiler::lower::{EntryPoint, KernelIr};
 
 pub struct ThreadNest<'a> {
@@ -15,51 +16,100 @@ pub struct ThreadNest<'a> {
     pub has_subwarp: bool,
 }
 
+pub fn port_name(space: Space) -> String {
+    let (Space::Input(port) | Space::Output(port)) = space else { unreachable!("it is a port") };
+    format!("{}{port}", panel_name(space))
+}
+
 impl ThreadNest<'_> {
-    fn port(&self, place: &Place, port: u32, row: usize) -> String {
-        let column = if self.entry.is_some() {
-            "index_0".into()
-        } else {
-            format!("first_column + j + own + {}", place.column * self.kernel.schedule.spread())
-        };
-        format!("{}{port}.at(point_{row}, {column}, {})", panel_name(place.space), place.index)
+    fn port(&self, place: &Place, row: usize) -> String {
+        let (name, index) = (port_name(place.space), &place.index);
+        if self.entry.is_some() {
+            return format!("{name}.at(point_{row}, index_0, {index})");
+        }
+        let column = format!("j + own + {}", place.column * self.kernel.schedule.spread());
+        let direct = format!("{name}.at(point_{row}, first_column + {column}, {index})");
+        match staged_ports(self.kernel).any(|(space, _)| space == place.space) {
+            true => format!("(is_in_tile ? {name}_tile.at(place_{row}, {column}, {index}) : {direct})"),
+            false => direct,
+        }
+    }
+
+    /// Statements that call a method of the tiles of the inputs, or of the outputs.
+    fn move_ports(&self, are_inputs: bool) -> String {
+        let ports =
+            staged_ports(self.kernel).filter(|(space, _)| matches!(space, Space::Input(_)) == are_inputs);
+        let method = if are_inputs { "read" } else { "write" };
+        ports
+            .map(|(space, _)| {
+                format!("\n{0}_tile.{method}({0}, item, first_column, count);", port_name(space))
+            })
+            .collect()
     }
 
     /// Slots from one column of the tile to the next.
     fn tile_record(&self) -> usize {
-        if tile(self.kernel).1 { self.kernel.hot_columns } else { self.kernel.panels.columns }
+        match Tile::of(self.kernel).buffering {
+            Buffering::None => self.kernel.panels.columns,
+            _ => self.kernel.hot_columns,
+        }
     }
 
     /// The columns of a plain sum: as many whole pieces as give each thread no more terms than it may add up.
     fn summed_columns(&self) -> usize {
-        let piece = tile(self.kernel).0;
-        TILE * self.kernel.schedule.spread() / piece * piece
+        let piece = Tile::of(self.kernel).columns;
+        MOST_TERMS * self.kernel.schedule.spread() / piece * piece
     }
 
     fn open_tile(&self) -> String {
+        let columns = match self.kernel.support {
+            Some(_) => "Selected selected(work, item, point_0, interval); selected.at < selected.end;".into(),
+            None => format!(
+                "long long first = work.first_of(item, interval), end = work.end_of(item, interval); first < end; first += {}",
+                self.summed_columns()
+            ),
+        };
         format!(
-            "for (long long interval = item.interval; interval < item.end_interval; interval++)
-            for (long long first = work.first_of(item, interval), end = work.end_of(item, interval); first < end; first += {}) {{",
-            self.summed_columns()
+            "for (long long interval = item.interval; interval < item.end_interval; interval++)\nfor ({columns}) {{"
         )
     }
 
-    fn open_piece(&self) -> String {
-        let (record, hot, (tile, shared)) =
-            (self.kernel.panels.columns, self.kernel.hot_columns, tile(self.kernel));
+    /// Brings a piece of columns into shared memory.
+    fn fill(&self) -> String {
+        let (record, hot, Tile { columns, buffering, slots }) =
+            (self.kernel.panels.columns, self.kernel.hot_columns, Tile::of(self.kernel));
         let for_each_word = 16 / self.kernel.pairs.function.dtype.bytes();
         let (word, each) = if hot % for_each_word == 0 { ("int4", for_each_word) } else { ("real", 1) };
-        let (record_words, words) = (record / each, hot / each);
+        let (record_words, words, inputs) = (record / each, hot / each, self.move_ports(true));
         let from = if hot == record { "k".into() } else { format!("k/{words}*{record_words}LL + k%{words}") };
-        let fill = match shared {
-            true => format!(
+        let has_ports = staged_ports(self.kernel).next().is_some();
+        match buffering {
+            Buffering::None if has_ports => format!("const real *tile = records;\n__syncthreads();{inputs}\n__syncthreads();"),
+            Buffering::None => "const real *tile = records;".into(),
+            Buffering::Single => format!(
                 "__syncthreads();
                 #pragma unroll 2
-                for (int k = threadIdx.x; k < count*{words}; k += THREADS) (({word} *)tile)[k] = ((const {word} *)records)[{from}];
+                for (int k = threadIdx.x; k < count*{words}; k += THREADS) (({word} *)tile)[k] = ((const {word} *)records)[{from}];{inputs}
                 __syncthreads();"
             ),
-            false => "const real *tile = records;".into(),
-        };
+            // Past the barrier, this piece is there and no thread still reads the one before.
+            Buffering::Double => format!(
+                "real *tile = tiles + turn*{slots};
+                turn ^= 1;
+                if (start == work.first_of(item, interval)) copy_async<THREADS, {words}, {record_words}>(tile, records, count);
+                wait_for_copies();
+                __syncthreads();
+                copy_async<THREADS, {words}, {record_words}>(tiles + turn*{slots}, records + {columns}*{record}LL, min(end - start - count, {columns}LL));{inputs}{}",
+                if inputs.is_empty() { "" } else { "\n__syncthreads();" }
+            ),
+        }
+    }
+
+    fn open_piece(&self) -> String {
+        if self.kernel.support.is_some() {
+            return "{".into();
+        }
+        let (record, tile, fill) = (self.kernel.panels.columns, Tile::of(self.kernel).columns, self.fill());
         let head = match self.summed_columns() {
             columns if columns == tile => "{\nconst long long start = first;".into(),
             columns => format!(
@@ -68,9 +118,9 @@ impl ThreadNest<'_> {
             ),
         };
         let streamed = products(self.kernel).into_iter().filter(|product| product.is_streamed).map(|product| {
-            let TensorProduct { number, rows, columns, len, .. } = product;
+            let TensorProduct { number, rows, columns, len, precision, .. } = product;
             format!(
-                "\nStreamedProduct<THREADS, ROWS, {tile}, {len}> factors{number}(stages, {}, records + {columns}, {record}, count);",
+                "\nStreamedProduct<{precision:?}, THREADS, ROWS, {tile}, {len}> factors{number}(stages, {}, records + {columns}, {record}, count);",
                 row_starts(self.rows, rows)
             )
         });
@@ -82,6 +132,7 @@ impl ThreadNest<'_> {
             const real *records = all_columns + start*{record};
             {fill}{streamed}
             const real *group = tile;
+            const bool is_in_tile = true;
             int left = count;"
         )
     }
@@ -89,6 +140,13 @@ impl ThreadNest<'_> {
     /// With tensor cores, the four threads that share rows take every fourth column, from `own` on.
     fn open_group(&self, group: usize) -> String {
         let (spread, record) = (self.kernel.schedule.spread(), self.tile_record());
+        if self.kernel.support.is_some() {
+            return format!(
+                "LOOP for (int left = {MOST_TERMS}, j; left > 0 && selected.next(j); left--) {{
+                const long long first_column = item.shift;
+                const real *records = all_columns, *group = records + j*{record}LL, *column = group;"
+            );
+        }
         let step = group * spread;
         let needed = if group == 1 { 1 } else { step };
         let mut lines = format!(
@@ -105,7 +163,12 @@ impl ThreadNest<'_> {
             };
             lines += &format!("\nreal product{number}[ROWS][{group}];\nfactors{number}.{call};");
         }
-        lines + if needed < step { "\nif (own >= left) continue;" } else { "" }
+        lines
+            + if needed < step && tensor_sums(self.kernel).is_empty() {
+                "\nif (own >= left) continue;"
+            } else {
+                ""
+            }
     }
 
     /// An entry of a row's list of flagged columns, which are counted from the start of the panel.
@@ -119,6 +182,7 @@ impl ThreadNest<'_> {
             "#pragma unroll 1
             while (flagged_{row} > 0) {{
             const int j = {}, own = 0;
+            const bool is_in_tile = false;
             const long long first_column = item.shift;
             const real *records = all_columns, *column = records + j*{}LL;",
             self.flagged(row, &format!("--flagged_{row}")),
@@ -170,6 +234,7 @@ impl Nest for ThreadNest<'_> {
                 format!("records + (j + own + {column})*{}LL + {}", self.kernel.panels.columns, place.index),
                 "1",
             ),
+            Space::Quarter => (format!("state_{row} + (long long)LANES*(own + {})", place.index), "LANES"),
             Space::Packed if self.entry != Some(PointEntry::PackRows) => {
                 (format!("packed_0 + {}", place.index), "1")
             }
@@ -208,11 +273,32 @@ impl Nest for ThreadNest<'_> {
                 self.tile_record(),
                 spread = self.kernel.schedule.spread(),
             ),
+            Scope::Present => "if (own < left) {".into(),
             Scope::Full => self.open_full(outer),
             Scope::Columns(group) => self.open_group(group),
             Scope::Pieces => self.open_piece(),
             _ => self.open_tile(),
         }
+    }
+
+    fn close(&self, scope: Scope) -> String {
+        match self.move_ports(false) {
+            outputs if scope == Scope::Pieces && !outputs.is_empty() => format!("__syncthreads();{outputs}"),
+            _ => String::new(),
+        }
+    }
+
+    fn accumulate(&self, sum: TensorSum, columns: usize, [scalars, skips]: [String; 2]) -> String {
+        let (TensorSum { number, dim, operand, column, guards: [by_scalar, by_vector], .. }, record) =
+            (sum, self.kernel.panels.columns);
+        format!(
+            "real scalars{number}[ROWS][{columns}] = {scalars};
+            const mask skips{number}[ROWS][{columns}] = {skips};
+            sums{number}.fall_back<{dim}, {}, {by_scalar}, {by_vector}>(scalars{number}, skips{number}, {}, records + j*{record}LL + {column}, {record});
+            sums{number}.add(scalars{number}, group + {operand}, {}, left);",
+            sum.row.is_some(),
+            row_starts(self.rows, sum.row.unwrap_or(0)), self.tile_record(),
+        )
     }
 
     fn load(&self, place: &Place, row: usize, ty: Ty) -> String {
@@ -221,14 +307,17 @@ impl Nest for ThreadNest<'_> {
                 format!("(input{port} + index_{row})")
             }
             Space::Product(number) => format!("product{number}[{row}][{}]", place.column),
-            Space::Input(port) => self.port(place, port, row),
+            Space::Sums(number) => format!("sums{number}.at[{row}][{}]", place.index),
+            Space::Thresholds(len) => format!("largest_threshold(thresholds_{row}, {}, {len})", place.index),
+            Space::Input(_) => self.port(place, row),
             _ => load_from_panel(self.address(place, row), place, ty),
         }
     }
 
     fn store(&self, place: &Place, row: usize, ty: Ty, value: &str) -> String {
         match place.space {
-            Space::Output(port) => format!("{} = {value};", self.port(place, port, row)),
+            Space::Output(_) => format!("{} = {value};", self.port(place, row)),
+            Space::Sums(_) => format!("{} = {value};", self.load(place, row, ty)),
             _ => store_to_panel(self.address(place, row), ty, value),
         }
     }

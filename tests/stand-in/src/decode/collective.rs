@@ -81,14 +81,16 @@ impl<'a> Decoder<'a> {
     }
 
     pub fn matrix_product(&mut self, form: &mut Form<'a>) -> Decoded<()> {
-        for modifier in ["sync", "aligned", "m16n8k8", "row", "col", "f32", "tf32", "tf32", "f32"] {
+        let is_bf16 = form.require_any(&["m16n8k8", "m16n8k16"])? == "m16n8k16";
+        let operand = if is_bf16 { "bf16" } else { "tf32" };
+        for modifier in ["sync", "aligned", "row", "col", "f32", operand, operand, "f32"] {
             form.require_any(&[modifier])?;
         }
         let [d, a, b, c] = form.operands()?;
         let input = |decoder: &mut Self, operand: &Operand<'a>| decoder.input(operand, Type::F32);
         let d = self.fragment(d, Self::output)?;
         let (a, b, c) = (self.fragment(a, input)?, self.fragment(b, input)?, self.fragment(c, input)?);
-        let core = TensorCore::of(self.arch);
+        let core = TensorCore::of(self.arch, is_bf16);
         let action =
             Collective::WholeWarp(Box::new(move |registers, _| core.multiply(registers, d, a, b, c)));
         let members = self.constant(Mask::MAX.into());

@@ -108,6 +108,23 @@ impl<'a> Decoder<'a> {
         Ok(())
     }
 
+    pub fn copy_async(&mut self, form: &mut Form<'a>) -> Decoded<()> {
+        form.require_any(&["async"])?;
+        if form.take("wait_all") {
+            self.emit(Op::WaitForCopies);
+            return Ok(());
+        }
+        let [target, source, bytes] = form.operands()?;
+        if bytes.literal(Type::U32) != Some(16) {
+            return Err("expected a copy of 16 bytes".into());
+        }
+        // Each takes the next state space of the instruction.
+        let [target, source] =
+            [self.access(form, target, Type::U32, 4)?, self.access(form, source, Type::U32, 4)?];
+        self.emit(Op::CopyAsync { target, source });
+        Ok(())
+    }
+
     pub fn atomic(&mut self, form: &mut Form<'a>) -> Decoded<()> {
         let ty = form.take_type()?;
         let (result, operands) = match form.operands {

@@ -113,6 +113,7 @@ impl<'a> Decoder<'a> {
             "vote" => self.vote(form),
             "activemask" => self.active_mask(form),
             "mma" => self.matrix_product(form),
+            "cp" => self.copy_async(form),
             "mov" => self.move_value(form),
             "selp" => self.select(form),
             "ld" | "ldu" | "st" => self.load_or_store(form),

@@ -17,6 +17,8 @@ pub struct TensorCore {
     fraction_bits: i32,
     /// The products that are added at once.
     block: usize,
+    /// The numbers in a register of an operand: one in TF32, or two in bf16.
+    packed: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -47,8 +49,17 @@ fn toward_zero(value: f64) -> f32 {
 }
 
 impl TensorCore {
-    pub fn of(arch: u32) -> Self {
-        if arch >= 90 { Self { fraction_bits: 25, block: 8 } } else { Self { fraction_bits: 24, block: 4 } }
+    pub fn of(arch: u32, is_bf16: bool) -> Self {
+        let (packed, (fraction_bits, block)) =
+            (1 + usize::from(is_bf16), if arch >= 90 { (25, 8) } else { (24, 4) });
+        Self { fraction_bits, block: block * packed, packed }
+    }
+
+    fn unpack(self, register: u64, terms: &mut [Term]) {
+        match (register as u32, self.packed) {
+            (bits, 1) => terms[0] = Term::of(bits & TF32_BITS),
+            (bits, _) => terms[..2].copy_from_slice(&[Term::of(bits << 16), Term::of(bits & 0xffff_0000)]),
+        }
     }
 
     fn add_block(self, addend: f32, row: &[Term], column: &[Term]) -> f32 {
@@ -69,17 +80,20 @@ impl TensorCore {
     }
 
     /// D = A B + C for a 16×8 A and an 8×8 B, in the layout of the PTX manual's "Matrix Fragments for mma.m16n8k8".
+    /// That of m16n8k16 differs only in having two neighbouring k in each register.
     pub fn multiply(self, registers: &mut [Lanes], d: [Reg; 4], a: [Reg; 4], b: [Reg; 2], c: [Reg; 4]) {
-        let tf32 = |lane: u64| Term::of(lane as u32 & TF32_BITS);
-        let (mut rows, mut columns) = ([[Term::default(); 8]; 16], [[Term::default(); 8]; 8]);
+        let (mut rows, mut columns) = ([[Term::default(); 16]; 16], [[Term::default(); 16]; 8]);
         for (i, a) in a.into_iter().enumerate() {
             for (lane, &value) in registers[a].iter().enumerate() {
-                rows[lane / 4 + 8 * (i % 2)][lane % 4 + 4 * (i / 2)] = tf32(value);
+                self.unpack(
+                    value,
+                    &mut rows[lane / 4 + 8 * (i % 2)][self.packed * (lane % 4 + 4 * (i / 2))..],
+                );
             }
         }
         for (i, b) in b.into_iter().enumerate() {
             for (lane, &value) in registers[b].iter().enumerate() {
-                columns[lane / 4][lane % 4 + 4 * i] = tf32(value);
+                self.unpack(value, &mut columns[lane / 4][self.packed * (lane % 4 + 4 * i)..]);
             }
         }
         static IS_FAULTY: LazyLock<bool> =
@@ -91,7 +105,7 @@ impl TensorCore {
         for (i, addends) in addends.iter().enumerate() {
             for (lane, &addend) in addends.iter().enumerate() {
                 let (row, column) = (&rows[lane / 4 + 8 * (i / 2)], &columns[2 * (lane % 4) + i % 2]);
-                let blocks = row.chunks(self.block).zip(column.chunks(self.block));
+                let blocks = row[..8 * self.packed].chunks(self.block).zip(column.chunks(self.block));
                 let sum = blocks.fold(f32::from_bits(addend as u32), |sum, (row, column)| {
                     self.add_block(sum, row, column)
                 });

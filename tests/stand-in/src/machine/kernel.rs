@@ -69,6 +69,12 @@ pub enum Op {
         inputs: [Reg; 2],
         update: Update,
     },
+    /// Its bytes arrive at the next [`Self::WaitForCopies`], and are NaNs until then.
+    CopyAsync {
+        target: Access,
+        source: Access,
+    },
+    WaitForCopies,
     /// Taken by the lanes whose predicate has the given value, or by all.
     Branch {
         label: usize,

@@ -16,6 +16,15 @@ pub struct Path {
     pub lanes: Mask,
 }
 
+/// A copy to shared memory that is on its way.
+struct PendingCopy {
+    /// The op that started it.
+    pc: usize,
+    lanes: Mask,
+    targets: Lanes,
+    words: [[u8; 16]; WARP],
+}
+
 pub struct Warp {
     pub index: usize,
     pub registers: Vec<Lanes>,
@@ -28,13 +37,23 @@ pub struct Warp {
     pub waiting: Vec<Path>,
     /// Instructions executed, summed over the lanes.
     pub executed: u64,
+    copies: Vec<PendingCopy>,
 }
 
 impl Warp {
     pub fn new(index: usize, block_threads: usize, register_count: usize) -> Self {
         let present = Mask::MAX >> (WARP - (block_threads - index * WARP).min(WARP));
         let registers = vec![[0; WARP]; register_count];
-        Self { index, registers, present, live: 0, runnable: Vec::new(), waiting: Vec::new(), executed: 0 }
+        Self {
+            index,
+            registers,
+            present,
+            live: 0,
+            runnable: Vec::new(),
+            waiting: Vec::new(),
+            executed: 0,
+            copies: Vec::new(),
+        }
     }
 
     /// Sends all threads to `pc`.
@@ -86,6 +105,24 @@ impl Warp {
                         },
                     )?;
                 }
+                Op::CopyAsync { target, source } => {
+                    let (targets, mut words) = (addresses(target, &self.registers), [[0; 16]; WARP]);
+                    let keep = |lanes, bytes: &mut [u8]| {
+                        lanes_of(lanes).for_each(|lane| words[lane].copy_from_slice(bytes))
+                    };
+                    spaces.access(
+                        source,
+                        AccessKind::Read,
+                        &addresses(source, &self.registers),
+                        (self.index, mask),
+                        keep,
+                    )?;
+                    spaces.access(target, AccessKind::Write, &targets, (self.index, mask), |_, bytes| {
+                        bytes.fill(0xff)
+                    })?;
+                    self.copies.push(PendingCopy { pc: path.pc, lanes: mask, targets, words });
+                }
+                Op::WaitForCopies => self.end_copies(mask, kernel, spaces)?,
                 Op::Branch { label, condition } => {
                     let taken = condition.map_or(mask, |(predicate, wanted)| {
                         let holds = true_lanes(&self.registers[predicate]);
@@ -119,6 +156,18 @@ impl Warp {
             path.pc += 1;
         }
         self.runnable.push(*path);
+        Ok(())
+    }
+
+    fn end_copies(&mut self, mask: Mask, kernel: &Kernel, spaces: &mut Spaces) -> Result<(), LaneFault> {
+        for PendingCopy { pc, lanes, targets, words } in &mut self.copies {
+            let Op::CopyAsync { target, .. } = &kernel.ops[*pc] else { unreachable!("it started a copy") };
+            let arrive =
+                |lane: Mask, bytes: &mut [u8]| bytes.copy_from_slice(&words[lane.trailing_zeros() as usize]);
+            spaces.access(target, AccessKind::Write, targets, (self.index, *lanes & mask), arrive)?;
+            *lanes &= !mask;
+        }
+        self.copies.retain(|copy| copy.lanes != 0);
         Ok(())
     }
 
