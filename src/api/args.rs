@@ -11,7 +11,10 @@ use super::binding::checked_len;
 use super::{DeviceArray, Float};
 use crate::base::{Dtype, Result};
 use crate::compiler::graph::Varies;
-use crate::exec::{Buffer, Data, Dims, Element, Foreign, Place, SparseRows, Strides, compact_strides};
+use crate::exec::cuda::{blas::View, download};
+use crate::exec::{
+    Buffer, Data, Dims, Element, Foreign, Place, SparseRows, Strides, compact_strides, system,
+};
 
 /// A borrowed array, or a number.
 ///
@@ -33,6 +36,9 @@ enum Storage<'a, T> {
     Borrowed(Data<'a, T>),
     /// An array that a solver has made.
     Shared(Arc<Buffer<f64>>),
+    /// A copy of a GPU's array.
+    Single(Arc<Vec<f32>>),
+    Double(Arc<Vec<f64>>),
     /// No memory, on a GPU.
     Absent(Arc<cuda::Buffer>),
 }
@@ -71,6 +77,52 @@ impl<'a, T: Float> Operand<'a, T> {
         Self { storage: Storage::Shared(buffer), shape, strides, is_flat: false }
     }
 
+    /// A copy on the host, if it is on a GPU.
+    pub(crate) fn downloaded(&self) -> Result<Option<Self>> {
+        let Data::Device(buffer) = self.data() else { return Ok(None) };
+        let distinct = self.shape.iter().zip(&self.strides).filter(|(_, stride)| **stride != 0);
+        let bytes = distinct.fold(size_of::<T>(), |bytes, (&len, _)| bytes.saturating_mul(len));
+        system::check_host_has(bytes, "a copy of a device array")?;
+        let (storage, strides) = match T::DTYPE {
+            Dtype::F32 => download((buffer, 0), &self.shape, &self.strides)
+                .map(|(values, strides)| (Storage::Single(values.into()), strides)),
+            Dtype::F64 => download((buffer, 0), &self.shape, &self.strides)
+                .map(|(values, strides)| (Storage::Double(values.into()), strides)),
+        }?;
+        Ok(Some(Self { storage, strides, ..self.clone() }))
+    }
+
+    /// The same array in a GPU's memory, where it is row-major with the `distinct` shape, and is broadcast from that.
+    pub(crate) fn moved<'b>(&self, memory: &'b cuda::Buffer, distinct: &[usize]) -> Operand<'b, T> {
+        let mut strides = compact_strides(distinct);
+        strides
+            .iter_mut()
+            .zip(distinct.iter().zip(&self.shape))
+            .for_each(|(stride, (own, len))| *stride *= isize::from(own == len));
+        let storage = Storage::Borrowed(Data::Device(memory));
+        Operand { storage, shape: self.shape.clone(), strides, is_flat: self.is_flat }
+    }
+
+    /// A matrix that is on a GPU.
+    pub(crate) fn view(&self) -> View {
+        let Data::Device(memory) = self.data() else { unreachable!("it is on a GPU") };
+        View::strided::<T>(memory, [self.shape[0], self.shape[1]], [self.strides[0], self.strides[1]])
+    }
+
+    /// The same array, if it is on a GPU and holds `f64`.
+    pub(crate) fn in_double(&self) -> Option<Operand<'a, f64>> {
+        let (Storage::Borrowed(Data::Device(buffer)), Dtype::F64) = (&self.storage, T::DTYPE) else {
+            return None;
+        };
+        let storage = Storage::Borrowed(Data::Device(buffer));
+        Some(Operand {
+            storage,
+            shape: self.shape.clone(),
+            strides: self.strides.clone(),
+            is_flat: self.is_flat,
+        })
+    }
+
     /// The same array, read with all its digits.
     pub(crate) fn widened(&self) -> Operand<'a, f64> {
         let storage = match &self.storage {
@@ -84,6 +136,8 @@ impl<'a, T: Float> Operand<'a, T> {
             }
             Storage::Borrowed(Data::Foreign(values)) => Storage::Borrowed(Data::Foreign(values.widened())),
             Storage::Shared(buffer) => Storage::Shared(buffer.clone()),
+            Storage::Single(values) => Storage::Single(values.clone()),
+            Storage::Double(values) => Storage::Double(values.clone()),
             Storage::Borrowed(_) | Storage::Absent(_) => unreachable!("these are not values on the host"),
         };
         Operand { storage, shape: self.shape.clone(), strides: self.strides.clone(), is_flat: self.is_flat }
@@ -104,6 +158,8 @@ impl<'a, T: Float> Operand<'a, T> {
             }
             Storage::Borrowed(data) => *data,
             Storage::Shared(buffer) => Data::Foreign(Foreign::of(&ArrayView1::from(&buffer[..]))),
+            Storage::Single(values) => Data::Foreign(Foreign::of(&ArrayView1::from(&values[..]))),
+            Storage::Double(values) => Data::Foreign(Foreign::of(&ArrayView1::from(&values[..]))),
             Storage::Absent(buffer) => Data::Device(buffer),
         }
     }
@@ -242,6 +298,21 @@ impl<'a, T: Float> Args<'a, T> {
     fn bind(mut self, name: &'a str, role: Option<Varies>, operand: Operand<'a, T>) -> Self {
         self.entries.push(Entry { name, role, operand });
         self
+    }
+
+    /// The same variables and pairs, with another array in each place.
+    pub(crate) fn map<'b>(
+        &self,
+        mut array: impl FnMut(usize, &Operand<'a, T>) -> Result<Operand<'b, T>>,
+    ) -> Result<Args<'b, T>>
+    where
+        'a: 'b,
+    {
+        let none =
+            Args { ranges: self.ranges, blocks: self.blocks, is_settled: self.is_settled, ..Args::new() };
+        self.entries.iter().enumerate().try_fold(none, |args, (place, entry)| {
+            Ok(args.bind(entry.name, entry.role, array(place, &entry.operand)?))
+        })
     }
 
     /// A variable of i: an (N, d) array, or an (N) one for d = 1.

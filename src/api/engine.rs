@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use keopsc_cache::Cache;
 use keopsc_runtime::cpu::Cpu;
-use keopsc_runtime::cuda::Gpu;
+use keopsc_runtime::cuda::{Gpu, Module};
 use ndarray::ArrayD;
 
 use super::binding::Binding;
@@ -144,6 +144,8 @@ struct Shared {
     pool: Pool,
     cache: OnceLock<Cache>,
     loaded: Recent<(u64, Dtype), Arc<Executable>, LOADED>,
+    /// Fixed kernels, by their GPU's ordinal and their name.
+    modules: Recent<(usize, &'static str), Module, LOADED>,
     idle: Mutex<Vec<Workspace>>,
     /// The trees and lists of the latest plans that used the far field, by their instance.
     trees: Mutex<Vec<((u64, Dtype), FarState)>>,
@@ -176,6 +178,7 @@ impl Engine {
             pool: Pool::new(threads),
             cache: OnceLock::new(),
             loaded: Recent::default(),
+            modules: Recent::default(),
             idle: Mutex::default(),
             trees: Mutex::default(),
         }))
@@ -324,6 +327,42 @@ impl Engine {
         Ok((build(&builder)?, builder.compiled.into_inner()))
     }
 
+    /// The same for fixed source, which has no formula to lower.
+    fn build_fixed<R>(
+        &self,
+        name: &str,
+        build: impl FnOnce(&Builder<'_>) -> Result<R>,
+    ) -> Result<(R, usize)> {
+        let builder = Builder {
+            cache: &|| self.0.cache.get_or_init(|| Cache::open(self.0.settings.cache_dir.as_deref())),
+            lower: &|_| unreachable!("there is no formula"),
+            label: name.to_owned(),
+            compiled: AtomicUsize::new(0),
+        };
+        Ok((build(&builder)?, builder.compiled.into_inner()))
+    }
+
+    /// Fixed CUDA source, loaded on one of its GPUs, and the number of kernels that were compiled for it.
+    pub(crate) fn module(&self, gpu: &Arc<Gpu>, name: &'static str, source: &str) -> Result<(Module, usize)> {
+        let key = (gpu.ordinal(), name);
+        if let Some(module) = self.0.modules.find(|&known| known == key) {
+            return Ok((module, 0));
+        }
+        let (module, compiled) = self.build_fixed(name, |builder| builder.module(gpu, source))?;
+        Ok((self.0.modules.insert(key, module), compiled))
+    }
+
+    /// As [`Self::precompile`], for fixed CUDA source. A CPU needs none.
+    pub(crate) fn precompile_module(&self, name: &str, source: &str, target: Target) -> Result<usize> {
+        let Architecture::Cuda(architecture) = target.0 else { return Ok(0) };
+        Ok(self.build_fixed(name, |builder| builder.precompile_module(source, architecture))?.1)
+    }
+
+    /// Whether a small job may run on the CPU although there is a GPU.
+    pub(crate) fn is_auto(&self) -> bool {
+        self.0.settings.device == Device::Auto
+    }
+
     /// The loaded program for a job of this many pairs, with the kernels that were compiled and the seconds that that took.
     pub(super) fn executable(
         &self,
@@ -407,7 +446,7 @@ impl Engine {
 
     /// Forgets the loaded kernels, which frees those that no plan is using. Says whether there were any.
     pub(super) fn unload_kernels(&self) -> bool {
-        self.0.loaded.clear()
+        self.0.loaded.clear() | self.0.modules.clear()
     }
 
     /// Tries again without the idle workspaces, if a GPU is out of memory.

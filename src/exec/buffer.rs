@@ -4,7 +4,7 @@ use std::mem::take;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use bytemuck::Zeroable;
+use bytemuck::{Pod, Zeroable};
 use keopsc_runtime::cuda;
 
 use super::{Dims, Memory, Place, zeroed};
@@ -46,6 +46,13 @@ impl Allocator {
 
     pub fn zeros<T: Zeroable>(&self, shape: &[usize], purpose: &str) -> Result<Buffer<T>> {
         self.alloc(None, shape, purpose)
+    }
+
+    /// A copy on a GPU.
+    pub fn upload<T: Pod>(&self, gpu: &Arc<cuda::Gpu>, values: &Buffer<T>) -> Result<Buffer<T>> {
+        let copy = self.alloc(Some(gpu), &values.shape, "a copy")?;
+        copy.device().upload(0, values)?;
+        Ok(copy)
     }
 
     pub fn lease(&self) -> Lease {

@@ -7,7 +7,7 @@ use keopsc_cache::{Cache, Origin, Request};
 use keopsc_runtime::Error as RuntimeError;
 use keopsc_runtime::cc::CCompiler;
 use keopsc_runtime::cpu::{Cpu, Level};
-use keopsc_runtime::cuda::{Gpu, driver_version};
+use keopsc_runtime::cuda::{Gpu, Module, driver_version};
 use keopsc_runtime::native::Kernel;
 use keopsc_runtime::nvrtc::{Compiled, Nvrtc};
 
@@ -73,7 +73,11 @@ impl Unit {
     }
 
     fn cuda(kernel: &KernelIr, target: String) -> Self {
-        Self { source: codegen::cuda::source(kernel), flags: codegen::cuda::flags(&target), target }
+        Self::of_source(codegen::cuda::source(kernel), target)
+    }
+
+    fn of_source(source: String, target: String) -> Self {
+        Self { source, flags: codegen::cuda::flags(&target), target }
     }
 
     fn request(&self) -> Request<'_> {
@@ -251,25 +255,28 @@ impl Builder<'_> {
                 cuda::KernelCode::new(&program.kernels[number], &gpu.load(image)?)
             })
         };
-        // NVRTC takes a while to load, so it is not even looked for while the cache has what is needed.
-        let own = gpu.arch();
-        let mut code = load(format!("sm_{own}"), None)?;
-        if code.is_none() && may_compile {
-            code = match find_nvrtc() {
-                Ok(nvrtc) => load(target_for(nvrtc, own)?, Some(&Tool::Nvrtc(nvrtc)))?,
-                Err(missing) => Some(
-                    runnable_on(own)
-                        .skip(1)
-                        .find_map(|lower| load(format!("sm_{lower}"), None).transpose())
-                        .unwrap_or(Err(missing.into()))?,
-                ),
-            };
-        }
-        Ok(code)
+        best_code(gpu, may_compile, load)
     }
 
-    /// Compiles what the cache lacks for a target that need not be this machine's, and pins it all.
-    pub fn precompile(&self, machines: &[Machine], architecture: u32) -> Result<()> {
+    /// Loads fixed CUDA source, through the cache.
+    pub fn module(&self, gpu: &Arc<Gpu>, source: &str) -> Result<Module> {
+        let load = |target, tool: Option<&Tool>| {
+            self.obtain(&[Unit::of_source(source.to_owned(), target)], tool, |_, image| gpu.load(image))
+        };
+        Ok(best_code(gpu, true, load)?.and_then(|mut all| all.pop()).expect("NVRTC makes what is missing"))
+    }
+
+    /// As [`Self::precompile`], for fixed CUDA source.
+    pub fn precompile_module(&self, source: &str, architecture: u32) -> Result<()> {
+        self.check_cache()?;
+        self.pin(
+            &[Unit::of_source(source.to_owned(), format!("sm_{architecture}"))],
+            Dialect::Gpu,
+            architecture,
+        )
+    }
+
+    fn check_cache(&self) -> Result<()> {
         if let Some(problem) = (self.cache)().problem() {
             return Err(Error::new(
                 ErrorKind::Failed,
@@ -277,6 +284,12 @@ impl Builder<'_> {
             )
             .advise("set KEOPSC_CACHE to a folder that only you can write"));
         }
+        Ok(())
+    }
+
+    /// Compiles what the cache lacks for a target that need not be this machine's, and pins it all.
+    pub fn precompile(&self, machines: &[Machine], architecture: u32) -> Result<()> {
+        self.check_cache()?;
         let mut units: Vec<Unit> = Vec::new();
         for &machine in machines {
             let program = (self.lower)(machine);
@@ -289,13 +302,17 @@ impl Builder<'_> {
             let all = program.kernels.iter().filter_map(unit);
             units.extend(all.filter(|unit| !known.contains(&unit.request().key())));
         }
-        if self.obtain(&units, None, |_, _| Ok(()))?.is_none() {
-            let tool = if machines[0].dialect() == Dialect::Gpu {
+        self.pin(&units, machines[0].dialect(), architecture)
+    }
+
+    fn pin(&self, units: &[Unit], dialect: Dialect, architecture: u32) -> Result<()> {
+        if self.obtain(units, None, |_, _| Ok(()))?.is_none() {
+            let tool = if dialect == Dialect::Gpu {
                 Tool::Nvrtc(nvrtc_for(architecture)?)
             } else {
                 Tool::C(CCompiler::find()?)
             };
-            self.obtain(&units, Some(&tool), |_, _| Ok(()))?;
+            self.obtain(units, Some(&tool), |_, _| Ok(()))?;
         }
         let pinned = units.iter().try_for_each(|unit| (self.cache)().pin(unit.request().key()));
         pinned.map_err(|error| Error::new(ErrorKind::Failed, format!("cannot store the kernels: {error}")))
@@ -351,6 +368,29 @@ impl Builder<'_> {
         }
         Ok(loaded.into_iter().collect())
     }
+}
+
+/// Loads for the best target that the cache has or that NVRTC can make.
+fn best_code<K>(
+    gpu: &Gpu,
+    may_compile: bool,
+    load: impl Fn(String, Option<&Tool>) -> Result<Option<K>>,
+) -> Result<Option<K>> {
+    // NVRTC takes a while to load, so it is not even looked for while the cache has what is needed.
+    let own = gpu.arch();
+    let mut code = load(format!("sm_{own}"), None)?;
+    if code.is_none() && may_compile {
+        code = match find_nvrtc() {
+            Ok(nvrtc) => load(target_for(nvrtc, own)?, Some(&Tool::Nvrtc(nvrtc)))?,
+            Err(missing) => Some(
+                runnable_on(own)
+                    .skip(1)
+                    .find_map(|lower| load(format!("sm_{lower}"), None).transpose())
+                    .unwrap_or(Err(missing.into()))?,
+            ),
+        };
+    }
+    Ok(code)
 }
 
 /// The architectures whose cubins a GPU runs, best first: its own, and the earlier minor versions but for Tegra's.

@@ -36,6 +36,11 @@ impl Memory {
         self
     }
 
+    /// The host's bytes, on a GPU instead.
+    pub fn on_gpu(self, gpu: &Arc<Gpu>) -> Self {
+        Self::default().with(Some(gpu), self.host)
+    }
+
     pub fn on(&self, place: Place<'_>) -> usize {
         place.map_or(self.host, |gpu| self.gpus.get(gpu.ordinal()).copied().unwrap_or(0))
     }

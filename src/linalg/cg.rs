@@ -1,7 +1,7 @@
 //! Preconditioned conjugate gradients, for many right-hand sides at once.
 
 use super::dense::{Dense, is_finite};
-use super::{LinearOperator, Outcome, Preconditioner, Stop};
+use super::{LinearOperator, Outcome, Preconditioner, Stop, Vectors};
 use crate::base::{Error, ErrorKind, Result};
 use crate::exec::{Allocator, Buffer, Communicator, Memory};
 
@@ -76,9 +76,12 @@ struct Column {
 
 /// The vectors of a solve. An iteration allocates nothing.
 pub struct CgState<T> {
-    /// The caller fills this.
+    /// The caller fills this. Between solves, it and the solution are on the host.
     pub right: Buffer<T>,
     pub solution: Buffer<T>,
+    pub(super) vectors: Vectors,
+    /// If the other vectors are on a GPU, what takes the place of those two during a solve.
+    mirrors: Option<[Buffer<T>; 2]>,
     /// Each column of the solution, when its residual was least.
     best: Buffer<T>,
     residual: Buffer<T>,
@@ -96,19 +99,24 @@ pub fn overflow() -> Error {
 }
 
 impl<T: Dense> CgState<T> {
-    pub fn memory(rows: usize, columns: usize) -> Memory {
-        Memory::of::<T>(&[6, rows, columns]) + Memory::of::<(Column, f64)>(&[columns])
+    pub fn memory(vectors: &Vectors, rows: usize, columns: usize) -> Memory {
+        let on_host = Memory::of::<T>(&[if vectors.0.is_some() { 2 } else { 0 }, rows, columns]);
+        vectors.memory::<T>(&[6, rows, columns]) + on_host + Memory::of::<(Column, f64)>(&[columns])
     }
 
-    pub fn new(allocator: &Allocator, rows: usize, columns: usize) -> Result<Self> {
-        let vectors = || allocator.zeros(&[rows, columns], "the solver's vectors");
+    /// The operator and the preconditioner must take vectors where these are.
+    pub fn new(allocator: &Allocator, vectors: &Vectors, rows: usize, columns: usize) -> Result<Self> {
+        let new = || vectors.alloc(allocator, &[rows, columns]);
+        let on_host = || Vectors::default().alloc(allocator, &[rows, columns]);
         Ok(Self {
-            right: vectors()?,
-            solution: vectors()?,
-            best: vectors()?,
-            residual: vectors()?,
-            direction: vectors()?,
-            product: vectors()?,
+            right: on_host()?,
+            solution: on_host()?,
+            vectors: vectors.clone(),
+            mirrors: if vectors.0.is_some() { Some([new()?, new()?]) } else { None },
+            best: new()?,
+            residual: new()?,
+            direction: new()?,
+            product: new()?,
             columns: vec![Column::default(); columns],
             dots: vec![0.0; columns],
             lanczos: Vec::new(),
@@ -117,25 +125,56 @@ impl<T: Dense> CgState<T> {
 
     /// Solves from zero.
     pub fn solve(&mut self, system: &mut System<'_, T>, rule: Rule) -> Result<Outcome> {
-        self.solution.fill(T::default());
-        self.start(rule, system.ranks)?;
-        self.iterate(system, rule)
+        self.in_place(false, |state| {
+            state.start(rule, system.ranks)?;
+            state.iterate(system, rule)
+        })
     }
 
     /// Goes on from the solution that is there, in the columns where that is better than zero.
     pub fn resume(&mut self, system: &mut System<'_, T>, rule: Rule) -> Result<Outcome> {
-        self.start(rule, system.ranks)?;
-        self.measure(system)?;
-        if self.go_back(|column| column.residual > 1.0) {
-            self.measure(system)?;
+        self.in_place(true, |state| {
+            state.start(rule, system.ranks)?;
+            state.measure(system)?;
+            if state.go_back(|column| column.residual > 1.0)? {
+                state.measure(system)?;
+            }
+            state.judge(rule)?;
+            state.columns.iter_mut().for_each(|column| column.checked = f64::INFINITY);
+            state.iterate(system, rule)
+        })
+    }
+
+    /// Solves with the right sides and the solutions where the other vectors are. Unless it `resumes`, those start as zeros.
+    pub(super) fn in_place(
+        &mut self,
+        resumes: bool,
+        solve: impl FnOnce(&mut Self) -> Result<Outcome>,
+    ) -> Result<Outcome> {
+        if let Some([right, solution]) = &self.mirrors {
+            right.device().upload(0, &self.right)?;
+            solution.device().upload(0, if resumes { &self.solution[..] } else { &[] })?;
         }
-        self.judge(rule);
-        self.columns.iter_mut().for_each(|column| column.checked = f64::INFINITY);
-        self.iterate(system, rule)
+        self.swap_mirrors();
+        let started = if resumes { Ok(()) } else { self.vectors.zero(&mut self.solution) };
+        let outcome = started.and_then(|()| solve(self));
+        self.swap_mirrors();
+        let outcome = outcome?;
+        if let Some([_, solution]) = &self.mirrors {
+            solution.device().download(0, &mut self.solution)?;
+        }
+        if is_finite(&self.solution) { Ok(outcome) } else { Err(overflow()) }
+    }
+
+    fn swap_mirrors(&mut self) {
+        if let Some([right, solution]) = &mut self.mirrors {
+            std::mem::swap(right, &mut self.right);
+            std::mem::swap(solution, &mut self.solution);
+        }
     }
 
     /// The right sides, the solutions, and vectors that are free between solves.
-    pub fn parts(&mut self) -> (&Buffer<T>, &mut Buffer<T>, [&mut Buffer<T>; 4]) {
+    pub(super) fn parts(&mut self) -> (&Buffer<T>, &mut Buffer<T>, [&mut Buffer<T>; 4]) {
         let Self { right, solution, best, residual, direction, product, .. } = self;
         (right, solution, [best, residual, direction, product])
     }
@@ -156,20 +195,17 @@ impl<T: Dense> CgState<T> {
             }
             self.go_back(|column| {
                 column.stop == Some(Stop::Singular) || column.residual > ASTRAY * column.least
-            });
+            })?;
             // The recurrence drifts from the truth, even to an answer that is worse than zero.
             self.measure(system)?;
-            if self.go_back(|column| column.residual > 1.0 && column.least < 1.0) {
+            if self.go_back(|column| column.residual > 1.0 && column.least < 1.0)? {
                 self.measure(system)?;
             }
-            self.judge(rule);
+            self.judge(rule)?;
         }
         (system.report)(iterations, self.worst())?;
-        for vectors in [&mut self.solution, &mut self.right] {
-            update(vectors, &self.product, &self.columns, |value, _, column| value * column.scale);
-        }
-        if !is_finite(&self.solution) {
-            return Err(overflow());
+        for values in [&mut self.solution, &mut self.right] {
+            self.vectors.scale(values, &self.columns, |column| column.scale)?;
         }
         let stops = self.columns.iter().map(|column| column.stop.unwrap_or(Stop::IterationLimit));
         let stop = stops.max_by_key(|&stop| stop as u8).unwrap_or(Stop::Converged);
@@ -185,19 +221,18 @@ impl<T: Dense> CgState<T> {
     }
 
     fn start(&mut self, rule: Rule, ranks: &Communicator) -> Result<()> {
-        let count = self.columns.len();
-        for (number, column) in self.columns.iter_mut().enumerate() {
-            let entries = self.right.iter().skip(number).step_by(count);
-            let largest = entries.fold(f64::MIN_POSITIVE, |most, value| value.to_double().abs().max(most));
-            *column = Column { scale: largest.log2().floor().exp2(), ..Column::default() };
+        let vectors = &self.vectors;
+        vectors.scales(&self.right, &mut self.dots)?;
+        for (column, &scale) in self.columns.iter_mut().zip(&self.dots) {
+            *column = Column { scale, ..Column::default() };
         }
-        for vectors in [&mut self.solution, &mut self.right] {
-            update(vectors, &self.product, &self.columns, |value, _, column| value / column.scale);
+        for values in [&mut self.solution, &mut self.right] {
+            vectors.scale(values, &self.columns, |column| column.scale.recip())?;
         }
-        self.best.fill(T::default());
-        self.direction.fill(T::default());
-        self.residual.copy_from_slice(&self.right);
-        dots(&self.right, &self.right, &mut self.dots, ranks)?;
+        vectors.zero(&mut self.best)?;
+        vectors.zero(&mut self.direction)?;
+        vectors.copy(&mut self.residual, &self.right)?;
+        vectors.dots([&self.right; 2], &mut self.dots, ranks)?;
         for (column, &square) in self.columns.iter_mut().zip(&self.dots) {
             (column.norm, column.residual) = if square > 0.0 { (square.sqrt(), 1.0) } else { (1.0, 0.0) };
             (column.checked, column.least) = (f64::INFINITY, column.residual);
@@ -208,23 +243,23 @@ impl<T: Dense> CgState<T> {
 
     fn step(&mut self, system: &mut System<'_, T>, rule: Rule, is_first: bool) -> Result<()> {
         let ranks = system.ranks;
-        let Self { solution, best, residual, direction, product, columns, dots: sums, .. } = self;
+        let Self { vectors, solution, best, residual, direction, product, columns, dots: sums, .. } = self;
         match &mut system.preconditioner {
             Some(preconditioner) => preconditioner.solve(residual, product)?,
-            None => product.copy_from_slice(residual),
+            None => vectors.copy(product, residual)?,
         }
-        dots(residual, product, sums, ranks)?;
+        vectors.dots([residual, product], sums, ranks)?;
         for (column, &energy) in columns.iter_mut().zip(&*sums).filter(|(column, _)| column.stop.is_none()) {
             column.momentum = if is_first { 0.0 } else { energy / column.energy };
             column.energy = energy;
         }
-        update(direction, product, columns, |old, new, column| match column.stop {
-            None => new + column.momentum * old,
-            Some(_) => 0.0,
-        });
+        vectors.axpby((direction, product), columns, |column| match column.stop {
+            None => [column.momentum, 1.0],
+            Some(_) => [0.0; 2],
+        })?;
 
         system.operator.apply(direction, product)?;
-        dots(direction, product, sums, ranks)?;
+        vectors.dots([direction, product], sums, ranks)?;
         for (column, &curvature) in columns.iter_mut().zip(&*sums) {
             let step = column.energy / curvature;
             // Beyond this the answer would be rounding noise, and soon not finite.
@@ -232,10 +267,10 @@ impl<T: Dense> CgState<T> {
             column.stop = column.stop.or((!is_sound).then_some(Stop::Singular));
             column.step = if column.stop.is_none() { step } else { 0.0 };
         }
-        update(solution, direction, columns, |value, direction, column| value + column.step * direction);
-        update(residual, product, columns, |value, product, column| value - column.step * product);
+        vectors.axpby((solution, direction), columns, |column| [1.0, column.step])?;
+        vectors.axpby((residual, product), columns, |column| [1.0, -column.step])?;
 
-        dots(residual, residual, sums, ranks)?;
+        vectors.dots([residual, residual], sums, ranks)?;
         for (column, &square) in columns.iter_mut().zip(&*sums).filter(|(column, _)| column.stop.is_none()) {
             column.residual = square.sqrt() / column.norm;
             column.least = column.least.min(column.residual);
@@ -246,28 +281,27 @@ impl<T: Dense> CgState<T> {
                 _ => None,
             };
         }
-        let better = |best, new, column: &Column| if column.residual == column.least { new } else { best };
-        update(best, solution, columns, better);
-        Ok(())
+        vectors.axpby((best, solution), columns, |column| replace_if(column.residual == column.least))
     }
 
     /// Puts the columns that are lost back to their best. Returns whether there were any.
-    fn go_back(&mut self, is_lost: impl Fn(&Column) -> bool) -> bool {
-        let choose = |last, best, column: &Column| if is_lost(column) { best } else { last };
-        update(&mut self.solution, &self.best, &self.columns, choose);
-        self.columns.iter().any(is_lost)
+    fn go_back(&mut self, is_lost: impl Fn(&Column) -> bool) -> Result<bool> {
+        let choose = |column: &Column| replace_if(is_lost(column));
+        self.vectors.axpby((&mut self.solution, &self.best), &self.columns, choose)?;
+        Ok(self.columns.iter().any(is_lost))
     }
 
     /// Computes the residuals afresh.
     fn measure(&mut self, system: &mut System<'_, T>) -> Result<()> {
-        update(&mut self.product, &self.solution, &self.columns, |_, value, column| value * column.scale);
-        if system.operator.residual(&self.product, &mut self.residual).transpose()?.is_some() {
-            update(&mut self.residual, &self.right, &self.columns, |value, _, column| value / column.scale);
+        let Self { vectors, right, solution, residual, product, columns, .. } = self;
+        vectors.axpby((product, solution), columns, |column| [0.0, column.scale])?;
+        if system.operator.residual(product, residual).transpose()?.is_some() {
+            vectors.scale(residual, columns, |column| column.scale.recip())?;
         } else {
-            system.operator.apply(&self.solution, &mut self.residual)?;
-            update(&mut self.residual, &self.right, &self.columns, |product, right, _| right - product);
+            system.operator.apply(solution, residual)?;
+            vectors.axpby((residual, right), columns, |_| [-1.0, 1.0])?;
         }
-        dots(&self.residual, &self.residual, &mut self.dots, system.ranks)?;
+        vectors.dots([residual, residual], &mut self.dots, system.ranks)?;
         for (column, &square) in self.columns.iter_mut().zip(&self.dots) {
             column.residual = square.sqrt() / column.norm;
         }
@@ -275,7 +309,7 @@ impl<T: Dense> CgState<T> {
     }
 
     /// A column that only seemed to converge starts again from here.
-    fn judge(&mut self, rule: Rule) {
+    fn judge(&mut self, rule: Rule) -> Result<()> {
         for column in &mut self.columns {
             column.stop = match column.stop {
                 _ if column.residual <= rule.tolerance => Some(Stop::Converged),
@@ -285,21 +319,13 @@ impl<T: Dense> CgState<T> {
             };
             (column.checked, column.least) = (column.residual, column.residual);
         }
-        self.best.copy_from_slice(&self.solution);
+        self.vectors.copy(&mut self.best, &self.solution)
     }
 }
 
-fn update<T: Dense>(
-    values: &mut [T],
-    others: &[T],
-    columns: &[Column],
-    new: impl Fn(f64, f64, &Column) -> f64,
-) {
-    for (values, others) in values.chunks_exact_mut(columns.len()).zip(others.chunks_exact(columns.len())) {
-        for ((value, other), column) in values.iter_mut().zip(others).zip(columns) {
-            *value = T::from_double(new(value.to_double(), other.to_double(), column));
-        }
-    }
+/// The coefficients of an axpby that replaces a column, or else leaves it.
+pub(super) fn replace_if(replaces: bool) -> [f64; 2] {
+    if replaces { [0.0, 1.0] } else { [1.0, 0.0] }
 }
 
 /// The dot product of each column, as rank 0 has it. Ranks on different CPUs round differently, and must still stop
@@ -333,7 +359,7 @@ mod tests {
     #[test]
     fn the_lanczos_matrix_has_the_operators_eigenvalues() {
         let (operator, ranks) = (&mut Diagonal([1.0, 2.0, 5.0, 9.0]), &Communicator::default());
-        let mut state = CgState::new(&Allocator::default(), 4, 1).unwrap();
+        let mut state = CgState::new(&Allocator::default(), &Vectors::default(), 4, 1).unwrap();
         state.right.fill(3.0);
         state.lanczos.push(Tridiagonal::default());
         let system = &mut System { operator, preconditioner: None, ranks, report: &|_, _| Ok(()) };

@@ -6,6 +6,8 @@ pub mod dense;
 pub mod minres;
 mod operator;
 mod outcome;
+mod vectors;
 
-pub use operator::{LinearOperator, Preconditioner, Shifted, add_multiple, dot};
+pub use operator::{LinearOperator, Preconditioner, add_multiple, dot};
 pub use outcome::{Outcome, Stop};
+pub use vectors::Vectors;

@@ -18,19 +18,6 @@ pub trait Preconditioner<T> {
     fn solve(&mut self, vectors: &Buffer<T>, out: &mut Buffer<T>) -> Result<()>;
 }
 
-/// An operator plus a diagonal matrix, whose entry a function gives for each row.
-pub struct Shifted<'a>(pub &'a mut dyn LinearOperator<f64>, pub &'a dyn Fn(usize) -> f64);
-
-impl LinearOperator<f64> for Shifted<'_> {
-    fn apply(&mut self, vectors: &Buffer<f64>, out: &mut Buffer<f64>) -> Result<()> {
-        self.0.apply(vectors, out)?;
-        let columns = vectors.shape[1];
-        let rows = out.chunks_exact_mut(columns).zip(vectors.chunks_exact(columns));
-        rows.enumerate().for_each(|(row, (out, vectors))| add_multiple(out, self.1(row), vectors));
-        Ok(())
-    }
-}
-
 /// It keeps several sums, so that it vectorises.
 #[inline]
 pub fn dot(left: &[f64], right: &[f64]) -> f64 {

@@ -76,11 +76,15 @@ impl Meter {
         self.pairs.fetch_add(pairs, Relaxed);
     }
 
-    pub fn add_plan(&self, engine: EngineKind, report: &Report) {
+    pub fn add_compiled(&self, kernels: usize, seconds: f64) {
         let loaded = &mut *lock(&self.loaded);
-        loaded.engine = Some(engine);
-        loaded.kernels_compiled += report.kernels_compiled();
-        loaded.compile_seconds += report.compile_seconds();
+        loaded.kernels_compiled += kernels;
+        loaded.compile_seconds += seconds;
+    }
+
+    pub fn add_plan(&self, engine: EngineKind, report: &Report) {
+        lock(&self.loaded).engine = Some(engine);
+        self.add_compiled(report.kernels_compiled(), report.compile_seconds());
     }
 }
 

@@ -1,7 +1,7 @@
 //! Solvers: kernel operators, kernel ridge regression, Falkon, estimators, Gaussian processes and the Sinkhorn divergence.
 //!
 //! Each states its memory before it starts, keeps to the engine's budget, reports its progress, can be cancelled, and
-//! says why it stopped. Arrays have one row for each point, are on the host, and may have any strides or float type.
+//! says why it stopped. Arrays have one row for each point, are on the host or a GPU, and may have any strides or float type.
 //! `docs/models.md` and `docs/solvers.md` are the manual.
 
 mod costs;
@@ -16,6 +16,7 @@ mod points;
 mod process;
 mod random;
 mod reductions;
+mod resident;
 mod ridge;
 mod scaling;
 mod sinkhorn;
@@ -33,6 +34,8 @@ pub use operator::Operator;
 pub use process::{
     GaussianProcess, LogLikelihood, Posterior, Process, ProcessMethod, ProcessPlan, ProcessSummary,
 };
+#[doc(hidden)]
+pub use ridge::Reduced;
 pub use ridge::{Cholesky, CholeskyPlan, Ridge, RidgePlan};
 pub use scaling::Scaling;
 pub use sinkhorn::{Cloud, Divergence, Sinkhorn, SinkhornPlan};

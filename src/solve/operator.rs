@@ -139,7 +139,12 @@ impl<'a, T: Float> Operator<'a, T> {
             // The weights, and a compact copy of v.
             planner.reserve(Memory::of::<T>(&[x.len()]) + Memory::of::<T>(&[y.len(), columns]));
             let blocks = Blocks::new(planner, &kernel, [&x, &y])?;
-            Ok((blocks, KernelMatrix::stored_or_fused(planner, &kernel, [&x, &y], sides, true)?))
+            let matrix = match &planner.vectors([x.len(), y.len()], tolerance == 0.0 && accuracy == 0.0)?.0 {
+                Some(blas) => KernelMatrix::on_gpu(planner, (blas, &kernel), [&x, &y], sides, (true, true))?
+                    .keep(planner),
+                None => KernelMatrix::stored_or_fused(planner, &kernel, [&x, &y], sides, true)?,
+            };
+            Ok((blocks, matrix))
         })?;
         let (account, block) = (planner.finish(), kernel.block);
         x.check_finite(engine, &watch).and_then(|()| y.check_finite(engine, &watch))?;
@@ -166,7 +171,7 @@ impl<'a, T: Float> Operator<'a, T> {
         self.product(v.into(), [0, 1])
     }
 
-    /// Kᵀ·W·K·v, with each entry of K evaluated at most once.
+    /// Kᵀ·W·K·v. Each entry of K is evaluated at most once, or twice on a GPU if the points have under 16 columns.
     pub fn apply_normal<'v>(&mut self, v: impl Into<Operand<'v, T>>) -> Result<Array2<T>> {
         self.product(v.into(), [1, 1])
     }

@@ -1,19 +1,24 @@
 //! Fits a solver's buffers and plans into the engine's budget.
 
 use std::ops::ControlFlow;
+use std::time::Instant;
 
 use super::costs::{Account, Meter};
 use super::status::{Stage, Watch};
 use crate::api::{Args, Destination, Engine, Float, Plan, Reduction};
-use crate::base::{Result, bad_input};
+use crate::base::{ErrorKind, Result, bad_input};
+use crate::exec::cuda::blas::{self, Blas};
 use crate::exec::{Allocator, Budget, Fit, Lease, Memory, Place, fit, system};
-use crate::linalg::dense;
+use crate::linalg::{Vectors, dense};
 
 /// At this level every tile is as small as it can be. Each level before it has half the memory of the last.
 const SMALLEST: u32 = 18;
 const STILL_FAST: u32 = 3;
 /// What one reduction may take at level 0.
 const PLAN_BYTES: usize = 256 << 20;
+
+/// `Device::Auto` does not compile for its GPU's sake unless a product has this many pairs.
+const RESIDENT_PAIRS: usize = 1 << 22;
 
 /// A plan whose workspace counts as the solver's.
 pub struct Metered<T> {
@@ -70,6 +75,9 @@ pub struct Planner<'a> {
     pub held: Memory,
     /// The most that is held before the latest parts allocate.
     earlier: Memory,
+    /// Whether the parts may stay on the GPU, and whether any does.
+    may_reside: bool,
+    resides: bool,
     level: u32,
     /// What may be taken for speed, and what may be taken at all.
     budget: Memory,
@@ -98,6 +106,8 @@ impl<'a> Planner<'a> {
             reserved,
             held,
             earlier,
+            may_reside: false,
+            resides: false,
             level,
             budget,
             limit,
@@ -189,6 +199,23 @@ impl<'a> Planner<'a> {
         Ok(Metered { plan, workspace: meter.allocator.lease(), meter })
     }
 
+    /// Where an iterative solver keeps its vectors, for a matrix of this shape: on the GPU, if it has one to itself and
+    /// the products are dense. [`Self::fit`] asks again, and offers the host, if the parts do not fit there.
+    pub fn vectors(&mut self, [rows, columns]: [usize; 2], is_dense: bool) -> Result<Vectors> {
+        let (engine, start) = (self.engine, Instant::now());
+        let pays = !engine.is_auto() || rows.saturating_mul(columns) >= RESIDENT_PAIRS;
+        let ([gpu], 1, true) = (engine.gpus(), engine.ranks().size(), self.may_reside && is_dense && pays)
+        else {
+            return Ok(Vectors::default());
+        };
+        self.resides = true;
+        let (module, compiled) = engine.module(gpu, blas::NAME, blas::SOURCE)?;
+        self.account.meter.add_compiled(compiled, start.elapsed().as_secs_f64());
+        let blas = Blas::new(gpu, &module, self.allocator(), rows.max(columns))?;
+        self.reserve(blas.memory());
+        Ok(Vectors(Some(blas)))
+    }
+
     /// Builds at the first level that fits, on all ranks. A refusal names the `job`, and offers the `advice`.
     pub fn fit<P>(
         &mut self,
@@ -196,12 +223,28 @@ impl<'a> Planner<'a> {
         mut build: impl FnMut(&mut Self) -> Result<P>,
     ) -> Result<P> {
         let (engine, mut least) = (self.engine, Memory::default());
-        for (budget, deepest) in [(self.budget.clone(), STILL_FAST), (self.limit.clone(), SMALLEST)] {
-            let plans = (0..=deepest).map(|level| {
+        let (fast, slow) = ((self.budget.clone(), STILL_FAST), (self.limit.clone(), SMALLEST));
+        for ((budget, deepest), may_reside) in [(&fast, true), (&fast, false), (&slow, true), (&slow, false)]
+        {
+            // If nothing took the offer of the GPU, this would build the same again.
+            if !may_reside && !self.resides {
+                continue;
+            }
+            (self.may_reside, self.resides) = (may_reside, false);
+            let plans = (0..=*deepest).map(|level| {
                 (self.level, self.reserved, self.earlier) = (level, self.held.clone(), Memory::default());
                 Ok((build(self)?, self.planned()))
             });
-            let Fit { plan, memory, fits } = fit(&budget, Some(engine.ranks()), plans)?;
+            let Fit { plan, memory, fits } = match fit(budget, Some(engine.ranks()), plans) {
+                // The other way may need no kernel that is missing, or can run on the CPU.
+                Err(error)
+                    if self.resides && (engine.is_auto() || error.kind() == ErrorKind::Unavailable) =>
+                {
+                    tracing::debug!("the solver's vectors stay on the host: {error}");
+                    continue;
+                }
+                fitted => fitted?,
+            };
             if fits && self.uses_faer {
                 self.budget.host =
                     self.budget.host.min(dense::free_beside_products(engine.pool(), memory.host)?);

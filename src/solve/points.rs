@@ -3,21 +3,25 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use keopsc_runtime::cuda::Gpu;
+
 use super::status::{Stage, Watch};
 use crate::api::{Engine, Float, Operand};
 use crate::base::{Error, Result, bad_input};
-use crate::exec::{Allocator, Buffer, system, zeroed};
+use crate::exec::{Allocator, Buffer, Data, system, zeroed};
 use crate::linalg::dense::is_finite;
 
 /// The values that a check reads at a time, and between two reports.
 const PIECE: usize = 1 << 10;
 const REPORTED: usize = 1 << 22;
 
-/// The rows of an array on the host, or some of them.
+/// The rows of an array, or some of them. One on a GPU is copied to the host, for the checks and the factors.
 #[derive(Clone, Debug)]
 pub struct Points<'a, T> {
     name: &'static str,
     array: Operand<'a, T>,
+    /// What the array is a copy of.
+    original: Option<Box<Operand<'a, T>>>,
     selected: Option<Arc<[usize]>>,
     /// What is subtracted from each column as it is read.
     offsets: Option<Arc<[f64]>>,
@@ -29,11 +33,11 @@ pub struct Points<'a, T> {
 impl<'a, T: Float> Points<'a, T> {
     /// An array of one axis is one column.
     pub fn new(name: &'static str, array: impl Into<Operand<'a, T>>) -> Result<Self> {
-        let array = array.into();
-        if !array.data().is_on_host() {
-            return Err(bad_input!("{name} is on a GPU")
-                .advise("give a solver arrays on the host; it keeps on the GPU what fits there"));
-        }
+        let given = array.into();
+        let (array, original) = match given.downloaded()? {
+            Some(copy) => (copy, Some(Box::new(given))),
+            None => (given, None),
+        };
         let (len, dim, strides) = match (&array.shape[..], &array.strides[..]) {
             (&[len], &[stride]) => (len, 1, [stride, 0]),
             (&[len, dim], &[row, column]) if dim > 0 => (len, dim, [row, column]),
@@ -42,7 +46,7 @@ impl<'a, T: Float> Points<'a, T> {
                     .advise("it needs one row for each point, and at least one column"));
             }
         };
-        Ok(Self { name, array, selected: None, offsets: None, len, dim, strides })
+        Ok(Self { name, array, original, selected: None, offsets: None, len, dim, strides })
     }
 
     pub fn of_slice(name: &'static str, values: &'a [T], dim: usize) -> Self {
@@ -79,6 +83,7 @@ impl<'a, T: Float> Points<'a, T> {
         Points {
             name,
             array: self.array.widened(),
+            original: self.original.as_ref().and_then(|array| array.in_double()).map(Box::new),
             selected: self.selected.clone(),
             offsets: self.offsets.clone(),
             len,
@@ -106,6 +111,17 @@ impl<'a, T: Float> Points<'a, T> {
     /// The caller's array, with all its rows.
     pub fn array(&self) -> Operand<'a, T> {
         self.array.clone()
+    }
+
+    /// The caller's array as a matrix, if it is on this GPU and has just these rows.
+    pub fn on_gpu(&self, gpu: &Arc<Gpu>) -> Option<Operand<'a, T>> {
+        let mut array =
+            *self.original.clone().filter(|_| self.selected.is_none() && self.offsets.is_none())?;
+        array.shape.resize(2, 1);
+        array.strides.resize(2, 1);
+        let is_there =
+            matches!(array.data(), Data::Device(memory) if memory.gpu().ordinal() == gpu.ordinal());
+        is_there.then_some(array)
     }
 
     /// The number of a row in the caller's array.

@@ -6,7 +6,7 @@ use crate::base::{Result, Scalar};
 use crate::exec::{Data, Dims, Strides, compact_strides, for_each_line, zeroed};
 
 /// Elements in the host buffer that a copy goes through.
-const PIECE: usize = 1 << 18;
+pub const PIECE: usize = 1 << 18;
 
 /// Writes the values of a host array to the device, in row-major order.
 pub fn upload<T: Scalar>(

@@ -1,5 +1,6 @@
 //! The CUDA engine. All its device memory is one workspace: temporaries, panels, and staging buffers for the host's arrays.
 
+pub mod blas;
 mod copy;
 mod launch;
 mod manifest;
@@ -15,8 +16,8 @@ use std::sync::Arc;
 use keopsc_runtime::cuda::{Function, Gpu, Module};
 use smallvec::SmallVec;
 
-pub use copy::{DOWNLOAD_BYTES, download, upload};
 use selection::{Selection, SelectionCode};
+pub use copy::{DOWNLOAD_BYTES, PIECE as UPLOAD_PIECE, download, upload};
 use sizes::{Lists, Sizes};
 
 use crate::base::Result;

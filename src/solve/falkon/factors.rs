@@ -127,6 +127,11 @@ impl<T: Float> Factors<T> {
         self.means = sums.into_iter().map(|sum| T::from_f64(sum / size as f64)).collect();
     }
 
+    /// The buffer of both factors.
+    pub fn values(&self) -> &[T] {
+        &self.values
+    }
+
     fn get(&self, factor: Factor) -> MatRef<'_, T> {
         let whole = matrix(&self.values, self.order.len() + 2);
         match factor {

@@ -6,6 +6,7 @@ use super::Data;
 use super::factors::{Curvature, Factors};
 use super::features::Features;
 use super::normal::{Hessian, Normal};
+use super::resident::{self, OnGpu};
 use crate::api::Float;
 use crate::base::{Result, bad_input};
 use crate::exec::{Allocator, Buffer, Communicator, Memory};
@@ -149,6 +150,7 @@ impl<T: Float> Hessian<T> for Loss<'_, '_, T> {
 pub struct Newton<'p, 'a, T> {
     pub factors: &'p mut Factors<T>,
     pub features: &'p mut Features<'a, T>,
+    pub on_gpu: Option<&'p OnGpu<T>>,
     pub penalty: f64,
     /// Whether it goes on past the tolerance while each step still gains a digit.
     pub polishes: bool,
@@ -184,7 +186,7 @@ impl<'a, T: Float> Newton<'_, 'a, T> {
         };
         let (mut gradient, mut scratch) = (vectors(self.factors.unknowns)?, vectors(self.factors.unknowns)?);
         // The classes are coupled, so they are one right-hand side.
-        let work = &mut CgState::new(allocator, beta.len(), 1)?;
+        let work = &mut CgState::new(allocator, &loss.matrix.vectors(), beta.len(), 1)?;
 
         let first = self.gradient(loss, &scratch, &mut gradient)?.max(f64::MIN_POSITIVE);
         loss.forward(self.factors, beta, &mut scratch)?;
@@ -214,10 +216,19 @@ impl<'a, T: Float> Newton<'_, 'a, T> {
                 max_iterations: INNER_ITERATIONS,
                 tolerance: outcome.residual.sqrt().clamp(1e-3, 0.1),
             };
-            let normal =
-                Normal { factors: self.factors, hessian: loss, penalty: self.penalty, beta: &mut scratch };
+            let report = &|_, _| self.watch.pulse();
             // However far it came, conjugate gradients gives a way down.
-            _ = normal.solve(work, inner, self.ranks, &|_, _| self.watch.pulse())?;
+            _ = match self.on_gpu.zip(loss.matrix.resident_and_weights()?) {
+                Some((arrays, matrix)) => {
+                    let own = (data, resident::Loss::Logistic(&loss.probabilities));
+                    resident::Normal::new((arrays, self.factors), matrix, own, self.penalty)?
+                        .solve(work, inner, report)?
+                }
+                None => {
+                    Normal { factors: self.factors, hessian: loss, penalty: self.penalty, beta: &mut scratch }
+                        .solve(work, inner, self.ranks, report)?
+                }
+            };
             loss.forward(self.factors, &work.solution, &mut scratch)?;
             has_gained = self.advance(loss, beta, [&gradient, &work.solution])?;
             outcome.iterations += 1;

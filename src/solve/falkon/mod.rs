@@ -6,6 +6,7 @@ mod logistic;
 mod method;
 mod normal;
 mod plan;
+mod resident;
 mod solver;
 
 use std::ops::ControlFlow;
@@ -25,6 +26,7 @@ use super::scaling::Scaling;
 use super::status::{Status, Watch};
 use crate::api::{Engine, Float, Operand, Target};
 use crate::base::{Dtype, Error, Result, bad_input};
+use crate::exec::cuda::blas;
 
 pub const DEFAULT_CENTERS: usize = 1000;
 
@@ -271,6 +273,10 @@ impl Falkon {
             reductions.push(kernel.product(columns, false)?.declare(aliases)?);
         }
         if target.is_cuda() {
+            if !kernel.is_linear {
+                let aliases = kernel.aliases().chain([format!("{VECTOR}=Vi({outputs})")]);
+                reductions.push(kernel.product(columns, true)?.declare(aliases)?);
+            }
             let [forward, backward] = device_reductions()?;
             reductions.push(forward.declare(["k=Vij(1)", &format!("v=Vj({columns})")])?);
             reductions.push(backward.declare(["k=Vij(1)", "w=Vi(1)", &format!("u=Vi({columns})")])?);
@@ -279,7 +285,8 @@ impl Falkon {
         let dtypes = dtype.pick(&[Dtype::F32, Dtype::F64][..], &[Dtype::F64]);
         let compile =
             |reduction| dtypes.iter().map(move |&dtype| engine.precompile(reduction, target, dtype));
-        reductions.iter().flat_map(compile).sum()
+        let algebra = engine.precompile_module(blas::NAME, blas::SOURCE, target);
+        reductions.iter().flat_map(compile).chain([algebra]).sum()
     }
 
     pub(super) fn rows_of_centers<T: Float>(&self, x: &Points<'_, T>) -> Result<Arc<[usize]>> {

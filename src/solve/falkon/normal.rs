@@ -36,8 +36,21 @@ pub struct Normal<'p, T> {
     pub beta: &'p mut [T],
 }
 
+/// Takes b from `work.right`, and leaves β in `work.solution`. The system has R⁻¹ and R⁻ᵀ around it.
+pub fn solve<T: Float>(
+    factors: &Factors<T>,
+    work: &mut CgState<T>,
+    system: &mut System<'_, T>,
+    rule: Rule,
+) -> Result<Outcome> {
+    factors.solve(Factor::R, factors.view(&mut work.right));
+    let outcome = work.solve(system, rule)?;
+    factors.solve_transposed(Factor::R, factors.view(&mut work.solution));
+    Ok(outcome)
+}
+
 impl<T: Float> Normal<'_, T> {
-    /// Takes b from `work.right`, and leaves β in `work.solution`.
+    /// As [`solve`].
     pub fn solve(
         mut self,
         work: &mut CgState<T>,
@@ -45,12 +58,12 @@ impl<T: Float> Normal<'_, T> {
         ranks: &Communicator,
         report: &dyn Fn(usize, f64) -> Result<()>,
     ) -> Result<Outcome> {
-        let factors = self.factors;
-        factors.solve(Factor::R, factors.view(&mut work.right));
-        let outcome =
-            work.solve(&mut System { operator: &mut self, preconditioner: None, ranks, report }, rule)?;
-        factors.solve_transposed(Factor::R, factors.view(&mut work.solution));
-        Ok(outcome)
+        solve(
+            self.factors,
+            work,
+            &mut System { operator: &mut self, preconditioner: None, ranks, report },
+            rule,
+        )
     }
 
     fn enter(&mut self, vectors: &[T]) {

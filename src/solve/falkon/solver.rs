@@ -7,13 +7,14 @@ use super::features::{Features, Gram};
 use super::logistic::{Newton, check_labels};
 use super::method::Ways;
 use super::normal::{Hessian, Normal, Passes};
+use super::resident::{self, Loss, OnGpu};
 use super::{Data, Falkon};
 use crate::api::{Engine, Float};
 use crate::base::{Dtype, Result};
 use crate::exec::{Allocator, Buffer, Memory, pieces};
-use crate::linalg::Outcome;
 use crate::linalg::cg::{CgState, Rule};
 use crate::linalg::dense::{SIDES, Update, matrix, matrix_mut};
+use crate::linalg::{Outcome, Vectors};
 use crate::solve::kernel::Checked;
 use crate::solve::matrix::{Blocks, KernelMatrix, Storage};
 use crate::solve::model::Solution;
@@ -34,6 +35,8 @@ pub struct Solver<'a, T> {
     matrix: Option<KernelMatrix<'a, T>>,
     features: Option<Features<'a, T>>,
     is_direct: bool,
+    /// If the matrix is on one GPU.
+    on_gpu: Option<OnGpu<T>>,
 
     gram: Option<Gram<T>>,
     /// The features of the rows that are validated.
@@ -83,8 +86,14 @@ impl<'a, T: Float> Solver<'a, T> {
         let (size, columns) = (centres.len().saturating_mul(block), kernel.columns_of("y", y.dim())?);
         let (unknowns, validated) =
             (size.saturating_add(1), if ways.is_direct { settings.validated * block } else { 0 });
+        let place = planner.vectors([x.len(), centres.len()], ways.has_passes && kernel.accuracy == 0.0)?;
         // Beside the vectors of conjugate gradients there are those of a product, and the model.
-        let vectors = CgState::<T>::memory(unknowns, columns) + Memory::of::<T>(&[5, unknowns, columns]);
+        let state = CgState::<T>::memory(&place, unknowns, columns).max(&CgState::<T>::memory(
+            &Vectors::default(),
+            unknowns,
+            columns,
+        ));
+        let vectors = state + Memory::of::<T>(&[5, unknowns, columns]);
         let model =
             Memory::of::<(f64, T)>(&[size.saturating_add(usize::from(kernel.is_linear) * x.dim()), columns]);
         let leverages =
@@ -98,15 +107,19 @@ impl<'a, T: Float> Solver<'a, T> {
         );
         if settings.is_logistic {
             planner.reserve(Newton::memory(y, size));
-        } else if ways.has_passes && data.weights.is_some() {
+        }
+        if ways.has_passes && data.weights.is_some() && (!settings.is_logistic || place.0.is_some()) {
             planner.reserve(Memory::of::<T>(&[x.len()]));
         }
         let blocks = planner.temporary(|planner| Blocks::new(planner, kernel, [centres; 2]))?;
         let features =
             ways.has_gram.then(|| Features::new(planner, kernel, [x, centres], columns)).transpose()?;
-        let matrix = (ways.has_passes || kernel.is_linear).then(|| match kernel.accuracy > 0.0 {
-            true => KernelMatrix::stored_or_fused(planner, kernel, [x, centres], columns, true),
-            false => KernelMatrix::new(planner, kernel, [x, centres], columns),
+        let matrix = (ways.has_passes || kernel.is_linear).then(|| match &place.0 {
+            Some(blas) => KernelMatrix::on_gpu(planner, (blas, kernel), [x, centres], columns, (true, true)),
+            None if kernel.accuracy > 0.0 => {
+                KernelMatrix::stored_or_fused(planner, kernel, [x, centres], columns, true)
+            }
+            None => KernelMatrix::new(planner, kernel, [x, centres], columns),
         });
         Ok(Self {
             matrix: matrix.transpose()?,
@@ -119,6 +132,7 @@ impl<'a, T: Float> Solver<'a, T> {
             factors: None,
             features,
             is_direct: ways.is_direct,
+            on_gpu: place.0.map(|blas| OnGpu::plan(planner, &blas, [size, columns])),
 
             gram: None,
             validated: None,
@@ -141,7 +155,10 @@ impl<'a, T: Float> Solver<'a, T> {
         }
         if self.settings.is_logistic {
             check_labels(y)?;
-        } else if let (Some(matrix), Some(weights), false) = (&mut self.matrix, weights, self.is_direct) {
+        }
+        // On the host, the logistic loss applies the weights itself.
+        let is_weighted = !self.is_direct && (!self.settings.is_logistic || self.on_gpu.is_some());
+        if let (Some(matrix), Some(weights), true) = (&mut self.matrix, weights, is_weighted) {
             *matrix.weights_mut() = None;
             *matrix.weights_mut() = Some(weights.to_buffer(&self.allocator)?);
         }
@@ -191,6 +208,7 @@ impl<'a, T: Float> Solver<'a, T> {
             let newton = Newton {
                 factors,
                 features: self.features.as_mut().expect(planned),
+                on_gpu: self.on_gpu.as_ref(),
                 penalty,
                 polishes,
                 ranks,
@@ -198,7 +216,9 @@ impl<'a, T: Float> Solver<'a, T> {
             };
             return newton.solve(allocator, (self.matrix.as_mut().expect(planned), data), beta, rule);
         }
-        let (mut work, mut passes) = (CgState::new(allocator, shape[0], shape[1])?, None);
+        let vectors =
+            self.matrix.as_ref().filter(|_| !self.is_direct).map(KernelMatrix::vectors).unwrap_or_default();
+        let (mut work, mut passes) = (CgState::new(allocator, &vectors, shape[0], shape[1])?, None);
         let hessian: &mut dyn Hessian<T> = if self.is_direct {
             let (features, weight) =
                 (self.features.as_mut().expect(planned), |row| data.scale * data.weight(row));
@@ -225,7 +245,19 @@ impl<'a, T: Float> Solver<'a, T> {
             )?)
         };
         let report = &|done, residual| watch.iteration(done, rule.max_iterations, Some(residual));
-        let outcome = Normal { factors, hessian, penalty, beta }.solve(&mut work, rule, ranks, report)?;
+        let outcome = match self.on_gpu.as_ref().filter(|_| !self.is_direct) {
+            Some(arrays) => {
+                let matrix = self.matrix.as_mut().expect(planned).resident_and_weights()?.expect(planned);
+                let normal = resident::Normal::new(
+                    (arrays, factors),
+                    matrix,
+                    (data, Loss::Squared(&data.y)),
+                    penalty,
+                )?;
+                normal.solve(&mut work, rule, report)?
+            }
+            None => Normal { factors, hessian, penalty, beta }.solve(&mut work, rule, ranks, report)?,
+        };
         beta.copy_from_slice(&work.solution);
         Ok(outcome)
     }

@@ -95,6 +95,10 @@ impl<T: Float> Checked<T> {
         self.params.iter().fold(Args::new(), |args, (name, value)| args.param(name, value))
     }
 
+    pub fn params(&self) -> impl Iterator<Item = (&str, &[T])> {
+        self.params.iter().map(|(name, value)| (name.as_str(), &value[..]))
+    }
+
     pub fn length_of(&self, name: &str) -> usize {
         self.params.iter().find(|(own, _)| own == name).map_or(0, |(_, value)| value.len())
     }

@@ -3,6 +3,7 @@
 mod blocks;
 mod fused;
 mod gemm;
+mod resident;
 mod shard;
 mod sharded;
 mod tiles;
@@ -12,6 +13,7 @@ use std::fmt;
 pub use blocks::Blocks;
 pub use fused::Fused;
 pub use gemm::reductions as device_reductions;
+pub use resident::Resident;
 pub use sharded::Sharded;
 use tiles::Tiles;
 
@@ -20,8 +22,9 @@ use super::planner::Planner;
 use super::points::Points;
 use crate::api::Float;
 use crate::base::Result;
+use crate::exec::cuda::blas::{Blas, View};
 use crate::exec::{Budget, Buffer, Memory};
-use crate::linalg::LinearOperator;
+use crate::linalg::Vectors;
 
 /// With no stated budget, a kernel matrix is stored if it is no larger than this, or than its points.
 const ALWAYS_STORED: usize = 64 << 20;
@@ -74,6 +77,8 @@ impl<'p, T> Product<'p, T> {
 
 /// The kernel matrix between x and y, for row-major vectors of a fixed number of columns.
 pub struct KernelMatrix<'a, T> {
+    /// If it is on one GPU, it has none of the other parts.
+    resident: Option<Box<Resident<'a, T>>>,
     /// The row panels of K, or with a linear kernel, of X. There are none if it needs only its fused products.
     rows: Option<Sharded<'a, T>>,
     /// K = X·Yᵀ: the row panels of Y, and two arrays with a row for each dimension.
@@ -105,6 +110,7 @@ impl<'a, T: Float> KernelMatrix<'a, T> {
         }
         let may_store = may_store(planner, kernel, [x, y], STORED_FOR_SPEED);
         Ok(Self {
+            resident: None,
             rows,
             linear,
             fused: [None, None],
@@ -113,6 +119,39 @@ impl<'a, T: Float> KernelMatrix<'a, T> {
             may_store,
             weights: None,
         })
+    }
+
+    /// On one GPU, with its vectors. `all_products` is as for [`Self::stored_or_fused`].
+    pub fn on_gpu(
+        planner: &mut Planner<'_>,
+        (blas, kernel): (&Blas, &Checked<T>),
+        points: [&Points<'a, T>; 2],
+        columns: usize,
+        (all_products, stores): (bool, bool),
+    ) -> Result<Self> {
+        let may_store = stores && may_store(planner, kernel, points, STORED_FOR_SPEED);
+        let resident = Resident::new(planner, (blas, kernel), points, columns, (all_products, may_store))?;
+        Ok(Self { resident: Some(Box::new(resident)), may_store, ..Self::empty(columns * kernel.block) })
+    }
+
+    fn empty(width: usize) -> Self {
+        let (resident, rows, linear, fused, image, weights) = Default::default();
+        Self { resident, rows, linear, fused, image, width, may_store: false, weights }
+    }
+
+    /// Where the vectors of its products are best kept.
+    pub fn vectors(&self) -> Vectors {
+        Vectors(self.resident.as_ref().map(|resident| resident.blas.clone()))
+    }
+
+    pub fn resident(&mut self) -> Option<&mut Resident<'a, T>> {
+        self.resident.as_deref_mut()
+    }
+
+    /// The same, with the diagonal of W there.
+    pub fn resident_and_weights(&mut self) -> Result<Option<(&mut Resident<'a, T>, View)>> {
+        let Some(resident) = self.resident.as_deref_mut() else { return Ok(None) };
+        resident.weights(self.weights.as_deref()).map(|weights| Some((resident, weights)))
     }
 
     /// Stores all of it if that fits, and otherwise fuses K·v. With `all_products` it fuses Kᵀ·v too, and keeps what row panels
@@ -160,13 +199,13 @@ impl<'a, T: Float> KernelMatrix<'a, T> {
         if kernel.is_linear {
             return Self::new(planner, kernel, points, columns);
         }
-        let (fused, width) =
-            ([Some(Fused::new(planner, kernel, points, columns, false)?), None], columns * kernel.block);
-        Ok(Self { rows: None, linear: None, fused, image: None, width, may_store: false, weights: None })
+        let fused = [Some(Fused::new(planner, kernel, points, columns, false)?), None];
+        Ok(Self { fused, ..Self::empty(columns * kernel.block) })
     }
 
     /// Spends what the budget leaves on keeping things between products.
     pub fn keep(mut self, planner: &mut Planner<'_>) -> Self {
+        self.resident.iter_mut().filter(|_| self.may_store).for_each(|resident| resident.keep(planner));
         let all = self.rows.iter_mut().chain(self.linear.as_mut().map(|(y, _)| y));
         all.flat_map(|rows| &mut rows.shards).for_each(|shard| shard.keep(planner, self.may_store));
         self
@@ -175,6 +214,7 @@ impl<'a, T: Float> KernelMatrix<'a, T> {
     pub fn storage(&self) -> Storage {
         let counts = || self.rows.iter().flat_map(|rows| &rows.shards).map(|shard| shard.stored());
         match () {
+            _ if let Some(resident) = &self.resident => resident.storage(),
             _ if self.linear.is_some() => Storage::Reassociated,
             _ if self.rows.is_some() && counts().all(|[stored, all]| stored == all) => Storage::Stored,
             _ if counts().all(|[stored, _]| stored == 0) => Storage::Recomputed,
@@ -185,11 +225,15 @@ impl<'a, T: Float> KernelMatrix<'a, T> {
     pub fn weights_mut(&mut self) -> &mut Option<Buffer<T>> {
         let shards = self.rows.iter_mut().flat_map(|rows| &mut rows.shards);
         shards.flat_map(|shard| &mut shard.gemm.on_gpu).for_each(|gpu| gpu.weights.forget());
+        self.resident.iter_mut().for_each(|resident| resident.forget_weights());
         &mut self.weights
     }
 
     /// Writes the result, times `scale` unless it is K·v.
     pub fn run(&mut self, product: Product<'_, T>, scale: f64, out: &mut [T]) -> Result<()> {
+        if let Some(resident) = &mut self.resident {
+            return resident.run(product, self.weights.as_deref(), scale, out);
+        }
         match (product, &mut self.fused) {
             (Product::Forward(v), [Some(fused), _]) => {
                 return fused.run(&Points::of_slice("v", v, self.width), out.into());
@@ -246,6 +290,9 @@ impl<'a, T: Float> KernelMatrix<'a, T> {
 
     /// Yᵀ·v, if the kernel is linear.
     pub fn collapse(&mut self, v: &[T]) -> Result<Option<Vec<T>>> {
+        if let Some(resident) = &mut self.resident {
+            return resident.collapse(v);
+        }
         let Some((y, between)) = &mut self.linear else { return Ok(None) };
         let half = between.shape[0] / 2 * self.width;
         let slopes = &mut between.scratch()?[..half];
@@ -262,10 +309,4 @@ fn may_store<T: Float>(
 ) -> bool {
     let bytes = Memory::of::<T>(&[x.len(), y.len(), kernel.block, kernel.block]).host;
     planner.engine.budget() != Budget::Free || bytes <= x.bytes().max(most)
-}
-
-impl LinearOperator<f64> for KernelMatrix<'_, f64> {
-    fn apply(&mut self, vectors: &Buffer<f64>, out: &mut Buffer<f64>) -> Result<()> {
-        self.run(Product::Forward(vectors), 1.0, out)
-    }
 }

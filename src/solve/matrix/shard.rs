@@ -19,7 +19,7 @@ use crate::solve::status::Watch;
 
 /// A panel on the host stays in the cache between its two products. One on a GPU must keep the device busy.
 const HOST_PANEL_BYTES: usize = 8 << 20;
-const DEVICE_PANEL_BYTES: usize = 256 << 20;
+pub const DEVICE_PANEL_BYTES: usize = 256 << 20;
 /// Every panel packs the columns' points again. With this many rows for each of their components, that costs little.
 const ROWS_FOR_A_COMPONENT: usize = 8;
 const TALLEST_FOR_PACKING: usize = 4096;

@@ -5,16 +5,16 @@
 use super::likelihood::{Gradient, Likelihood, Observations, Parameters, Terms, not_definite, nugget};
 use crate::api::{Args, Engine, Operand};
 use crate::base::{Error, ErrorKind, Result};
-use crate::exec::{Allocator, Memory};
+use crate::exec::{Allocator, Buffer, Memory};
 use crate::linalg::cg::{CgState, Rule, Tridiagonal, dots};
-use crate::linalg::{Preconditioner, Shifted, Stop};
+use crate::linalg::{Preconditioner, Stop, Vectors};
 use crate::solve::kernel::{COTANGENT, Checked, VECTOR};
 use crate::solve::matrix::KernelMatrix;
 use crate::solve::planner::{Allowance, Planner};
 use crate::solve::points::Points;
 use crate::solve::random::Random;
 use crate::solve::status::Watch;
-use crate::solve::system::{Krylov, LowRankVecchia, Sizes};
+use crate::solve::system::{Diagonal, Krylov, LowRankVecchia, Shifted, Sizes};
 
 /// With one output they make 16 columns.
 const PROBES: usize = 15;
@@ -32,7 +32,8 @@ pub struct Iterated<'a> {
     accuracy: f64,
     preconditioner: LowRankVecchia<'a>,
     matrix: KernelMatrix<'a, f64>,
-    diagonal: Vec<f64>,
+    diagonal: Buffer<f64>,
+    vectors: Vectors,
 }
 
 impl<'a> Iterated<'a> {
@@ -43,7 +44,11 @@ impl<'a> Iterated<'a> {
         columns: usize,
         seed: u64,
     ) -> Result<Self> {
-        planner.reserve(CgState::<f64>::memory(x.len(), columns) + Memory::of::<f64>(&[x.len()]));
+        let vectors = planner.vectors([x.len(); 2], kernel.accuracy == 0.0)?;
+        planner.reserve(CgState::<f64>::memory(&vectors, x.len(), columns) + Memory::of::<f64>(&[x.len()]));
+        if let Some(blas) = &vectors.0 {
+            planner.reserve(Memory::of::<f64>(&[x.len()]).on_gpu(blas.gpu()));
+        }
         Ok(Self {
             engine: planner.engine.clone(),
             watch: planner.watch.quiet(),
@@ -54,11 +59,15 @@ impl<'a> Iterated<'a> {
                 planner,
                 kernel,
                 x,
-                columns,
+                (&vectors, columns),
                 Sizes { seed, ..Sizes::default() },
             )?,
-            matrix: KernelMatrix::stored_or_fused(planner, kernel, [x; 2], columns, false)?,
-            diagonal: Vec::new(),
+            matrix: match &vectors.0 {
+                Some(blas) => KernelMatrix::on_gpu(planner, (blas, kernel), [x; 2], columns, (false, true))?,
+                None => KernelMatrix::stored_or_fused(planner, kernel, [x; 2], columns, false)?,
+            },
+            diagonal: planner.allocator().zeros(&[0], "the noise")?,
+            vectors,
         })
     }
 
@@ -66,8 +75,9 @@ impl<'a> Iterated<'a> {
     pub fn start(&mut self, ratio: &(dyn Fn(usize) -> f64 + Sync)) -> Result<CgState<f64>> {
         self.engine.ranks().agree(self.preconditioner.set_diagonal(ratio))?;
         let typical = self.preconditioner.trace() / self.shape[0] as f64;
-        self.diagonal = (0..self.shape[0]).map(|row| nugget(ratio(row), typical)).collect();
-        CgState::new(&self.allocator, self.shape[0], self.shape[1])
+        self.diagonal = self.allocator.zeros(&self.shape[..1], "the noise")?;
+        self.diagonal.iter_mut().enumerate().for_each(|(row, entry)| *entry = nugget(ratio(row), typical));
+        CgState::new(&self.allocator, &self.vectors, self.shape[0], self.shape[1])
     }
 
     /// A quadratic form is off by at most the residual's square over the least ratio, which sets the tolerance from the `error`.
@@ -83,7 +93,14 @@ impl<'a> Iterated<'a> {
         );
         let mut krylov =
             Krylov { engine: &self.engine, watch: &self.watch, preconditioner, rule, iterations: 0 };
-        let operator = &mut Shifted(&mut self.matrix, &|row| self.diagonal[row]);
+        let copy = self
+            .vectors
+            .0
+            .as_ref()
+            .map(|blas| self.allocator.upload(blas.gpu(), &self.diagonal))
+            .transpose()?;
+        let diagonal = Diagonal::Entries(copy.as_ref().unwrap_or(&self.diagonal));
+        let operator = &mut Shifted::new(&self.allocator, &mut self.matrix, diagonal, self.shape)?;
         let outcome = if resumes { krylov.resume(operator, state) } else { krylov.start(operator, state) }?;
         match outcome.stop() {
             // A Cholesky factor would be left with such a residual too.
@@ -138,6 +155,7 @@ impl<'a> Probed<'a> {
             learned,
             &bind(learned.0, [x.array(), vectors.clone(), vectors]),
         )?;
+        planner.reserve(Memory::of::<f64>(&[x.len(), outputs + PROBES]));
         Ok((gradient, Iterated::plan(planner, learned.0, x, outputs + PROBES, seed)?))
     }
 }
@@ -168,7 +186,8 @@ impl Likelihood for Probed<'_> {
         solver.solve(&mut state, FOR_LIKELIHOOD, false)?;
 
         let lanczos = std::mem::take(&mut state.lanczos);
-        let ((right, solution, [vectors, ..]), mut energies) = (state.parts(), vec![0.0; columns]);
+        let (CgState { right, solution, .. }, mut energies) = (&state, vec![0.0; columns]);
+        let vectors = &mut solver.allocator.zeros(&solver.shape, "the solver's vectors")?;
         solver.preconditioner.solve(right, vectors)?;
         vectors
             .chunks_mut(columns)

@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use ndarray::{Array2, ArrayView2};
 
 use super::Ridge;
+use super::reduced::{Reduced, Resident};
 use crate::api::Engine;
 use crate::base::Result;
 use crate::exec::Buffer;
@@ -26,13 +27,15 @@ impl LinearOperator<f64> for &mut Product<'_> {
 
 impl Ridge {
     /// Solves A·α = y, where `product` applies a symmetric A to row-major vectors, for the Python package. The kernel on
-    /// some points, plus a diagonal, may be given to precondition it. It is not part of the stable API.
+    /// some points, plus a diagonal, may be given to precondition it. A `reduced` form of A takes the place of `product`, if the
+    /// vectors can stay on a GPU. It is not part of the stable API.
     #[doc(hidden)]
     pub fn solve_given(
         &self,
         engine: &Engine,
         like: Option<(ArrayView2<'_, f64>, &[f64])>,
         y: ArrayView2<'_, f64>,
+        reduced: Option<Reduced<'_>>,
         mut product: &mut Product<'_>,
     ) -> Result<(Array2<f64>, Outcome)> {
         let (y, mut planner) = (Points::new("y", y)?, Planner::new(engine, &self.watch)?);
@@ -42,12 +45,28 @@ impl Ridge {
         });
         let like =
             like.filter(|(kernel, x, diagonal)| [x.len() * kernel.block, diagonal.len()] == [y.len(); 2]);
-        let mut preconditioner = planner.fit(("the solve", ""), |planner| {
-            planner.reserve(Krylov::memory(y.len(), y.dim()));
-            like.as_ref()
-                .map(|(kernel, x, _)| LowRankVecchia::plan(planner, kernel, x, y.dim(), self.sizes))
-                .transpose()
+        let reduced = reduced.filter(|own| own.suits_a_gpu() && own.shifts.dim() == (y.len(), y.dim()));
+        let (vectors, mut resident, mut preconditioner) = planner.fit(("the solve", ""), |planner| {
+            let vectors = planner.vectors([y.len(); 2], reduced.is_some())?;
+            planner.reserve(Krylov::memory(&vectors, y.len(), y.dim()));
+            let resident = vectors
+                .0
+                .as_ref()
+                .zip(reduced)
+                .map(|(blas, own)| Resident::plan(planner, blas, own))
+                .transpose()?;
+            let preconditioner = like
+                .as_ref()
+                .map(|(kernel, x, _)| {
+                    LowRankVecchia::plan(planner, kernel, x, (&vectors, y.dim()), self.sizes)
+                })
+                .transpose()?;
+            Ok((vectors, resident, preconditioner))
         })?;
+        let operator: &mut dyn LinearOperator<f64> = match &mut resident {
+            Some(resident) => resident.upload().map(|()| resident)?,
+            None => &mut product,
+        };
         if let Some((own, (_, _, diagonal))) = preconditioner.as_mut().zip(like) {
             own.set_diagonal(&|row| diagonal[row])?;
         }
@@ -59,10 +78,10 @@ impl Ridge {
             rule,
             iterations: 0,
         };
-        let mut state = CgState::new(&planner.allocator(), y.len(), y.dim())?;
+        let mut state = CgState::new(&planner.allocator(), &vectors, y.len(), y.dim())?;
         y.gather(0..y.len(), &mut state.right);
-        let outcome = krylov.start(&mut product, &mut state)?;
-        let outcome = krylov.finish(&planner.allocator(), &mut product, &mut state, outcome)?;
+        let outcome = krylov.start(operator, &mut state)?;
+        let outcome = krylov.finish(&planner.allocator(), operator, &mut state, outcome)?;
         Ok((
             Array2::from_shape_vec((y.len(), y.dim()), state.solution.into_vec()).expect("the shape fits"),
             outcome,

@@ -3,11 +3,13 @@
 mod cholesky;
 mod given;
 mod plan;
+mod reduced;
 
 use std::ops::ControlFlow;
 
 pub use cholesky::{Cholesky, CholeskyPlan};
 pub use plan::RidgePlan;
+pub use reduced::Reduced;
 
 use super::kernel::Kernel;
 use super::status::{Status, Watch};

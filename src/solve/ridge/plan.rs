@@ -7,14 +7,14 @@ use crate::api::{Engine, Float, Operand};
 use crate::base::{Dtype, Result};
 use crate::exec::Memory;
 use crate::linalg::cg::{CgState, Rule};
-use crate::linalg::{Outcome, Shifted};
+use crate::linalg::{Outcome, Vectors};
 use crate::solve::costs::{Account, Costs};
 use crate::solve::matrix::{KernelMatrix, Storage};
 use crate::solve::model::{Model, Solution};
 use crate::solve::planner::Planner;
 use crate::solve::points::Points;
 use crate::solve::status::check_amount;
-use crate::solve::system::{Krylov, LowRankVecchia, Widened};
+use crate::solve::system::{Diagonal, Krylov, LowRankVecchia, Shifted};
 
 /// A kernel ridge regression, compiled and sized. Made by [`Ridge::plan`].
 ///
@@ -30,6 +30,7 @@ pub struct RidgePlan<'a, T> {
     /// Beside a matrix in `f32`, for the true residual and for what `f32` cannot reach.
     double: Option<KernelMatrix<'a, f64>>,
     preconditioner: Option<LowRankVecchia<'a>>,
+    vectors: Vectors,
     is_checked: bool,
     account: Account,
 }
@@ -56,24 +57,53 @@ impl<'a, T: Float> RidgePlan<'a, T> {
             [x.len().saturating_mul(kernel.block), kernel.columns_of("y", y.dim())?];
         let mut planner = Planner::new(engine, &settings.watch)?;
         let job = format!("a regression on {} points in {}", x.len(), T::DTYPE);
-        let (preconditioner, double, matrix) = planner.fit((&job, "use Falkon"), |planner| {
+        let (vectors, preconditioner, double, matrix) = planner.fit((&job, "use Falkon"), |planner| {
+            let vectors = planner.vectors([size; 2], kernel.accuracy == 0.0)?;
+            let scratch = if vectors.0.is_none() && T::DTYPE == Dtype::F32 { 2 } else { 0 };
             let slopes = Memory::of::<(f64, T)>(&[usize::from(kernel.is_linear), x.dim(), columns]);
-            planner.reserve(Krylov::memory(size, columns) + Memory::of::<T>(&[2, size, columns]) + slopes);
+            planner.reserve(
+                Krylov::memory(&vectors, size, columns) + Memory::of::<T>(&[scratch, size, columns]) + slopes,
+            );
             let is_wanted = settings.sizes.rank != Some(0) || settings.sizes.neighbors.is_some();
             let preconditioner = is_wanted
-                .then(|| LowRankVecchia::plan(planner, &wide_kernel, &wide, columns, settings.sizes))
+                .then(|| {
+                    LowRankVecchia::plan(planner, &wide_kernel, &wide, (&vectors, columns), settings.sizes)
+                })
                 .transpose()?;
             let double = (T::DTYPE == Dtype::F32)
-                .then(|| KernelMatrix::unstored(planner, &wide_kernel, [&wide; 2], columns))
+                .then(|| match &vectors.0 {
+                    Some(blas) => KernelMatrix::on_gpu(
+                        planner,
+                        (blas, &wide_kernel),
+                        [&wide; 2],
+                        columns,
+                        (false, false),
+                    ),
+                    None => KernelMatrix::unstored(planner, &wide_kernel, [&wide; 2], columns),
+                })
                 .transpose()?;
-            Ok((
-                preconditioner,
-                double,
-                KernelMatrix::stored_or_fused(planner, &kernel, [&x, &x], columns, false)?,
-            ))
+            let matrix = match &vectors.0 {
+                Some(blas) => {
+                    KernelMatrix::on_gpu(planner, (blas, &kernel), [&x; 2], columns, (false, true))?
+                }
+                None => KernelMatrix::stored_or_fused(planner, &kernel, [&x; 2], columns, false)?,
+            };
+            Ok((vectors, preconditioner, double, matrix))
         })?;
         let (settings, engine, account) = (settings.clone(), engine.clone(), planner.finish());
-        Ok(Self { settings, engine, x, y, shape, matrix, double, preconditioner, is_checked: false, account })
+        Ok(Self {
+            settings,
+            engine,
+            x,
+            y,
+            shape,
+            matrix,
+            double,
+            preconditioner,
+            vectors,
+            is_checked: false,
+            account,
+        })
     }
 
     /// The memory that it needs, and what it has cost so far.
@@ -117,31 +147,27 @@ impl<'a, T: Float> RidgePlan<'a, T> {
         let rule = Rule { max_iterations, tolerance: tolerance.unwrap_or(T::DTYPE.pick(1e-4, 1e-10)) };
         let mut krylov =
             Krylov { engine, watch, preconditioner: self.preconditioner.as_mut(), rule, iterations: 0 };
-        let mut state = CgState::new(allocator, self.shape[0], self.shape[1])?;
+        let mut state = CgState::new(allocator, &self.vectors, self.shape[0], self.shape[1])?;
         self.y.widened().gather(0..self.y.len(), &mut state.right);
-        let vectors = || allocator.zeros(&self.shape, "the solver's vectors");
-        let mut own = Widened { matrix: &mut self.matrix, scratch: [vectors()?, vectors()?] };
+        let (diagonal, shape) = (Diagonal::Constant(ridge), self.shape);
 
         let (outcome, is_double, slopes) = if let Some(double) = &mut self.double {
+            let operator = &mut Shifted::new(allocator, double, diagonal, shape)?;
             if engine.ranks().all(ridge >= least)? {
-                _ = krylov.start(&mut Shifted(&mut own, diagonal), &mut state)?;
+                _ = krylov
+                    .start(&mut Shifted::new(allocator, &mut self.matrix, diagonal, shape)?, &mut state)?;
                 state.solution.iter_mut().for_each(|value| *value = T::from_f64(*value).to_f64());
             }
-            let (single, operator) = (krylov.iterations, &mut Shifted(double, diagonal));
+            let single = krylov.iterations;
             let outcome = krylov.resume(operator, &mut state)?;
             let outcome = krylov.finish(allocator, operator, &mut state, outcome)?;
             (outcome, outcome.iterations > single, double.collapse(&state.solution)?)
         } else {
-            let operator = &mut Shifted(&mut own, diagonal);
+            let operator = &mut Shifted::new(allocator, &mut self.matrix, diagonal, shape)?;
             let outcome = krylov.start(operator, &mut state)?;
             let outcome = krylov.finish(allocator, operator, &mut state, outcome)?;
-            let [alpha, _] = &mut own.scratch;
-            alpha.iter_mut().zip(state.solution.iter()).for_each(|(to, &from)| *to = T::from_f64(from));
-            (
-                outcome,
-                true,
-                own.matrix.collapse(alpha)?.map(|slopes| slopes.into_iter().map(T::to_f64).collect()),
-            )
+            let slopes = self.matrix.collapse(bytemuck::cast_slice(&state.solution))?;
+            (outcome, true, slopes.map(|slopes| slopes.into_iter().map(T::to_f64).collect()))
         };
         let solution = Solution {
             coefficients: { state }.solution.into_vec(),

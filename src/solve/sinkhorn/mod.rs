@@ -1,6 +1,7 @@
 //! The Sinkhorn divergence between two weighted clouds of points (Feydy and others, 2019).
 
 mod plan;
+mod resident;
 mod softmin;
 
 use std::ops::ControlFlow;

@@ -4,7 +4,8 @@ use std::fmt;
 
 use ndarray::{Array1, Array2};
 
-use super::softmin::{Formulas, Softmin};
+use super::resident::Resident;
+use super::softmin::{Formulas, Softmin, slope_width};
 use super::{Cloud, Divergence, Sinkhorn};
 use crate::api::{Engine, Float};
 use crate::base::{Error, ErrorKind, Result, bad_input};
@@ -16,17 +17,24 @@ use crate::solve::planner::Planner;
 use crate::solve::points::Points;
 
 /// For each potential: the cloud that it lives on, the cloud that it sums over, and the potential that it reads there.
-const ROLES: [[usize; 3]; 4] = [[0, 1, 1], [1, 0, 0], [0, 0, 2], [1, 1, 3]];
+pub const ROLES: [[usize; 3]; 4] = [[0, 1, 1], [1, 0, 0], [0, 0, 2], [1, 1, 3]];
 const NAMES: [[&str; 2]; 2] = [["x", "the array of x's weights"], ["y", "the array of y's weights"]];
 /// Without a reach, the clouds' masses may differ by this share, as rounded weights do.
 const MASS_SLACK: f64 = 0.02;
+/// A point's share of the residual is held to the exponential of this.
+pub const LARGEST_EXPONENT: f64 = 100.0;
 
-struct Potential<T> {
-    softmin: Softmin<T>,
+pub struct Potential<T> {
     values: Buffer<T>,
-    updated: Buffer<T>,
+    pub updated: Buffer<T>,
     /// Empty if no gradient is wanted.
-    slopes: Buffer<T>,
+    pub slopes: Buffer<T>,
+}
+
+enum Softmins<T> {
+    OnHost(Vec<Softmin<T>>),
+    /// With the potentials, which come to the host at the end.
+    Resident(Box<Resident<T>>),
 }
 
 /// A Sinkhorn divergence, compiled and sized. Made by [`Sinkhorn::plan`].
@@ -38,8 +46,8 @@ pub struct SinkhornPlan<T> {
     lens: [usize; 2],
     dim: usize,
     potentials: Vec<Potential<T>>,
+    softmins: Softmins<T>,
     exponents: Buffer<T>,
-
     account: Account,
 }
 
@@ -53,10 +61,10 @@ impl<T> fmt::Debug for SinkhornPlan<T> {
 }
 
 /// A cloud that has been checked.
-struct Side<'a, T> {
-    points: Points<'a, T>,
-    weights: Buffer<T>,
-    log_weights: Buffer<T>,
+pub struct Side<'a, T> {
+    pub points: Points<'a, T>,
+    pub weights: Buffer<T>,
+    pub log_weights: Buffer<T>,
     mass: f64,
 }
 
@@ -66,8 +74,7 @@ impl<T: Float> SinkhornPlan<T> {
         points[0].check_same_dim(&points[1])?;
         points.iter().try_for_each(Points::check_not_empty)?;
         let (lens, dim) = (points.each_ref().map(Points::len), points[0].dim());
-        let slope_width =
-            |side: usize| usize::from(settings.gradients[side]) * Softmin::<T>::slope_width(dim);
+        let slope_width = |side: usize| usize::from(settings.gradients[side]) * slope_width(dim);
         // A point has a weight and its logarithm, and two potentials with their updates and slopes.
         let own = |side: usize| Memory::of::<T>(&[lens[side], 6 + 2 * slope_width(side)]);
         let fixed = own(0) + own(1) + Memory::of::<T>(&[lens[0].max(lens[1])]);
@@ -80,19 +87,24 @@ impl<T: Float> SinkhornPlan<T> {
         let exponents = vector(lens[0].max(lens[1]))?;
         let softmins = planner.fit(("the Sinkhorn divergence", ""), |planner| {
             planner.reserve(fixed.clone());
+            let is_dense = settings.truncation == 0.0 && settings.accuracy == 0.0;
+            if let Some(blas) = planner.vectors(lens, is_dense)?.0 {
+                let resident = Resident::new(planner, (blas, &formulas), (lens, dim), settings.gradients)?;
+                return Ok(Softmins::Resident(Box::new(resident)));
+            }
             let softmin = |[own, other, _]: [usize; 3]| {
                 let (points, h) = ([&points[own], &points[other]], &exponents[..lens[other]]);
                 Softmin::new(planner, &formulas, points, h, settings.gradients[own])
             };
-            ROLES.into_iter().map(softmin).collect::<Result<Vec<_>>>()
+            ROLES.into_iter().map(softmin).collect::<Result<_>>().map(Softmins::OnHost)
         })?;
-        let potential = |(softmin, [own, ..]): (_, [usize; 3])| {
+        let potential = |[own, ..]: [usize; 3]| {
             let (values, updated) = (vector(lens[own])?, vector(lens[own])?);
-            Ok(Potential { softmin, values, updated, slopes: vector(lens[own] * slope_width(own))? })
+            Ok(Potential { values, updated, slopes: vector(lens[own] * slope_width(own))? })
         };
-        let potentials = softmins.into_iter().zip(ROLES).map(potential).collect::<Result<_>>()?;
+        let potentials = ROLES.into_iter().map(potential).collect::<Result<_>>()?;
         let (settings, engine, account) = (settings.clone(), engine.clone(), planner.finish());
-        Ok(Self { settings, engine, lens, dim, potentials, exponents, account })
+        Ok(Self { settings, engine, lens, dim, potentials, softmins, exponents, account })
     }
 
     /// The memory that it needs, and what it has cost so far.
@@ -142,9 +154,12 @@ impl<T: Float> SinkhornPlan<T> {
         let schedule = self.settings.schedule(diameter(sides))?;
         let (last, most) = (schedule[schedule.len() - 1], schedule.len().saturating_add(extra_iterations));
         self.potentials.iter_mut().for_each(|potential| potential.values.fill(T::default()));
+        if let Softmins::Resident(resident) = &mut self.softmins {
+            resident.start(sides)?;
+        }
         watch.iteration(0, most, None)?;
         self.update(sides, schedule[0], false)?;
-        self.potentials.iter_mut().for_each(|potential| potential.values.copy_from_slice(&potential.updated));
+        self.advance(1.0)?;
 
         // The last update is not averaged in, and is the only one that is differentiated.
         let mut iterations = 0;
@@ -160,16 +175,29 @@ impl<T: Float> SinkhornPlan<T> {
                 }
                 break residual;
             }
-            for Potential { values, updated, .. } in &mut self.potentials {
-                values
-                    .iter_mut()
-                    .zip(updated.iter())
-                    .for_each(|(value, updated)| *value = (*value + *updated) * T::from_f64(0.5));
-            }
+            self.advance(0.5)?;
             iterations += 1;
         };
+        if let Softmins::Resident(resident) = &self.softmins {
+            resident.finish(&mut self.potentials)?;
+        }
         let stop = if residual <= tolerance { Stop::Converged } else { Stop::IterationLimit };
         self.divergence(sides, schedule, Outcome { iterations, residual, stop })
+    }
+
+    /// Moves the potentials this share of the way to their updates.
+    fn advance(&mut self, share: f64) -> Result<()> {
+        if let Softmins::Resident(resident) = &self.softmins {
+            return resident.advance(share);
+        }
+        let [kept, share] = [1.0 - share, share].map(T::from_f64);
+        for Potential { values, updated, .. } in &mut self.potentials {
+            values
+                .iter_mut()
+                .zip(updated.iter())
+                .for_each(|(value, &updated)| *value = *value * kept + updated * share);
+        }
+        Ok(())
     }
 
     fn damping(&self, eps: f64) -> f64 {
@@ -179,6 +207,15 @@ impl<T: Float> SinkhornPlan<T> {
     /// Updates every potential from the old values, and returns their residual.
     fn update(&mut self, sides: &[Side<'_, T>; 2], eps: f64, with_slopes: bool) -> Result<f64> {
         let (damping, mut residual) = (self.damping(eps), 0.0f64);
+        let softmins = match &mut self.softmins {
+            Softmins::OnHost(softmins) => softmins,
+            Softmins::Resident(resident) => {
+                let missed = resident.update(eps, damping, with_slopes)?;
+                let shares = missed.iter().zip(ROLES).map(|(missed, [own, ..])| missed / sides[own].mass);
+                let has_overflowed = missed.iter().any(|missed| missed.is_nan());
+                return if has_overflowed { Err(overflow::<T>()) } else { Ok(shares.fold(0.0, f64::max)) };
+            }
+        };
         for (number, [own, other, read]) in ROLES.into_iter().enumerate() {
             let (own, other, h) = (&sides[own], &sides[other], &mut self.exponents[..self.lens[other]]);
             for ((h, log_weight), value) in
@@ -186,9 +223,9 @@ impl<T: Float> SinkhornPlan<T> {
             {
                 *h = T::from_f64(log_weight.to_f64() + value.to_f64() / eps);
             }
-            let Potential { softmin, values, updated, slopes } = &mut self.potentials[number];
+            let Potential { values, updated, slopes } = &mut self.potentials[number];
             let slopes = if with_slopes { &mut slopes[..] } else { &mut [] };
-            softmin.run([&own.points, &other.points], h, eps, updated, slopes)?;
+            softmins[number].run([&own.points, &other.points], h, eps, updated, slopes)?;
 
             updated.iter_mut().for_each(|value| *value = T::from_f64(-eps * damping * value.to_f64()));
             if !is_finite(updated) {
@@ -196,7 +233,7 @@ impl<T: Float> SinkhornPlan<T> {
             }
             let missed =
                 values.iter().zip(updated.iter()).zip(own.weights.iter()).map(|((&old, &new), weight)| {
-                    weight.to_f64() * ((old - new).to_f64() / eps).min(100.0).exp_m1().abs()
+                    weight.to_f64() * ((old - new).to_f64() / eps).min(LARGEST_EXPONENT).exp_m1().abs()
                 });
             residual = residual.max(missed.sum::<f64>() / own.mass);
         }
@@ -239,7 +276,7 @@ impl<T: Float> SinkhornPlan<T> {
         let value: f64 = terms.map(|(weight, gradient)| weight.to_f64() * gradient.to_f64()).sum();
         let point_gradient = |side: usize| {
             Array2::from_shape_fn((self.lens[side], self.dim), |(row, axis)| {
-                let place = (row + 1) * Softmin::<T>::slope_width(self.dim) - self.dim + axis;
+                let place = (row + 1) * slope_width(self.dim) - self.dim + axis;
                 let slope = |potential: &Potential<T>| {
                     worth(potential.updated[row]).1 * potential.slopes[place].to_f64()
                 };

@@ -11,9 +11,9 @@ use crate::solve::reductions::shared;
 const EXPONENT: &str = "h-SqDist(x,y)*c";
 
 pub struct Formulas {
-    value: Reduction,
+    pub value: Reduction,
     /// The largest exponent, then sums relative to it: of 1, and of x - y. One kernel gives the value and its slope.
-    with_slope: Reduction,
+    pub with_slope: Reduction,
     /// The slope alone, for the far field, which finds no largest exponent.
     slope: Reduction,
 }
@@ -41,12 +41,18 @@ fn bind<'a, T: Float>([x, y]: [&Points<'a, T>; 2], h: &'a [T], eps: f64) -> Args
     Args::new().i("x", x.array()).j("y", y.array()).j("h", h).param("c", T::from_f64(0.5 / eps))
 }
 
-impl<T: Float> Softmin<T> {
-    /// The numbers for each point that a slope takes.
-    pub fn slope_width(dim: usize) -> usize {
-        dim + 2
-    }
+/// The numbers for each point that a slope takes.
+pub fn slope_width(dim: usize) -> usize {
+    dim + 2
+}
 
+/// Divides a point's sums of x - y by its sum of 1.
+pub fn normalise<T: Float>(row: &mut [T]) {
+    let total = row[1];
+    row[2..].iter_mut().for_each(|slope| *slope = *slope / total);
+}
+
+impl<T: Float> Softmin<T> {
     pub fn new(
         planner: &mut Planner<'_>,
         formulas: &Formulas,
@@ -74,16 +80,15 @@ impl<T: Float> Softmin<T> {
             return self.value.evaluate(&args, out.into());
         };
         if self.value.plan.interpolates() {
-            let rows = ArrayViewMut2::from_shape((out.len(), Self::slope_width(points[0].dim())), slopes)
+            let rows = ArrayViewMut2::from_shape((out.len(), slope_width(points[0].dim())), slopes)
                 .expect("each point has a row");
             plan.evaluate(&args, rows.split_at(ndarray::Axis(1), 2).1.into())?;
             return self.value.evaluate(&args, out.into());
         }
         plan.evaluate(&args, (&mut *slopes).into())?;
-        for (out, row) in out.iter_mut().zip(slopes.chunks_exact_mut(Self::slope_width(points[0].dim()))) {
-            let (largest, total) = (row[0], row[1]);
-            *out = T::from_f64(largest.to_f64() + total.to_f64().ln());
-            row[2..].iter_mut().for_each(|slope| *slope = *slope / total);
+        for (out, row) in out.iter_mut().zip(slopes.chunks_exact_mut(slope_width(points[0].dim()))) {
+            *out = T::from_f64(row[0].to_f64() + row[1].to_f64().ln());
+            normalise(row);
         }
         Ok(())
     }

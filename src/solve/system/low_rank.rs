@@ -88,6 +88,11 @@ impl LowRank {
         matrix(&self.values, self.values.shape[1]).subcols(0, self.rank)
     }
 
+    /// F, and the columns that it has room for.
+    pub fn values(&self) -> &Buffer<f64> {
+        &self.values
+    }
+
     pub fn row(&self, row: usize) -> &[f64] {
         &self.values[row * self.values.shape[1]..][..self.rank]
     }

@@ -1,18 +1,20 @@
 //! The one solver of (K + D)·α = y, for a diagonal D. Its vectors are in `f64`, whatever the products are in.
 
 mod low_rank;
+mod operator;
 mod preconditioner;
+mod resident;
 mod whitening;
 
+pub use operator::{Diagonal, Shifted};
 pub use preconditioner::{LowRankVecchia, Sizes};
 
-use super::matrix::{KernelMatrix, Product};
 use super::status::Watch;
-use crate::api::{Engine, Float};
+use crate::api::Engine;
 use crate::base::Result;
-use crate::exec::{Allocator, Buffer, Memory};
+use crate::exec::{Allocator, Memory};
 use crate::linalg::cg::{CgState, Rule, System};
-use crate::linalg::{LinearOperator, Outcome, Stop, minres};
+use crate::linalg::{LinearOperator, Outcome, Stop, Vectors, minres};
 
 /// One solve, or several that count their iterations together.
 pub struct Krylov<'p, 'a> {
@@ -25,9 +27,9 @@ pub struct Krylov<'p, 'a> {
 
 impl Krylov<'_, '_> {
     /// With what MINRES takes.
-    pub fn memory(rows: usize, columns: usize) -> Memory {
-        CgState::<f64>::memory(rows, columns)
-            + minres::memory(rows, columns)
+    pub fn memory(vectors: &Vectors, rows: usize, columns: usize) -> Memory {
+        CgState::<f64>::memory(vectors, rows, columns)
+            + minres::memory(vectors, rows, columns)
             + Memory::of::<f64>(&[rows, columns])
     }
 
@@ -82,22 +84,5 @@ impl Krylov<'_, '_> {
         }
         state.solution = kept;
         Ok(Outcome { iterations: second.iterations, ..outcome })
-    }
-}
-
-/// A kernel matrix of either precision, for vectors in `f64`.
-pub struct Widened<'p, 'a, T> {
-    pub matrix: &'p mut KernelMatrix<'a, T>,
-    /// For the vectors and their product.
-    pub scratch: [Buffer<T>; 2],
-}
-
-impl<T: Float> LinearOperator<f64> for Widened<'_, '_, T> {
-    fn apply(&mut self, vectors: &Buffer<f64>, out: &mut Buffer<f64>) -> Result<()> {
-        let [rounded, product] = &mut self.scratch;
-        rounded.iter_mut().zip(vectors.iter()).for_each(|(to, &from)| *to = T::from_f64(from));
-        self.matrix.run(Product::Forward(rounded), 1.0, product)?;
-        out.iter_mut().zip(product.iter()).for_each(|(to, from)| *to = from.to_f64());
-        Ok(())
     }
 }

@@ -6,12 +6,14 @@ use faer::MatMut;
 use faer::reborrow::{Reborrow, ReborrowMut};
 
 use super::low_rank::LowRank;
+use super::resident::Resident;
 use super::whitening::Whitening;
 use crate::api::Engine;
 use crate::base::Result;
+use crate::exec::cuda::blas::View;
 use crate::exec::{Buffer, Memory, pieces};
-use crate::linalg::Preconditioner;
 use crate::linalg::dense::{self, Dense, Packed, Update, matrix, matrix_mut};
+use crate::linalg::{Preconditioner, Vectors};
 use crate::solve::kernel::Checked;
 use crate::solve::planner::{Allowance, Planner};
 use crate::solve::points::Points;
@@ -51,6 +53,9 @@ pub struct LowRankVecchia<'a> {
     /// Absent if K is indefinite, when the preconditioner is the identity.
     whitening: Option<Whitening>,
     woodbury: Option<Woodbury>,
+    vectors: Vectors,
+    /// A copy of its factors, if the vectors are on a GPU.
+    resident: Option<Resident>,
 }
 
 impl<'a> LowRankVecchia<'a> {
@@ -58,7 +63,7 @@ impl<'a> LowRankVecchia<'a> {
         planner: &mut Planner<'_>,
         kernel: &Checked<f64>,
         x: &Points<'a, f64>,
-        columns: usize,
+        (vectors, columns): (&Vectors, usize),
         sizes: Sizes,
     ) -> Result<Self> {
         let (len, size, engine) = (x.len(), x.len().saturating_mul(kernel.block), planner.engine);
@@ -75,6 +80,9 @@ impl<'a> LowRankVecchia<'a> {
             Memory::of::<[u32; 3]>(&[size, neighbors + 1])
                 + Memory::of::<f64>(&[size.saturating_add(most), columns]),
         );
+        if let Some(blas) = &vectors.0 {
+            planner.reserve(Resident::memory(blas, [size, neighbors + 1, most, columns]));
+        }
         let mut search = None;
         let allowance = planner.defer(&engine.devices()[0], |planner| {
             LowRank::plan(planner, kernel, x, most)?;
@@ -100,6 +108,8 @@ impl<'a> LowRankVecchia<'a> {
             low_rank: None,
             whitening: None,
             woodbury: None,
+            vectors: vectors.clone(),
+            resident: None,
         })
     }
 
@@ -126,7 +136,7 @@ impl<'a> LowRankVecchia<'a> {
             (LEAST_SHIFT * f64::EPSILON * low_rank.diagonal.iter().sum::<f64>()).max(f64::EPSILON.powi(8));
         let shift = |row| diagonal(row).max(floor);
         let least = (0..size).map(shift).fold(f64::INFINITY, f64::min);
-        let (known, _) = (self.whitening.take(), self.woodbury.take());
+        let (known, ..) = (self.whitening.take(), self.woodbury.take(), self.resident.take());
         low_rank.grow(&self.allowance, &self.kernel, &self.x, (self.most, least))?;
         if low_rank.is_indefinite() || !dense::is_finite(&low_rank.left) {
             return Ok(());
@@ -137,6 +147,12 @@ impl<'a> LowRankVecchia<'a> {
         self.regress(&mut whitening, &shift)?;
         self.woodbury = self.join(&whitening)?;
         self.whitening = self.woodbury.is_some().then_some(whitening);
+        if let (Some(blas), Some(whitening), Some(low_rank), Some((factor, _))) =
+            (&self.vectors.0, &self.whitening, &self.low_rank, &self.woodbury)
+        {
+            let workers = (blas, &self.allowance.meter.allocator);
+            self.resident = Some(Resident::new(workers, (whitening, low_rank, factor), self.columns)?);
+        }
         Ok(())
     }
 
@@ -261,6 +277,10 @@ impl<'a> LowRankVecchia<'a> {
 
 impl Preconditioner<f64> for LowRankVecchia<'_> {
     fn solve(&mut self, vectors: &Buffer<f64>, out: &mut Buffer<f64>) -> Result<()> {
+        if vectors.on_device().is_some() {
+            let Some(resident) = &self.resident else { return self.vectors.copy(out, vectors) };
+            return resident.solve(View::of(vectors), View::of(out));
+        }
         out.copy_from_slice(vectors);
         if let (Some(whitening), Some((factor, [small, scratch])), Some(low_rank)) =
             (&self.whitening, &mut self.woodbury, &self.low_rank)

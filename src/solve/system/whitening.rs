@@ -14,7 +14,7 @@ pub struct Whitening {
 }
 
 impl Whitening {
-    fn rows(&self) -> impl Iterator<Item = (&[u32], &[f64])> {
+    pub fn rows(&self) -> impl Iterator<Item = (&[u32], &[f64])> {
         self.sets.chunks(self.sets.shape[1]).zip(self.weights.chunks(self.sets.shape[1]))
     }
 

@@ -1,0 +1,193 @@
+// Dense and sparse algebra on strided matrices of f32 or f64. Every sum has a fixed order.
+
+typedef unsigned long long u64;
+typedef long long i64;
+
+#define THREADS 256
+#define ABSENT 0xffffffffu
+
+// A view with no address holds ones.
+struct View {
+  u64 address;
+  i64 row, column;
+  u64 is_single;
+
+  __device__ double get(i64 i, i64 j) const {
+    if (!address) return 1.0;
+    i64 k = i * row + j * column;
+    return is_single ? (double)((const float*)address)[k] : ((const double*)address)[k];
+  }
+
+  __device__ void set(i64 i, i64 j, double value) const {
+    i64 k = i * row + j * column;
+    if (is_single) ((float*)address)[k] = (float)value;
+    else ((double*)address)[k] = value;
+  }
+};
+
+// A launch passes only arguments of 8 bytes.
+#define VIEW(v) u64 v##_address, i64 v##_row, i64 v##_column, u64 v##_is_single
+#define OPEN(v) const View v = {v##_address, v##_row, v##_column, v##_is_single}
+#define KERNEL extern "C" __global__ void
+#define THREAD ((i64)blockIdx.x * blockDim.x + threadIdx.x)
+#define ENTRY \
+  const i64 i = columns == 1 ? THREAD : THREAD / columns, j = THREAD - i * columns; \
+  if (i >= rows) return
+
+// As in BLAS, an operand whose coefficient is 0 is not read.
+__device__ double term(double factor, View x, i64 i, i64 j) { return factor == 0.0 ? 0.0 : factor * x.get(i, j); }
+
+KERNEL axpby(VIEW(out), i64 rows, i64 columns, double a, VIEW(x), double b, VIEW(y), VIEW(w)) {
+  OPEN(out); OPEN(x); OPEN(y); OPEN(w);
+  ENTRY;
+  out.set(i, j, term(a, x, i, j) + term(b * w.get(i, j), y, i, j));
+}
+
+#define EACH(f) f(0) f(1) f(2) f(3) f(4) f(5) f(6) f(7) f(8) f(9) f(10) f(11) f(12) f(13) f(14) f(15)
+#define PAIR(k) , double a##k, double b##k
+#define PICK(k) if (j == k) { a = a##k; b = b##k; }
+
+KERNEL axpby_columns(VIEW(out), i64 rows, i64 columns, VIEW(x) EACH(PAIR)) {
+  OPEN(out); OPEN(x);
+  ENTRY;
+  double a = 0.0, b = 0.0;
+  EACH(PICK)
+  if (a != 1.0 || b != 0.0) out.set(i, j, term(a, out, i, j) + term(b, x, i, j));
+}
+
+__device__ double join(u64 is_largest, double a, double b) {
+  return !is_largest ? a + b : fabs(b) > a || b != b ? fabs(b) : a;
+}
+
+// Each block writes a row of `out`: its part of the dot product of each column, or of the largest magnitude.
+KERNEL fold_columns(VIEW(out), i64 rows, i64 columns, VIEW(x), VIEW(y), u64 is_largest) {
+  OPEN(out); OPEN(x); OPEN(y);
+  __shared__ double parts[THREADS];
+  const unsigned width = columns, height = THREADS / width, j = threadIdx.x % width, own = threadIdx.x / width;
+  double part = 0.0;
+  if (own < height)
+    for (i64 i = (i64)blockIdx.x * height + own; i < rows; i += (i64)gridDim.x * height)
+      part = join(is_largest, part, x.get(i, j) * y.get(i, j));
+  parts[threadIdx.x] = part;
+  __syncthreads();
+  if (own > 0) return;
+  for (unsigned k = 1; k < height; k++) part = join(is_largest, part, parts[k * width + j]);
+  out.set(blockIdx.x, j, part);
+}
+
+#define TILE 32
+#define TILE_COLUMNS 16
+#define GEMM_WARPS 4
+
+// A block has one tile of the result and one split of the inner axis. Tiles are summed in `real`, and their sums in f64.
+template <typename real>
+__device__ void gemm(View out, i64 rows, i64 columns, i64 inner, i64 span, double alpha, View a, View b, double beta) {
+  __shared__ real left[TILE][TILE + 1], right[TILE][TILE_COLUMNS];
+  const unsigned across = (columns + TILE_COLUMNS - 1) / TILE_COLUMNS, down = (rows + TILE - 1) / TILE;
+  const i64 first = (i64)(blockIdx.x % across) * TILE_COLUMNS, top = (i64)(blockIdx.x / across % down) * TILE;
+  const i64 split = blockIdx.x / across / down, end = min(inner, (split + 1) * span);
+  const int lane = threadIdx.x % TILE, warp = threadIdx.x / TILE;
+  const int height = min((i64)TILE, rows - top), width = min((i64)TILE_COLUMNS, columns - first);
+  const bool by_rows = a.column == 1 || a.column == -1;
+  double sums[TILE_COLUMNS / GEMM_WARPS] = {};
+  for (i64 start = split * span; start < end; start += TILE) {
+    const int depth = min((i64)TILE, end - start);
+    const real* corner = (const real*)a.address + top * a.row + start * a.column;
+#pragma unroll
+    for (int line = 0; line < TILE; line += GEMM_WARPS) {
+      const int i = by_rows ? line + warp : lane, k = by_rows ? lane : line + warp;
+      if (i < height && k < depth) left[i][k] = corner[i * a.row + k * a.column];
+    }
+    if (lane < depth)
+      for (int j = warp; j < width; j += GEMM_WARPS) right[lane][j] = (real)b.get(start + lane, first + j);
+    __syncthreads();
+#pragma unroll
+    for (int own = 0; own < TILE_COLUMNS / GEMM_WARPS; own++) {
+      const int j = own * GEMM_WARPS + warp;
+      if (lane >= height || j >= width) continue;
+      real sum = 0;
+      for (int k = 0; k < depth; k++) sum = fma(left[lane][k], right[k][j], sum);
+      sums[own] += sum;
+    }
+    __syncthreads();
+  }
+#pragma unroll
+  for (int own = 0; own < TILE_COLUMNS / GEMM_WARPS; own++) {
+    const i64 i = split * rows + top + lane, j = first + own * GEMM_WARPS + warp;
+    if (lane < height && j < columns) out.set(i, j, alpha * sums[own] + term(beta, out, i, j));
+  }
+}
+
+#define GEMM(name, real) \
+  KERNEL name(VIEW(out), i64 rows, i64 columns, i64 inner, i64 span, double alpha, VIEW(a), VIEW(b), double beta) { \
+    OPEN(out); OPEN(a); OPEN(b); \
+    gemm<real>(out, rows, columns, inner, span, alpha, a, b, beta); \
+  }
+GEMM(gemm_f32, float)
+GEMM(gemm_f64, double)
+
+KERNEL add_splits(VIEW(out), i64 rows, i64 columns, const double* parts, i64 splits, double beta) {
+  OPEN(out);
+  ENTRY;
+  double sum = 0.0;
+  for (i64 split = 0; split < splits; split++) sum += parts[(split * rows + i) * columns + j];
+  out.set(i, j, sum + term(beta, out, i, j));
+}
+
+#define DIAGONAL 64
+
+// Forward substitution in one diagonal tile, with a block for each column and a thread for each row.
+KERNEL substitute(VIEW(x), i64 rows, VIEW(lower)) {
+  OPEN(x); OPEN(lower);
+  __shared__ double tile[DIAGONAL][DIAGONAL + 1], known[DIAGONAL];
+  const int own = threadIdx.x, size = rows;
+  const bool by_rows = lower.column == 1 || lower.column == -1;
+  for (int line = 0; line < size; line++) {
+    const int i = by_rows ? line : own, k = by_rows ? own : line;
+    if (k <= i && i < size) tile[i][k] = lower.get(i, k);
+  }
+  double value = own < size ? x.get(own, blockIdx.x) : 0.0;
+  __syncthreads();
+  for (int k = 0; k < size; k++) {
+    if (own == k) known[k] = value = value / tile[k][k];
+    __syncthreads();
+    if (own > k && own < size) value = fma(-tile[own][k], known[k], value);
+  }
+  if (own < size) x.set(own, blockIdx.x, value);
+}
+
+// Without `starts` every row has `width` entries, and without `weights` they are ones.
+KERNEL sparse_product(VIEW(out), i64 rows, i64 columns, VIEW(x), const u64* starts, i64 width,
+                      const unsigned* indices, const double* weights) {
+  OPEN(out); OPEN(x);
+  ENTRY;
+  const i64 end = starts ? starts[i + 1] : (i + 1) * width;
+  double sum = 0.0;
+  for (i64 k = starts ? starts[i] : i * width; k < end; k++)
+    if (indices[k] != ABSENT) sum += (weights ? weights[k] : 1.0) * x.get(indices[k], j);
+  out.set(i, j, sum);
+}
+
+// Multiplies each row by the Jacobian of the softmax that has these probabilities.
+KERNEL softmax_jacobian(VIEW(x), i64 rows, i64 columns, VIEW(p), VIEW(w)) {
+  OPEN(x); OPEN(p); OPEN(w);
+  const i64 i = THREAD;
+  if (i >= rows) return;
+  double mean = 0.0;
+  for (i64 j = 0; j < columns; j++) mean += x.get(i, j) * p.get(i, j);
+  for (i64 j = 0; j < columns; j++) x.set(i, j, w.get(i, 0) * p.get(i, j) * (x.get(i, j) - mean));
+}
+
+KERNEL add_logarithm(VIEW(out), i64 rows, i64 columns, VIEW(x), VIEW(y)) {
+  OPEN(out); OPEN(x); OPEN(y);
+  ENTRY;
+  out.set(i, j, x.get(i, j) + log(y.get(i, j)));
+}
+
+// |exp(a·(x - y)) - 1|, with the exponent held to `most`. It is NaN where y is not finite.
+KERNEL relative_change(VIEW(out), i64 rows, i64 columns, double a, VIEW(x), VIEW(y), double most) {
+  OPEN(out); OPEN(x); OPEN(y);
+  ENTRY;
+  const double next = y.get(i, j), exponent = a * (x.get(i, j) - next);
+  out.set(i, j, fabs(expm1(exponent < most ? exponent : most)) + (next - next));
+}
