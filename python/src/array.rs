@@ -546,9 +546,12 @@ impl Argument {
             Self::Number(number) => T::from_f64(*number).into(),
             Self::Numbers(numbers) => Operand::converted(ArrayView1::from(numbers)),
             Self::Sparse(rows) => (&**rows).into(),
-            Self::Array(Array { buffer: Some(buffer), shape, strides, .. }) => {
-                Operand::on_device(buffer, shape, strides)?
-            }
+            Self::Array(Array { buffer: Some(buffer), shape, strides, element, .. }) => match element {
+                _ if *element == Element::of::<T>() => Operand::on_device(buffer, shape, strides)?,
+                // Only a solver's arrays may differ in their types.
+                Element::F32 => Operand::<f32>::on_device(buffer, shape, strides)?.converted_on_host()?,
+                _ => Operand::<f64>::on_device(buffer, shape, strides)?.converted_on_host()?,
+            },
             Self::Array(array) => match array.element {
                 element if element == Element::of::<T>() => array.view::<T>().into(),
                 Element::F16 => Operand::converted(array.view::<f16>()),

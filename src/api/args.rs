@@ -9,7 +9,7 @@ use ndarray::{ArrayBase, ArrayView, ArrayView1, Data as ArrayData, Dimension};
 
 use super::binding::checked_len;
 use super::{DeviceArray, Float};
-use crate::base::{Dtype, Result};
+use crate::base::{Dtype, Error, Result};
 use crate::compiler::graph::Varies;
 use crate::exec::cuda::{blas::View, download};
 use crate::exec::{
@@ -75,6 +75,18 @@ impl<'a, T: Float> Operand<'a, T> {
     pub(crate) fn shared(buffer: Arc<Buffer<f64>>) -> Self {
         let (shape, strides) = (buffer.shape.clone(), compact_strides(&buffer.shape));
         Self { storage: Storage::Shared(buffer), shape, strides, is_flat: false }
+    }
+
+    /// A copy on the host of a GPU's array, to be read as another type. It is not part of the stable API.
+    #[doc(hidden)]
+    pub fn converted_on_host<U: Float>(&self) -> Result<Operand<'static, U>> {
+        let copy = self.downloaded()?.ok_or_else(|| Error::input("the array is not on a GPU"))?;
+        let storage = match copy.storage {
+            Storage::Single(values) => Storage::Single(values),
+            Storage::Double(values) => Storage::Double(values),
+            _ => unreachable!("it is a copy"),
+        };
+        Ok(Operand { storage, shape: copy.shape, strides: copy.strides, is_flat: copy.is_flat })
     }
 
     /// A copy on the host, if it is on a GPU.

@@ -20,6 +20,8 @@ use crate::solve::status::{Stage, Watch};
 const TILE_BYTES: usize = 4 << 20;
 /// A tile of points, unless the points are so many that a sixteenth of them is more.
 const POINT_BYTES: usize = 24 << 20;
+/// A job of this many pairs is worth compiling for, whatever its kernel.
+const TRIAL_PAIRS: usize = 1 << 30;
 /// No tile has fewer points on a side, if there are as many.
 pub const FEWEST: usize = 16;
 
@@ -28,15 +30,20 @@ pub fn most_points<T: Float>(planner: &Planner<'_>, points: &Points<'_, T>) -> u
     (planner.allow(POINT_BYTES.max(points.bytes() / 16)) / (points.dim() * size_of::<T>())).max(FEWEST)
 }
 
-/// Where one of the engine's devices evaluates the kernel. `Device::Auto` may have to leave its GPU for the CPU.
+/// Where one of the engine's devices evaluates the kernel between this many points. `Device::Auto` leaves a small job to
+/// the CPU, and may have to leave any.
 pub fn place_of<'e, T: Float>(
     planner: &mut Planner<'_>,
     device: &'e Engine,
     kernel: &Checked<T>,
+    lens: [usize; 2],
 ) -> Result<Place<'e>> {
     let Some(gpu) = device.gpus().first() else { return Ok(None) };
-    let (point, reserved) = (Operand::placeholder(None, [1, kernel.dim])?, planner.reserved.clone());
-    let trial = planner.plan(device, &kernel.entries, &kernel.args().i("x", point.clone()).j("y", point))?;
+    let rows = lens[0].clamp(1, TRIAL_PAIRS / lens[1].clamp(1, TRIAL_PAIRS.isqrt()));
+    let shape = if device.is_auto() { [rows, lens[1].clamp(1, TRIAL_PAIRS / rows)] } else { [1; 2] };
+    let ([x, y], reserved) =
+        (shape.map(|len| Operand::placeholder(None, [len, kernel.dim])), planner.reserved.clone());
+    let trial = planner.plan(device, &kernel.entries, &kernel.args().i("x", x?).j("y", y?))?;
     planner.reserved = reserved;
     Ok((trial.plan.engine() == EngineKind::Cuda).then_some(gpu))
 }
@@ -77,7 +84,7 @@ impl<'a, T: Float> Blocks<'a, T> {
         grain: usize,
     ) -> Result<Self> {
         let device = &planner.engine.devices()[0];
-        let place = place_of(planner, device, kernel)?;
+        let place = place_of(planner, device, kernel, points.map(Points::len))?;
         let side = (planner.allow(TILE_BYTES) / size_of::<T>()).isqrt() / kernel.block;
         let most = points.map(|points| most_points(planner, points)).into_iter().max().unwrap_or(0);
         let mut shape = points.map(|points| even(points.len(), side.min(most).max(FEWEST)));

@@ -307,7 +307,7 @@ impl<T: Float> Panels<T> {
             let (x, [height, width]) = (self.x.view()?, tile.shape);
             blas.copy(x.rows(0..len), points)?;
             blas.copy(x.rows(len..height), points.rows(len - 1..len))?;
-            let out = Destination::on_device(tile.buffer()?.device(), &tile.shape)?;
+            let out = Destination::on_device(tile.buffer()?.device(), &tile.shape, false)?;
             self.plan.run(&args()?.i("x", self.x.operand()?), out)?;
             self.plan.meter.add_pairs((len * width) as u64);
         }

@@ -29,8 +29,9 @@ impl<'a, T: Float> Sharded<'a, T> {
     ) -> Result<Self> {
         planner.uses_faer = true;
         let (engine, mut workers, mut places) = (planner.engine, Vec::new(), Vec::new());
+        let lens = [x.len(), matrix.map_or(1, |(_, y)| y.len())];
         for device in engine.devices() {
-            let place = kernel.map(|kernel| place_of(planner, device, kernel)).transpose()?.flatten();
+            let place = kernel.map(|kernel| place_of(planner, device, kernel, lens)).transpose()?.flatten();
             if places.is_empty() || place.is_some() {
                 workers.push(device);
                 places.push(place);

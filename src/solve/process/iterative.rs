@@ -182,7 +182,7 @@ impl Likelihood for Probed<'_> {
             .chunks_mut(columns)
             .zip(data.y.chunks(outputs))
             .for_each(|(right, y)| right[..outputs].copy_from_slice(y));
-        state.lanczos = vec![Tridiagonal::default(); columns];
+        state.lanczos = vec![Tridiagonal::default(); PROBES];
         solver.solve(&mut state, FOR_LIKELIHOOD, false)?;
 
         let lanczos = std::mem::take(&mut state.lanczos);
@@ -195,11 +195,8 @@ impl Likelihood for Probed<'_> {
             .for_each(|(to, from)| to[..outputs].copy_from_slice(&from[..outputs]));
         dots(right, vectors, &mut energies, ranks)?;
         let (quadratic, probes) = (energies[..outputs].iter().sum(), &energies[outputs..]);
-        let estimates: Vec<_> = probes
-            .iter()
-            .zip(&lanczos[outputs..])
-            .map(|(energy, own)| energy * own.first_of_logarithm())
-            .collect();
+        let estimates: Vec<_> =
+            probes.iter().zip(&lanczos).map(|(energy, own)| energy * own.first_of_logarithm()).collect();
         let mean = estimates.iter().sum::<f64>() / PROBES as f64;
         let standard_error = (estimates.iter().map(|own| (own - mean).powi(2)).sum::<f64>()
             / (PROBES * (PROBES - 1)) as f64)

@@ -72,7 +72,7 @@ impl<T: Float> Reserved<T> {
     }
 
     pub fn destination(&self) -> Result<Destination<'_, T>> {
-        Destination::on_device(self.buffer()?.device(), &self.shape)
+        Destination::on_device(self.buffer()?.device(), &self.shape, false)
     }
 
     /// Uploads what `fill` makes of each range of rows.

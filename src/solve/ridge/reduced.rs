@@ -127,7 +127,7 @@ impl LinearOperator<f64> for Resident<'_> {
             Ok(array.moved(arrays[place].buffer()?.device(), &distinct(array, place == *unknown)))
         })?;
         let shape = &system.args.entries[*unknown].operand.shape;
-        self.plan.evaluate(&args, Destination::on_device(image.buffer()?.device(), shape)?)?;
+        self.plan.evaluate(&args, Destination::on_device(image.buffer()?.device(), shape, false)?)?;
         blas.sparse_product(out.reshaped(1), Sparse::gather(outward.buffer()?), image.view()?)?;
         blas.axpby(out, (1.0, out), (1.0, self.shifts.view()?, vectors))
     }

@@ -43,6 +43,12 @@ KERNEL axpby(VIEW(out), i64 rows, i64 columns, double a, VIEW(x), double b, VIEW
   out.set(i, j, term(a, x, i, j) + term(b * w.get(i, j), y, i, j));
 }
 
+KERNEL axpby_entries(VIEW(out), i64 rows, i64 columns, VIEW(x), VIEW(a), VIEW(b)) {
+  OPEN(out); OPEN(x); OPEN(a); OPEN(b);
+  ENTRY;
+  out.set(i, j, term(a.get(i, j), out, i, j) + term(b.get(i, j), x, i, j));
+}
+
 #define EACH(f) f(0) f(1) f(2) f(3) f(4) f(5) f(6) f(7) f(8) f(9) f(10) f(11) f(12) f(13) f(14) f(15)
 #define PAIR(k) , double a##k, double b##k
 #define PICK(k) if (j == k) { a = a##k; b = b##k; }
@@ -190,4 +196,39 @@ KERNEL relative_change(VIEW(out), i64 rows, i64 columns, double a, VIEW(x), VIEW
   ENTRY;
   const double next = y.get(i, j), exponent = a * (x.get(i, j) - next);
   out.set(i, j, fabs(expm1(exponent < most ? exponent : most)) + (next - next));
+}
+
+// The scalars of conjugate gradients, after each of an iteration's three dot products. `CgState::step` explains them.
+enum { NORM, LEAST, ENDING, RESIDUAL, IS_ACTIVE, HAS_OVERFLOWED, MOMENTUM, STEP, ENERGY, DOT, KEPT, ADDED };
+enum { CONVERGED = 1, SINGULAR };
+
+KERNEL cg_scalars(double* scalars, i64 columns, u64 phase, double first, double second) {
+  if (THREAD >= columns) return;
+#define OWN(row) scalars[row * columns + THREAD]
+  const double dot = OWN(DOT);
+  const bool is_active = OWN(IS_ACTIVE) != 0.0;
+  int ending = 0;
+  if (dot - dot != 0.0) OWN(HAS_OVERFLOWED) = 1.0;
+  if (phase == 0) {
+    OWN(KEPT) = OWN(MOMENTUM) = is_active && first == 0.0 ? dot / OWN(ENERGY) : 0.0;
+    OWN(ADDED) = is_active;
+    OWN(ENERGY) = dot;
+  } else if (phase == 1) {
+    const double step = OWN(ENERGY) / dot;
+    if (is_active && !(step > 0.0 && step * step < first)) ending = SINGULAR;
+    OWN(STEP) = is_active && !ending ? step : 0.0;
+    OWN(ADDED) = -OWN(STEP);
+  } else {
+    if (is_active) {
+      const double residual = OWN(RESIDUAL) = sqrt(dot) / OWN(NORM);
+      const double least = OWN(LEAST) = fmin(OWN(LEAST), residual);
+      ending = residual <= first ? CONVERGED : residual * second > least ? SINGULAR : 0;
+    }
+    OWN(ADDED) = OWN(RESIDUAL) == OWN(LEAST);
+    OWN(KEPT) = 1.0 - OWN(ADDED);
+  }
+  if (ending) {
+    OWN(ENDING) = ending;
+    OWN(IS_ACTIVE) = 0.0;
+  }
 }

@@ -41,9 +41,11 @@ enum Kernel {
     SoftmaxJacobian,
     AddLogarithm,
     RelativeChange,
+    AxpbyEntries,
+    CgScalars,
 }
 
-const NAMES: [&str; 11] = [
+const NAMES: [&str; 13] = [
     "axpby",
     "axpby_columns",
     "fold_columns",
@@ -55,7 +57,25 @@ const NAMES: [&str; 11] = [
     "softmax_jacobian",
     "add_logarithm",
     "relative_change",
+    "axpby_entries",
+    "cg_scalars",
 ];
+
+/// What conjugate gradients find from each of an iteration's dot products.
+pub enum CgPhase {
+    Momentum {
+        is_first: bool,
+    },
+    /// A step must have a smaller square than this.
+    Step {
+        largest_square: f64,
+    },
+    /// A column is singular if its least residual is under this share of its latest.
+    Residual {
+        tolerance: f64,
+        least_share: f64,
+    },
+}
 
 /// A sparse matrix by rows. An index of `u32::MAX` stands for no entry.
 #[derive(Clone, Copy)]
@@ -168,6 +188,23 @@ impl Blas {
             let (out, x) = (out.columns(own.clone()), x.columns(own));
             self.for_each_entry(Kernel::AxpbyColumns, out, &[&x.arguments(out.shape), pairs.as_flattened()])
         })
+    }
+
+    /// The same with coefficients that are on the GPU, and are broadcast.
+    pub fn axpby_entries(&self, out: View, x: View, [a, b]: [View; 2]) -> Result<()> {
+        let [x, a, b] = [x, a, b].map(|view| view.arguments(out.shape));
+        self.for_each_entry(Kernel::AxpbyEntries, out, &[&x, &a, &b])
+    }
+
+    /// Advances the scalars of conjugate gradients, which are compact and in `f64`.
+    pub fn cg_scalars(&self, scalars: View, phase: CgPhase) -> Result<()> {
+        let (phase, limits) = match phase {
+            CgPhase::Momentum { is_first } => (0, [is_first.into(), 0.0]),
+            CgPhase::Step { largest_square } => (1, [largest_square, 0.0]),
+            CgPhase::Residual { tolerance, least_share } => (2, [tolerance, least_share]),
+        };
+        let arguments = [&[scalars.address, scalars.shape[1] as u64, phase][..], &limits.map(f64::to_bits)];
+        self.launch(Kernel::CgScalars, [scalars.shape[1].div_ceil(THREADS), THREADS], &arguments)
     }
 
     /// For at most [`THREADS`] columns. It leaves that many entries alone at the start of the scratch memory.

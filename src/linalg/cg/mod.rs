@@ -1,5 +1,8 @@
 //! Preconditioned conjugate gradients, for many right-hand sides at once.
 
+mod resident;
+
+use self::resident::SCALARS;
 use super::dense::{Dense, is_finite};
 use super::{LinearOperator, Outcome, Preconditioner, Stop, Vectors};
 use crate::base::{Error, ErrorKind, Result};
@@ -89,7 +92,9 @@ pub struct CgState<T> {
     product: Buffer<T>,
     columns: Vec<Column>,
     dots: Vec<f64>,
-    /// If the caller puts one here for each column, a solve fills them up to its first restart, which ends their recurrence.
+    /// If the vectors are on a GPU, the columns' scalars there, and on the host.
+    scalars: Option<[Buffer<f64>; 2]>,
+    /// If the caller puts some here, for the last columns, a solve fills them up to its first restart, which ends their recurrence.
     pub lanczos: Vec<Tridiagonal>,
 }
 
@@ -100,14 +105,16 @@ pub fn overflow() -> Error {
 
 impl<T: Dense> CgState<T> {
     pub fn memory(vectors: &Vectors, rows: usize, columns: usize) -> Memory {
-        let on_host = Memory::of::<T>(&[if vectors.0.is_some() { 2 } else { 0 }, rows, columns]);
-        vectors.memory::<T>(&[6, rows, columns]) + on_host + Memory::of::<(Column, f64)>(&[columns])
+        let own = vectors.memory::<T>(&[6, rows, columns]) + Memory::of::<(Column, f64)>(&[columns]);
+        let scalars = vectors.memory::<f64>(&[SCALARS, columns]) + Memory::of::<f64>(&[SCALARS, columns]);
+        if vectors.0.is_some() { own + scalars + Memory::of::<T>(&[2, rows, columns]) } else { own }
     }
 
     /// The operator and the preconditioner must take vectors where these are.
     pub fn new(allocator: &Allocator, vectors: &Vectors, rows: usize, columns: usize) -> Result<Self> {
         let new = || vectors.alloc(allocator, &[rows, columns]);
         let on_host = || Vectors::default().alloc(allocator, &[rows, columns]);
+        let scalars = |place: &Vectors| place.alloc(allocator, &[SCALARS, columns]);
         Ok(Self {
             right: on_host()?,
             solution: on_host()?,
@@ -119,6 +126,11 @@ impl<T: Dense> CgState<T> {
             product: new()?,
             columns: vec![Column::default(); columns],
             dots: vec![0.0; columns],
+            scalars: if vectors.0.is_some() {
+                Some([scalars(vectors)?, scalars(&Vectors::default())?])
+            } else {
+                None
+            },
             lanczos: Vec::new(),
         })
     }
@@ -182,17 +194,10 @@ impl<T: Dense> CgState<T> {
     fn iterate(&mut self, system: &mut System<'_, T>, rule: Rule) -> Result<Outcome> {
         let mut iterations = 0;
         while self.is_active() && iterations < rule.max_iterations {
-            let restart = iterations;
-            while self.is_active() && iterations < rule.max_iterations {
-                (system.report)(iterations, self.worst())?;
-                self.step(system, rule, iterations == restart)?;
-                for (matrix, column) in self.lanczos.iter_mut().zip(&self.columns) {
-                    if restart == 0 && column.step > 0.0 {
-                        matrix.push(column.step, column.momentum);
-                    }
-                }
-                iterations += 1;
-            }
+            iterations = match self.vectors.0.clone() {
+                Some(blas) => self.run_resident(&blas, system, rule, iterations)?,
+                None => self.run(system, rule, iterations)?,
+            };
             self.go_back(|column| {
                 column.stop == Some(Stop::Singular) || column.residual > ASTRAY * column.least
             })?;
@@ -210,6 +215,27 @@ impl<T: Dense> CgState<T> {
         let stops = self.columns.iter().map(|column| column.stop.unwrap_or(Stop::IterationLimit));
         let stop = stops.max_by_key(|&stop| stop as u8).unwrap_or(Stop::Converged);
         Ok(Outcome { iterations, residual: self.worst(), stop })
+    }
+
+    /// Iterates from a restart after this many iterations, until no column is active. Returns the iterations so far.
+    fn run(&mut self, system: &mut System<'_, T>, rule: Rule, restart: usize) -> Result<usize> {
+        let mut iterations = restart;
+        while self.is_active() && iterations < rule.max_iterations {
+            (system.report)(iterations, self.worst())?;
+            self.step(system, rule, iterations == restart)?;
+            if restart == 0 {
+                self.extend_lanczos();
+            }
+            iterations += 1;
+        }
+        Ok(iterations)
+    }
+
+    fn extend_lanczos(&mut self) {
+        let pairs = self.lanczos.iter_mut().rev().zip(self.columns.iter().rev());
+        pairs
+            .filter(|(_, column)| column.step > 0.0)
+            .for_each(|(matrix, column)| matrix.push(column.step, column.momentum));
     }
 
     fn is_active(&self) -> bool {
