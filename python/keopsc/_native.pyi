@@ -158,6 +158,7 @@ def solve_system(
     right: NDArray[Any],
     like: tuple[Kernel, NDArray[Any], Sequence[float]] | None,
     rule: tuple[float, int],
+    parts: tuple[Routine, Sequence[Any], Any, int, int, NDArray[Any]],
 ) -> tuple[NDArray[Any], _Ending]: ...
 def sinkhorn(
     engine: Engine, clouds: Sequence[tuple[Any, Any]], blur: float, settings: dict[str, Any], progress: _Progress

@@ -203,8 +203,10 @@ class _Equations:
                 raise np.linalg.LinAlgError("cannot solve the system: it is singular or not finite")
             return result
 
-        hint = like and (like[0], like[1], as_columns(self.alpha).mean(axis=1).tolist())
-        solution, ending = _native.solve_system(self.engine, product, as_columns(self.right), hint, rule)
+        system, shifts = self.system, as_columns(self.alpha)
+        hint = like and (like[0], like[1], shifts.mean(axis=1).tolist())
+        parts = system.routine.native, self.arrays, system.setting.pairs, system.unknown, inner, shifts
+        solution, ending = _native.solve_system(self.engine, product, as_columns(self.right), hint, rule, parts)
         return as_given(solution), ending
 
 

@@ -46,7 +46,7 @@ struct Inputs {
 }
 
 /// Ranges and blocks.
-type Pairs<'py> = Option<(Option<Object<'py>>, Option<Object<'py>>)>;
+pub type Pairs<'py> = Option<(Option<Object<'py>>, Option<Object<'py>>)>;
 
 /// Where the outputs and the workspace come from.
 struct Delivery<'py> {
@@ -85,6 +85,17 @@ impl Routine {
         let ranges = ranges.map(|ranges| array::rows("ranges", &ranges)).transpose()?;
         let blocks = blocks.map(|blocks| array::rows("blocks", &blocks)).transpose()?;
         Ok(Inputs { arguments, ranges, blocks, is_single, stream })
+    }
+
+    /// Gives `work` the reduction, its arrays in `f64`, and the name of one of its variables.
+    pub fn with_args<R>(
+        &self,
+        (arrays, pairs, place): (&Object<'_>, Pairs<'_>, usize),
+        work: impl FnOnce(&Reduction, &Args<'_, f64>, &str) -> Result<R>,
+    ) -> Result<R> {
+        let inputs = self.inputs(arrays, pairs, None)?;
+        let (name, _) = self.variables.get(place).ok_or_else(|| bad_value("there is no such variable"))?;
+        work(&self.reduction, &self.args(&inputs)?, name)
     }
 
     fn args<'a, T: Float>(&'a self, inputs: &'a Inputs) -> Result<Args<'a, T>> {

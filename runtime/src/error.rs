@@ -72,6 +72,10 @@ pub enum Error {
     #[error("the driver for CUDA {} rejected the kernel on sm_{arch}: {reason}", Version(*driver_version))]
     RejectedImage { driver_version: u32, arch: u32, reason: String },
 
+    /// cuBLAS or cuSOLVER does not load, or one of their calls failed.
+    #[error("{name} failed: {reason}")]
+    Library { name: &'static str, reason: String },
+
     /// Any other failure of a driver call.
     #[error("{call} failed with CUDA error {code}: {reason}")]
     Driver { call: &'static str, code: u32, reason: String },
@@ -122,6 +126,7 @@ impl Error {
             | Self::InvalidArgument(_)
             | Self::Compile { .. }
             | Self::RejectedLibrary { .. }
+            | Self::Library { .. }
             | Self::Driver { .. } => return None,
         };
         Some(text.to_owned())

@@ -19,6 +19,7 @@ use super::recent::Recent;
 use super::{Args, Device, DeviceArray, Float, Operand, Output, Plan, Reduction, Target};
 use crate::api::Workspace;
 use crate::base::{Dtype, Error, ErrorKind, Result, bad_input, lock};
+use crate::exec::cuda::blas::Libraries;
 use crate::exec::diagnostics::Overrides;
 use crate::exec::tiering::Work;
 use crate::exec::{Budget, Builder, Built, Communicator, Executable, Executor, Memory, Pool, Ranks};
@@ -146,6 +147,8 @@ struct Shared {
     loaded: Recent<(u64, Dtype), Arc<Executable>, LOADED>,
     /// Fixed kernels, by their GPU's ordinal and their name.
     modules: Recent<(usize, &'static str), Module, LOADED>,
+    /// On its first GPU.
+    libraries: OnceLock<Arc<Libraries>>,
     idle: Mutex<Vec<Workspace>>,
     /// The trees and lists of the latest plans that used the far field, by their instance.
     trees: Mutex<Vec<((u64, Dtype), FarState)>>,
@@ -179,6 +182,7 @@ impl Engine {
             cache: OnceLock::new(),
             loaded: Recent::default(),
             modules: Recent::default(),
+            libraries: OnceLock::new(),
             idle: Mutex::default(),
             trees: Mutex::default(),
         }))
@@ -356,6 +360,11 @@ impl Engine {
     pub(crate) fn precompile_module(&self, name: &str, source: &str, target: Target) -> Result<usize> {
         let Architecture::Cuda(architecture) = target.0 else { return Ok(0) };
         Ok(self.build_fixed(name, |builder| builder.precompile_module(source, architecture))?.1)
+    }
+
+    /// cuBLAS and cuSOLVER on its first GPU, which are looked for once.
+    pub(crate) fn libraries(&self) -> Option<&Arc<Libraries>> {
+        self.gpus().first().map(|gpu| self.0.libraries.get_or_init(|| Arc::new(Libraries::open(gpu))))
     }
 
     /// Whether a small job may run on the CPU although there is a GPU.

@@ -1,7 +1,10 @@
 //! Fits a solver's buffers and plans into the engine's budget.
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::time::Instant;
+
+use keopsc_runtime::cuda::Gpu;
 
 use super::costs::{Account, Meter};
 use super::status::{Stage, Watch};
@@ -9,7 +12,8 @@ use crate::api::{Args, Destination, Engine, Float, Plan, Reduction};
 use crate::base::{ErrorKind, Result, bad_input};
 use crate::exec::cuda::blas::{self, Blas};
 use crate::exec::{Allocator, Budget, Fit, Lease, Memory, Place, fit, system};
-use crate::linalg::{Vectors, dense};
+use crate::linalg::Vectors;
+use crate::linalg::dense::{self, Offload};
 
 /// At this level every tile is as small as it can be. Each level before it has half the memory of the last.
 const SMALLEST: u32 = 18;
@@ -19,6 +23,10 @@ const PLAN_BYTES: usize = 256 << 20;
 
 /// `Device::Auto` does not compile for its GPU's sake unless a product has this many pairs.
 const RESIDENT_PAIRS: usize = 1 << 22;
+/// The rows from which a factor goes to the GPU, and from which `Device::Auto` loads the libraries for that.
+const OFFLOADED: [usize; 2] = [256, 2048];
+/// From this many, the host takes long enough for a warning if they are missing.
+const SLOW_ON_HOST: usize = 10_000;
 
 /// A plan whose workspace counts as the solver's.
 pub struct Metered<T> {
@@ -202,18 +210,50 @@ impl<'a> Planner<'a> {
     /// Where an iterative solver keeps its vectors, for a matrix of this shape: on the GPU, if it has one to itself and
     /// the products are dense. [`Self::fit`] asks again, and offers the host, if the parts do not fit there.
     pub fn vectors(&mut self, [rows, columns]: [usize; 2], is_dense: bool) -> Result<Vectors> {
-        let (engine, start) = (self.engine, Instant::now());
+        let engine = self.engine;
         let pays = !engine.is_auto() || rows.saturating_mul(columns) >= RESIDENT_PAIRS;
         let ([gpu], 1, true) = (engine.gpus(), engine.ranks().size(), self.may_reside && is_dense && pays)
         else {
             return Ok(Vectors::default());
         };
         self.resides = true;
-        let (module, compiled) = engine.module(gpu, blas::NAME, blas::SOURCE)?;
-        self.account.meter.add_compiled(compiled, start.elapsed().as_secs_f64());
-        let blas = Blas::new(gpu, &module, self.allocator(), rows.max(columns))?;
+        let blas = self.blas(gpu, rows.max(columns))?;
         self.reserve(blas.memory());
         Ok(Vectors(Some(blas)))
+    }
+
+    fn blas(&self, gpu: &Arc<Gpu>, rows: usize) -> Result<Blas> {
+        let start = Instant::now();
+        let (module, compiled) = self.engine.module(gpu, blas::NAME, blas::SOURCE)?;
+        self.account.meter.add_compiled(compiled, start.elapsed().as_secs_f64());
+        Blas::new(gpu, &module, self.allocator(), rows)
+    }
+
+    /// Spends spare memory on making factors of this size on the GPU, from panels of this height. It needs `beside` too,
+    /// and may use what is `idle` meanwhile.
+    pub fn offload<T: Float>(
+        &mut self,
+        shape @ [size, _]: [usize; 2],
+        [beside, idle]: [usize; 2],
+    ) -> Result<Option<Offload<T>>> {
+        let engine = self.engine;
+        let pays = size >= OFFLOADED[usize::from(engine.is_auto())] && engine.ranks().size() == 1;
+        let Some((libraries, gpu)) = pays.then(|| engine.libraries().zip(engine.gpus().first())).flatten()
+        else {
+            return Ok(None);
+        };
+        if size >= SLOW_ON_HOST {
+            libraries.warn_if_missing();
+        }
+        let blas = match libraries.has_cublas().then(|| self.blas(gpu, size)) {
+            Some(Err(error)) if engine.is_auto() || error.kind() == ErrorKind::Unavailable => None,
+            loaded => loaded.transpose()?,
+        };
+        let offload = blas.map(|blas| Offload::new(blas, libraries.clone(), self.allocator(), shape));
+        let Some(offload) = offload else { return Ok(None) };
+        let memory = offload.memory() + Memory::host(beside).on_gpu(gpu) - &Memory::host(idle).on_gpu(gpu);
+        let fits = [None, Some(gpu)].into_iter().all(|place| memory.on(place) <= self.spare(place));
+        Ok(fits.then(|| self.reserve(memory)).map(|()| offload))
     }
 
     /// Builds at the first level that fits, on all ranks. A refusal names the `job`, and offers the `advice`.
@@ -222,7 +262,7 @@ impl<'a> Planner<'a> {
         (job, advice): (&str, &str),
         mut build: impl FnMut(&mut Self) -> Result<P>,
     ) -> Result<P> {
-        let (engine, mut least) = (self.engine, Memory::default());
+        let (engine, mut least) = (self.engine, Memory::host(usize::MAX));
         let (fast, slow) = ((self.budget.clone(), STILL_FAST), (self.limit.clone(), SMALLEST));
         for ((budget, deepest), may_reside) in [(&fast, true), (&fast, false), (&slow, true), (&slow, false)]
         {
@@ -252,7 +292,9 @@ impl<'a> Planner<'a> {
             if fits {
                 return Ok(plan);
             }
-            least = memory;
+            if memory.largest() <= least.largest() {
+                least = memory;
+            }
         }
         let mut places = [None].into_iter().chain(engine.gpus().iter().map(Some));
         let place = places.find(|&place| least.on(place) > self.limit.on(place)).flatten();

@@ -11,6 +11,7 @@ mod far_field;
 mod faults;
 mod growth;
 mod jobs;
+mod libraries;
 mod pruning;
 mod sharing;
 mod solvers;

@@ -21,7 +21,7 @@ use crate::sharing::on_three_ranks;
 /// What plans, formulas and lists of tiles take, which no budget counts.
 const BOOKKEEPING: usize = 24 << 10;
 
-fn random(shape: (usize, usize), seed: u64) -> Array2<f64> {
+pub fn random(shape: (usize, usize), seed: u64) -> Array2<f64> {
     let mut rng = StdRng::seed_from_u64(seed);
     Array2::from_shape_simple_fn(shape, || rng.random_range(-1.0..1.0))
 }
@@ -64,7 +64,9 @@ fn a_fit_keeps_to_its_plan_and_its_plan_to_the_budget() {
             assert!(heap <= costs.planned_host_bytes() + BOOKKEEPING, "{heap} bytes with {costs:?}");
             storages.push(storage);
         }
-        assert!(storages[0] != Storage::Stored && storages[3] == Storage::Stored, "{storages:?}");
+        // A GPU never writes the kernel of narrow points.
+        let roomy = if device == Device::Cpu { Storage::Stored } else { Storage::Recomputed };
+        assert!(storages[0] != Storage::Stored && storages[3] == roomy, "{storages:?}");
     }
 }
 
@@ -155,14 +157,15 @@ fn iterations_allocate_nothing_and_leave_the_points_on_the_device() {
     let _turn = take_turn();
     let (x, y) = (random((1000, 4), 1), random((1000, 2), 2));
     for (device, budget) in [(Device::Cpu, 200_000), (Device::Cpu, 1 << 30), (Device::Cuda(0), 300_000)] {
-        let books = Arc::new(Mutex::new([(0, 0); 4]));
+        let books = Arc::new(Mutex::new([(0, 0u64); 4]));
         let own = books.clone();
         let falkon = gaussian().on_progress(move |status| {
             let mut books = own.lock().unwrap();
             let entry = &mut books[status.done().min(3) as usize];
             if status.stage() == Stage::Iterating && entry.0 == 0 {
                 let allocations = ALLOCATIONS.load(Relaxed);
-                *entry = (allocations, counter("bytes_to_device").unwrap_or(0));
+                *entry =
+                    (allocations, ["bytes_to_device", "bytes_to_host"].into_iter().filter_map(counter).sum());
                 // Reading a counter allocates.
                 ALLOCATIONS.store(allocations, Relaxed);
             }
@@ -174,7 +177,7 @@ fn iterations_allocate_nothing_and_leave_the_points_on_the_device() {
         _ = plan.fit(1e-3).unwrap();
         let [_, first, second, _] = *books.lock().unwrap();
         assert_eq!(second.0, first.0, "with {budget} bytes");
-        assert!(second.1 - first.1 < (x.len() * size_of::<f64>() / 2) as u64, "{} bytes", second.1 - first.1);
+        assert!(second.1 - first.1 <= 1000, "{} bytes", second.1 - first.1);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Solves a symmetric system whose product is a Python function.
 
 use keopsc::ndarray::{ArrayView2, Ix2};
-use keopsc::solve::{Kernel as AnyKernel, Ridge};
+use keopsc::solve::{Kernel as AnyKernel, Reduced, Ridge};
 use pyo3::prelude::*;
 
 use super::{Ending, Object, describe_outcome};
@@ -10,6 +10,7 @@ use crate::call::{call_back, detached, report};
 use crate::engine::Engine;
 use crate::error::{Result, bad_value};
 use crate::model::Kernel;
+use crate::routine::{Pairs, Routine};
 
 fn matrix<'a>(array: &'a Array, shape: Option<(usize, usize)>) -> Result<ArrayView2<'a, f64>> {
     let view = (array.element == Element::F64 && array.gpu().is_none())
@@ -19,7 +20,12 @@ fn matrix<'a>(array: &'a Array, shape: Option<(usize, usize)>) -> Result<ArrayVi
         .ok_or_else(|| bad_value("a system takes matrices of float64"))
 }
 
-/// `like` has a kernel, its points and a diagonal, which together are close to the system.
+/// The product as a routine, with its arrays and pairs, and then as in [`Reduced`]: the place of its unknown, the components
+/// and the shifts.
+type Parts<'py> = (PyRef<'py, Routine>, Object<'py>, Pairs<'py>, usize, usize, Object<'py>);
+
+/// `like` has a kernel, its points and a diagonal, which together are close to the system. A GPU runs the `parts` instead of
+/// the `product`.
 #[pyfunction]
 pub fn solve_system<'py>(
     engine: &Engine,
@@ -27,6 +33,7 @@ pub fn solve_system<'py>(
     right: &Object<'py>,
     like: Option<(PyRef<'py, Kernel>, Object<'py>, Vec<f64>)>,
     rule: (f64, usize),
+    parts: Parts<'py>,
 ) -> Result<(Object<'py>, Ending)> {
     let (tolerance, max_iterations) = rule;
     let (py, right) = (right.py(), Array::read("the right side", right)?);
@@ -50,6 +57,12 @@ pub fn solve_system<'py>(
             Ok(())
         })
     };
-    let (solution, outcome) = detached(py, || ridge.solve_given(&engine.0, like, right, multiply))?;
+    let (routine, arrays, pairs, place, components, shifts) = parts;
+    let shifts = Array::read("alpha", &shifts)?;
+    let (solution, outcome) = routine.with_args((&arrays, pairs, place), |reduction, args, unknown| {
+        let reduced =
+            Reduced { reduction, args, unknown, components, shifts: matrix(&shifts, Some(right.dim()))? };
+        detached(py, || ridge.solve_given(&engine.0, like, right, Some(reduced), multiply))
+    })?;
     Ok((array::to_numpy(py, solution.view())?, describe_outcome(outcome)))
 }

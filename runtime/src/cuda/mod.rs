@@ -11,6 +11,7 @@ mod driver;
 mod event;
 mod gpu;
 mod guest;
+mod libraries;
 mod module;
 mod timer;
 
@@ -21,6 +22,7 @@ pub use driver::{Version, device_count, driver_version};
 pub use event::Event;
 pub use gpu::Gpu;
 pub use guest::StreamAllocator;
+pub use libraries::{Cublas, Cusolver, Matrix};
 pub use module::{Function, Module};
 pub use timer::KernelTimer;
 

@@ -147,6 +147,15 @@ impl Nvrtc {
     }
 }
 
+/// The folders that hold a copy of NVRTC, best first. CUDA's other libraries are near it.
+pub(crate) fn folders() -> impl Iterator<Item = PathBuf> {
+    let named =
+        environment::setting("KEOPSC_NVRTC").into_iter().flat_map(|place| search::at(Path::new(&place)));
+    named
+        .chain(search::everywhere())
+        .filter_map(|file| file.parent().filter(|folder| folder.is_absolute()).map(Path::to_owned))
+}
+
 fn check_not_too_new(path: &Path, major: u32, driver_version: Option<u32>) -> Result<(), Error> {
     match driver_version {
         Some(driver_version) if major > driver_version / 1000 => {

@@ -1,8 +1,9 @@
-//! Dense algebra on the host.
+//! Dense algebra on the host, and on a GPU where [`Offload`] has one.
 //!
 //! faer works on one tile on one thread, and the engine's threads share the tiles. So results do not depend on the
 //! number of threads, and a long factorisation can report its progress and be cancelled.
 
+mod offload;
 mod pivoted;
 mod triangle;
 
@@ -15,8 +16,11 @@ use faer::linalg::{matmul, triangular_solve};
 use faer::reborrow::ReborrowMut;
 use faer::{Accum, MatMut, MatRef, Par};
 
+pub use offload::{Offload, Solves};
 pub use pivoted::{Pivots, factor_pivoted};
-pub use triangle::{PANEL, Packed, SIDES, factor, panels_of, solve_lower, solve_lower_transposed};
+pub use triangle::{
+    PANEL, Packed, SIDES, factor, factor_with, panels_of, solve_lower, solve_lower_transposed,
+};
 
 use crate::base::bad_input;
 use crate::exec::{Pool, Real, system};

@@ -88,7 +88,7 @@ fn subtract_square<T: Dense>(pool: &Pool, matrix: MatMut<'_, T>, panel: MatRef<'
     });
 }
 
-fn swap_rows<T: Copy>(mut matrix: MatMut<'_, T>, first: usize, second: usize) {
+pub(super) fn swap_rows<T: Copy>(mut matrix: MatMut<'_, T>, first: usize, second: usize) {
     for column in 0..matrix.ncols() {
         (matrix[(first, column)], matrix[(second, column)]) =
             (matrix[(second, column)], matrix[(first, column)]);

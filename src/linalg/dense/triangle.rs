@@ -8,7 +8,7 @@ use std::ops::Range;
 use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{MatMut, MatRef};
 
-use super::{Dense, Update, for_each_entry, matrix, matrix_mut, row_blocks};
+use super::{Dense, Offload, Update, for_each_entry, matrix, matrix_mut, row_blocks};
 use crate::base::Result;
 use crate::exec::{Allocator, Buffer, Pool};
 
@@ -189,6 +189,23 @@ pub fn factor<T: Dense>(
         });
     }
     Ok(Ok(()))
+}
+
+/// The same, on a GPU if there is one for it. Only the host finds a matrix not to be positive definite.
+pub fn factor_with<T: Dense>(
+    offload: Option<&Offload<T>>,
+    workers: (&Pool, &Allocator),
+    panels: &mut [MatMut<'_, T>],
+    shift: f64,
+    report: &dyn Fn(usize, usize) -> Result<()>,
+) -> Result<std::result::Result<(), usize>> {
+    if let Some(offload) = offload {
+        report(0, panels.len())?;
+        if offload.factor(panels, shift)? == Some(true) {
+            return Ok(Ok(()));
+        }
+    }
+    factor(workers, panels, shift, report)
 }
 
 fn for_sides<T: Dense>(pool: &Pool, right: MatMut<'_, T>, solve: impl Fn(MatMut<'_, T>) + Sync) {

@@ -11,7 +11,7 @@ use crate::api::{Engine, Float};
 use crate::base::{Error, ErrorKind, Result};
 use crate::exec::{Allocator, Buffer, Memory, pieces};
 use crate::linalg::dense::{
-    self, PANEL, Packed, Pivots, Update, for_each_entry, matrix, matrix_mut, panels_of, row_blocks,
+    self, Offload, PANEL, Packed, Pivots, Update, for_each_entry, matrix, matrix_mut, panels_of, row_blocks,
 };
 use crate::solve::matrix::Blocks;
 use crate::solve::status::{Stage, Watch};
@@ -38,6 +38,7 @@ pub enum Curvature<'c, T> {
 pub struct Factors<T> {
     engine: Engine,
     allocator: Allocator,
+    pub offload: Option<Offload<T>>,
     values: Buffer<T>,
     /// The row of K_MM for each row of L.
     pub order: Vec<usize>,
@@ -63,7 +64,7 @@ impl<T: Float> Factors<T> {
 
     /// Makes L, for `count` centres that give `size` rows. The inner error is for a matrix that is not semi-definite.
     pub fn new(
-        (engine, allocator): (&Engine, &Allocator),
+        (engine, allocator, offload): (&Engine, &Allocator, Option<&Offload<T>>),
         centres: &mut Blocks<'_, T>,
         [count, size]: [usize; 2],
         (jitter, has_intercept): (f64, bool),
@@ -71,14 +72,24 @@ impl<T: Float> Factors<T> {
     ) -> Result<Result<Self>> {
         let mut values = allocator.zeros(&[size + 1, size + 2], "the preconditioner")?;
         let mut square = matrix_mut(&mut values, size + 2).submatrix_mut(0, 0, size, size);
-        let typical = centres.fill_lower(&mut panels_of(square.rb_mut()), watch)? / size as f64;
-        let shift = |row| {
-            square[(row, row)] = square[(row, row)] + T::from_f64(jitter * count as f64);
-            square[(row, row)].to_f64()
+        let mut fill = |mut square: MatMut<'_, T>| -> Result<(f64, Vec<f64>)> {
+            let typical = centres.fill_lower(&mut panels_of(square.rb_mut()), watch)? / size as f64;
+            let shift = |row| {
+                square[(row, row)] = square[(row, row)] + T::from_f64(jitter * count as f64);
+                square[(row, row)].to_f64()
+            };
+            Ok((typical, (0..size).map(shift).collect()))
         };
-        let diagonal: Vec<_> = (0..size).map(shift).collect();
-        let (workers, rule) = ((engine.pool(), allocator), (&diagonal[..], NOTHING * T::ROUNDING));
-        let pivots = dense::factor_pivoted(workers, square.rb_mut(), rule, &watch.factoring())?;
+        let (typical, diagonal) = fill(square.rb_mut())?;
+        let (rule, report) = ((&diagonal[..], NOTHING * T::ROUNDING), &watch.factoring());
+        let pivots =
+            match offload.map(|offload| offload.factor_pivoted(square.rb_mut(), rule, report)).transpose()? {
+                Some(Some(pivots)) => pivots,
+                tried => {
+                    tried.map(|_| fill(square.rb_mut())).transpose()?;
+                    dense::factor_pivoted((engine.pool(), allocator), square.rb_mut(), rule, report)?
+                }
+            };
         if pivots.rank == 0 {
             // The kernel is 0, and any factor serves.
             square[(0, 0)] = T::from_f64(1.0);
@@ -104,6 +115,7 @@ impl<T: Float> Factors<T> {
         Ok(Ok(Self {
             engine,
             allocator,
+            offload: offload.cloned(),
             values,
             order,
             rank,
@@ -128,11 +140,11 @@ impl<T: Float> Factors<T> {
     }
 
     /// The buffer of both factors.
-    pub fn values(&self) -> &[T] {
+    pub fn values(&self) -> &Buffer<T> {
         &self.values
     }
 
-    fn get(&self, factor: Factor) -> MatRef<'_, T> {
+    pub fn get(&self, factor: Factor) -> MatRef<'_, T> {
         let whole = matrix(&self.values, self.order.len() + 2);
         match factor {
             Factor::L => whole.submatrix(0, 0, self.rank, self.rank),
@@ -150,7 +162,9 @@ impl<T: Float> Factors<T> {
         let (rank, unknowns) = (self.rank, self.unknowns);
         for multiple in RETRIES {
             if let Curvature::OfCentres(weight) = curvature {
-                self.square(weight, watch)?;
+                if self.square_on_gpu(weight, watch)?.is_none() {
+                    self.square(weight, watch)?;
+                }
             }
             let mut lower = Self::r_mut(&mut self.values, unknowns);
             match curvature {
@@ -175,12 +189,44 @@ impl<T: Float> Factors<T> {
                 let raised = entry * (1.0 + multiple * T::ROUNDING * unknowns as f64);
                 lower[(row, row)] = T::from_f64(if entry > 0.0 { raised } else { 1.0 });
             }
-            let workers = (self.engine.pool(), &self.allocator);
-            if dense::factor(workers, &mut panels_of(lower), 0.0, &watch.factoring())?.is_ok() {
+            let (workers, panels) = ((self.engine.pool(), &self.allocator), &mut panels_of(lower));
+            // The host has the last word.
+            let offload = self.offload.as_ref().filter(|_| multiple < RETRIES[RETRIES.len() - 1]);
+            let is_definite = match offload.map(|offload| offload.factor(panels, 0.0)).transpose()?.flatten()
+            {
+                Some(is_definite) => is_definite,
+                None => dense::factor(workers, panels, 0.0, &watch.factoring())?.is_ok(),
+            };
+            if is_definite {
                 return Ok(());
             }
         }
         Err(crate::linalg::cg::overflow())
+    }
+
+    /// As [`Self::square`], or `None` if that is the host's work.
+    fn square_on_gpu(&mut self, weight: impl Fn(usize) -> f64, watch: &Watch) -> Result<Option<()>> {
+        let (Some(offload), size, rank) = (&self.offload, self.order.len(), self.rank) else {
+            return Ok(None);
+        };
+        offload.attempt(|| {
+            let (mut sum, lower) = (offload.gram(rank, None)?, matrix(&self.values, size + 2));
+            for rows in pieces(0..size, PANEL) {
+                watch.report(Stage::Factoring, rows.start, size)?;
+                let roots: Vec<_> =
+                    self.order[rows.clone()].iter().map(|&row| T::from_f64(weight(row).sqrt())).collect();
+                let entry = |own: usize, column| match rows.start + own {
+                    row if column <= row => lower[(row, column)] * roots[own],
+                    _ => T::default(),
+                };
+                let panel = sum.stage([rows.len(), rank.min(rows.end)], entry)?;
+                sum.add(panel.transposed())?;
+            }
+            let mut lower = Self::r_mut(&mut self.values, rank);
+            sum.finish(|row, line| {
+                lower.rb_mut().row_mut(row).iter_mut().zip(line).for_each(|(to, from)| *to = *from)
+            })
+        })
     }
 
     /// Writes Lᵀ·W·L where Rᵀ will be.

@@ -17,7 +17,7 @@ pub use method::Method;
 pub use plan::FalkonPlan;
 pub use solver::Fitted;
 
-use super::kernel::{Kernel, VECTOR};
+use super::kernel::{Kernel, VECTOR, WEIGHT};
 use super::matrix::device_reductions;
 use super::planner::Planner;
 use super::points::Points;
@@ -274,8 +274,13 @@ impl Falkon {
         }
         if target.is_cuda() {
             if !kernel.is_linear {
-                let aliases = kernel.aliases().chain([format!("{VECTOR}=Vi({outputs})")]);
-                reductions.push(kernel.product(columns, true)?.declare(aliases)?);
+                let aliases = || kernel.aliases().chain([format!("{VECTOR}=Vi({outputs})")]);
+                reductions.push(kernel.product(columns, true)?.declare(aliases())?);
+                if kernel.block == 1 {
+                    reductions.push(
+                        kernel.weighted_product()?.declare(aliases().chain([format!("{WEIGHT}=Vi(1)")]))?,
+                    );
+                }
             }
             let [forward, backward] = device_reductions()?;
             reductions.push(forward.declare(["k=Vij(1)", &format!("v=Vj({columns})")])?);

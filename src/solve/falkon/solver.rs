@@ -13,7 +13,7 @@ use crate::api::{Engine, Float};
 use crate::base::{Dtype, Result};
 use crate::exec::{Allocator, Buffer, Memory, pieces};
 use crate::linalg::cg::{CgState, Rule};
-use crate::linalg::dense::{SIDES, Update, matrix, matrix_mut};
+use crate::linalg::dense::{Offload, SIDES, Update, matrix, matrix_mut};
 use crate::linalg::{Outcome, Vectors};
 use crate::solve::kernel::Checked;
 use crate::solve::matrix::{Blocks, KernelMatrix, Storage};
@@ -37,6 +37,7 @@ pub struct Solver<'a, T> {
     is_direct: bool,
     /// If the matrix is on one GPU.
     on_gpu: Option<OnGpu<T>>,
+    offload: Option<Offload<T>>,
 
     gram: Option<Gram<T>>,
     /// The features of the rows that are validated.
@@ -68,7 +69,20 @@ impl<'a, T: Float> Solver<'a, T> {
                 Self::build(planner, settings, (&kernel, data), ways)
             }) {
                 Ok(solver) => {
-                    return Ok(Self { matrix: solver.matrix.map(|matrix| matrix.keep(planner)), ..solver });
+                    let (size, features) = (
+                        data.centres.len().saturating_mul(kernel.block).saturating_add(1),
+                        solver.features.as_ref(),
+                    );
+                    let bytes = [
+                        features.map_or(0, |own| own.device_bytes(size)),
+                        solver.on_gpu.as_ref().map_or(0, OnGpu::factor_bytes),
+                    ];
+                    let offload = planner.offload([size, features.map_or(0, Features::height)], bytes)?;
+                    return Ok(Self {
+                        offload,
+                        matrix: solver.matrix.map(|matrix| matrix.keep(planner)),
+                        ..solver
+                    });
                 }
                 Err(error) => refusal = Some(error),
             }
@@ -119,7 +133,7 @@ impl<'a, T: Float> Solver<'a, T> {
             None if kernel.accuracy > 0.0 => {
                 KernelMatrix::stored_or_fused(planner, kernel, [x, centres], columns, true)
             }
-            None => KernelMatrix::new(planner, kernel, [x, centres], columns),
+            None => KernelMatrix::new(planner, kernel, [x, centres], columns, true),
         });
         Ok(Self {
             matrix: matrix.transpose()?,
@@ -130,6 +144,7 @@ impl<'a, T: Float> Solver<'a, T> {
             block,
             centres: Some(Box::new(blocks)),
             factors: None,
+            offload: None,
             features,
             is_direct: ways.is_direct,
             on_gpu: place.0.map(|blas| OnGpu::plan(planner, &blas, [size, columns])),
@@ -165,7 +180,7 @@ impl<'a, T: Float> Solver<'a, T> {
         let (sizes, has_intercept) =
             ([centres.len(), centres.len() * self.block], self.settings.has_intercept && self.block == 1);
         let made = Factors::new(
-            (&self.engine, &self.allocator),
+            (&self.engine, &self.allocator, self.offload.as_ref()),
             blocks,
             sizes,
             (self.settings.jitter, has_intercept),

@@ -11,6 +11,8 @@ use crate::solve::reductions::shared;
 /// The names of the vector in a product, and of the cotangent in its gradient.
 pub const VECTOR: &str = "keopsc_vector";
 pub const COTANGENT: &str = "keopsc_cotangent";
+/// The name of a row's weight.
+pub const WEIGHT: &str = "keopsc_weight";
 /// The ways to write the linear kernel, as they are printed.
 const LINEAR: [&str; 6] = ["x|y", "y|x", "Scalprod(x,y)", "Scalprod(y,x)", "Sum(x*y)", "Sum(y*x)"];
 
@@ -135,6 +137,11 @@ impl<T: Float> Checked<T> {
         Err(bad_input!(
             "the kernel has {block}×{block} blocks, so the columns of {name} must be a multiple of {block}, not {width}"
         ))
+    }
+
+    /// The sum that is Kᵀ·W·v, for a scalar kernel.
+    pub fn weighted_product(&self) -> Result<Reduction> {
+        shared(Reduce::Sum, Axis::I, &self.within(|result| format!("({result})*({WEIGHT}*{VECTOR})")), None)
     }
 
     /// The sum that is K·v over j, or Kᵀ·v over i.

@@ -3,7 +3,7 @@
 mod checked;
 mod named;
 
-pub use checked::{COTANGENT, Checked, VECTOR};
+pub use checked::{COTANGENT, Checked, VECTOR, WEIGHT};
 use keopsc_grammar::Expr;
 
 use super::scaling::Scaling;

@@ -5,11 +5,13 @@ use std::ops::Range;
 use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{MatMut, MatRef};
 
+use super::shard::Columns;
 use super::tiles::Tiles;
 use crate::api::{Args, Destination, Engine, Float, Operand, Reduce, Reduction};
 use crate::base::{Axis, Result};
-use crate::exec::Buffer;
+use crate::exec::{Buffer, Pruning};
 use crate::linalg::dense::{self, Update, for_each_entry, matrix, matrix_mut};
+use crate::solve::kernel::{Checked, VECTOR, WEIGHT};
 use crate::solve::planner::{Metered, Planner};
 use crate::solve::points::Points;
 use crate::solve::reductions::shared;
@@ -22,7 +24,7 @@ pub fn reductions() -> Result<[Reduction; 2]> {
     Ok([shared(Reduce::Sum, Axis::J, "k*v", None)?, shared(Reduce::Sum, Axis::I, "k*(w*u)", None)?])
 }
 
-/// A row panel: its number, its points, and its entries.
+/// A row panel: its number, its points, and its entries. For fused products, those are the points' coordinates.
 pub struct Panel<'a, T> {
     pub number: usize,
     pub points: Range<usize>,
@@ -30,7 +32,7 @@ pub struct Panel<'a, T> {
 }
 
 /// For a panel K and the vectors v and u, it makes u = K·v and adds Kᵀ·W·u to a sum.
-pub struct Gemm<T> {
+pub struct Gemm<'a, T> {
     engine: Engine,
     /// The rows of the matrix for each point.
     block: usize,
@@ -38,37 +40,78 @@ pub struct Gemm<T> {
     is_column_major: bool,
     u: Tiles<T>,
     part: Tiles<T>,
-    pub on_gpu: Option<OnGpu<T>>,
+    pub on_gpu: Option<OnGpu<'a, T>>,
 }
 
-pub struct OnGpu<T> {
+pub struct OnGpu<'a, T> {
     plans: [Metered<T>; 2],
+    pub fused: Option<Fused<'a, T>>,
     pub v: Tiles<T>,
     /// A weight for each row, and 0 for the rows that only fill up a panel.
     pub weights: Tiles<T>,
 }
 
-impl<T: Float> Gemm<T> {
+/// What two fused passes take beside a panel's points.
+pub struct Fused<'a, T> {
+    kernel: Checked<T>,
+    y: Points<'a, T>,
+    copy: Tiles<T>,
+}
+
+/// The arguments that stand for a panel's entries, and the names of v, u and the weights.
+fn bind<'k, T: Float>(
+    panel: Operand<'k, T>,
+    fused: Option<(&'k Checked<T>, Operand<'k, T>)>,
+) -> (Args<'k, T>, [&'static str; 3]) {
+    match fused {
+        Some((kernel, y)) => (kernel.args().i("x", panel).j("y", y), [VECTOR, VECTOR, WEIGHT]),
+        None => (Args::new().ij("k", panel), ["v", "u", "w"]),
+    }
+}
+
+impl<T: Float> Fused<'_, T> {
+    /// For a pass over a panel, which it counts.
+    fn arrays(&mut self, plan: &Metered<T>, panel: &Panel<'_, T>) -> Result<(&Checked<T>, Operand<'_, T>)> {
+        plan.meter.add_pairs((panel.points.len() * self.y.len()) as u64);
+        Ok((&self.kernel, Operand::of_buffer(self.copy.gather(0, &self.y, 0..self.y.len())?)))
+    }
+}
+
+impl<'a, T: Float> Gemm<'a, T> {
+    /// With a `fused` kernel, the panels hold points.
     pub fn new(
         planner: &mut Planner<'_>,
         engine: &Engine,
-        panels: &Tiles<T>,
+        (panels, fused): (&Tiles<T>, Columns<'_, 'a, T>),
         [block, columns]: [usize; 2],
         is_column_major: bool,
     ) -> Result<Self> {
-        let (place, [height, width], mut on_gpu) = (panels.gpu.as_ref(), panels.shape, None);
-        let [u, part] = panels.shape.map(|len| Tiles::new(planner, place, [len, columns], true));
+        let (place, height, mut on_gpu) = (panels.gpu.as_ref(), panels.shape[0], None);
+        let width = fused.map_or(panels.shape[1], |(_, y)| y.len());
+        let [u, part] = [height, width].map(|len| Tiles::new(planner, place, [len, columns], true));
         if place.is_some() {
             let [v, weights] =
                 [[width, columns], [height, 1]].map(|shape| Tiles::new(planner, place, shape, true));
-            let ([forward, backward], k) = (reductions()?, Args::new().ij("k", panels.placeholder()?));
-            let forward = planner.plan(engine, &forward, &k.clone().j("v", v.placeholder()?))?;
+            let fused = fused.map(|(kernel, y)| Fused {
+                kernel: kernel.clone(),
+                y: y.clone(),
+                copy: Tiles::new(planner, place, [width, y.dim()], true),
+            });
+            let [forward, backward] = match &fused {
+                Some(Fused { kernel, .. }) => [kernel.product(columns, false)?, kernel.weighted_product()?]
+                    .map(|own| own.pruning(Pruning::Never)),
+                None => reductions()?,
+            };
+            let arrays =
+                fused.as_ref().map(|own| own.copy.placeholder().map(|y| (&own.kernel, y))).transpose()?;
+            let (k, [of_v, of_u, of_w]) = bind(panels.placeholder()?, arrays);
+            let forward = planner.plan(engine, &forward, &k.clone().j(of_v, v.placeholder()?))?;
             let backward = planner.plan(
                 engine,
                 &backward,
-                &k.i("w", weights.placeholder()?).i("u", u.placeholder()?),
+                &k.i(of_w, weights.placeholder()?).i(of_u, u.placeholder()?),
             )?;
-            on_gpu = Some(OnGpu { plans: [forward, backward], v, weights });
+            on_gpu = Some(OnGpu { plans: [forward, backward], fused, v, weights });
         }
         Ok(Self { engine: engine.clone(), block, is_column_major, u, part, on_gpu })
     }
@@ -89,8 +132,9 @@ impl<T: Float> Gemm<T> {
             return Ok(());
         };
         let v = gpu.v.gather(0, &Points::of_slice("v", v, self.u.shape[1]), 0..gpu.v.shape[0])?;
-        let args = Args::new().ij("k", Operand::of_buffer(panel.entries)).j("v", Operand::of_buffer(v));
-        gpu.plans[0].run(&args, Destination::of_buffer(self.u.scratch()?))
+        let arrays = gpu.fused.as_mut().map(|own| own.arrays(&gpu.plans[0], panel)).transpose()?;
+        let (k, [of_v, ..]) = bind(Operand::of_buffer(panel.entries), arrays);
+        gpu.plans[0].run(&k.j(of_v, Operand::of_buffer(v)), Destination::of_buffer(self.u.scratch()?))
     }
 
     /// Copies u into a row-major matrix.
@@ -138,10 +182,9 @@ impl<T: Float> Gemm<T> {
                 Ok(())
             })?;
             let [k, w, u] = [panel.entries, w, self.u.scratch()?].map(Operand::of_buffer);
-            gpu.plans[1].run(
-                &Args::new().ij("k", k).i("w", w).i("u", u),
-                Destination::of_buffer(self.part.scratch()?),
-            )?;
+            let arrays = gpu.fused.as_mut().map(|own| own.arrays(&gpu.plans[1], panel)).transpose()?;
+            let (k, [_, of_u, of_w]) = bind(k, arrays);
+            gpu.plans[1].run(&k.i(of_w, w).i(of_u, u), Destination::of_buffer(self.part.scratch()?))?;
             sum.iter_mut().zip(self.part.read()?).for_each(|(sum, part)| *sum += part.to_f64());
             return Ok(());
         }

@@ -95,18 +95,21 @@ pub struct KernelMatrix<'a, T> {
 }
 
 impl<'a, T: Float> KernelMatrix<'a, T> {
-    /// It recomputes a row panel at a time, until it is told to [`Self::keep`] them.
+    /// It recomputes a row panel at a time, until it is told to [`Self::keep`] them. With `all_products`, a GPU may take
+    /// two fused passes instead.
     pub fn new(
         planner: &mut Planner<'_>,
         kernel: &Checked<T>,
         [x, y]: [&Points<'a, T>; 2],
         columns: usize,
+        all_products: bool,
     ) -> Result<Self> {
         let matrix = (!kernel.is_linear).then_some((kernel, y));
-        let (rows, mut linear) = (Some(Sharded::new(planner, x, matrix, Some(kernel), columns)?), None);
+        let (rows, mut linear) =
+            (Some(Sharded::new(planner, x, matrix, Some(kernel), (columns, all_products))?), None);
         if kernel.is_linear {
             let between = Tiles::new(planner, None, [2 * x.dim(), columns], false);
-            linear = Some((Sharded::new(planner, y, None, Some(kernel), columns)?, between));
+            linear = Some((Sharded::new(planner, y, None, Some(kernel), (columns, false))?, between));
         }
         let may_store = may_store(planner, kernel, [x, y], STORED_FOR_SPEED);
         Ok(Self {
@@ -170,7 +173,7 @@ impl<'a, T: Float> KernelMatrix<'a, T> {
             if kernel.dim < WIDE { ALWAYS_STORED } else { STORED_FOR_SPEED },
         );
         let stored = |planner: &mut Planner<'_>| {
-            Self::new(planner, kernel, points, columns)
+            Self::new(planner, kernel, points, columns, all_products)
                 .map(|matrix| Self { may_store, ..matrix }.keep(planner))
         };
         let (before, matrix) = (planner.reserved.clone(), stored(planner)?);
@@ -197,7 +200,7 @@ impl<'a, T: Float> KernelMatrix<'a, T> {
         columns: usize,
     ) -> Result<Self> {
         if kernel.is_linear {
-            return Self::new(planner, kernel, points, columns);
+            return Self::new(planner, kernel, points, columns, false);
         }
         let fused = [Some(Fused::new(planner, kernel, points, columns, false)?), None];
         Ok(Self { fused, ..Self::empty(columns * kernel.block) })

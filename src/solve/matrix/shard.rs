@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use ndarray::{ArrayViewMut2, ShapeBuilder};
 
-use super::Product;
 use super::blocks::{Blocks, FEWEST, most_points};
 use super::gemm::{Gemm, Panel};
 use super::tiles::Tiles;
+use super::{Product, WIDE};
 use crate::api::{Destination, Engine, Float};
 use crate::base::Result;
 use crate::exec::{Buffer, Memory, Place, even, pieces};
@@ -42,7 +42,7 @@ pub struct Shard<'a, T> {
     width: usize,
     source: Source<'a, T>,
     panels: Tiles<T>,
-    pub gemm: Gemm<T>,
+    pub gemm: Gemm<'a, T>,
     /// What a product with Kᵀ has added up.
     pub sum: Tiles<f64>,
 }
@@ -53,8 +53,12 @@ impl<'a, T: Float> Shard<'a, T> {
         (device, place): (&Engine, Place<'_>),
         (x, rows): (&Points<'a, T>, Range<usize>),
         matrix: Columns<'_, 'a, T>,
-        columns: usize,
+        (columns, may_fuse): (usize, bool),
     ) -> Result<Self> {
+        // On a GPU, evaluating narrow points twice costs less than writing K and reading it twice.
+        let fused = matrix
+            .filter(|(kernel, _)| may_fuse && place.is_some() && kernel.dim < WIDE && kernel.block == 1);
+        let matrix = matrix.filter(|_| fused.is_none());
         let wanted = if place.is_some() { DEVICE_PANEL_BYTES } else { HOST_PANEL_BYTES };
         let (block, width, packed) = matrix.map_or((1, x.dim(), 0), |(kernel, y)| {
             (kernel.block, y.len(), ROWS_FOR_A_COMPONENT * x.dim() / kernel.block.pow(2))
@@ -73,14 +77,17 @@ impl<'a, T: Float> Shard<'a, T> {
         }
         let is_direct = matches!(source, Source::Direct(_));
         let panels = Tiles::new(planner, place, [height * block, width * block], !is_direct);
-        let gemm = Gemm::new(planner, device, &panels, [block, columns], is_direct)?;
-        let sum = Tiles::new(planner, None, [width * block, columns], false);
+        let gemm = Gemm::new(planner, device, (&panels, fused), [block, columns], is_direct)?;
+        let sum = Tiles::new(planner, None, [fused.map_or(width * block, |(_, y)| y.len()), columns], false);
         Ok(Self { rows, height, width, source, panels, gemm, sum })
     }
 
     /// The panels that are made only once, and all of them.
     pub fn stored(&self) -> [usize; 2] {
         let all = self.rows.len().div_ceil(self.height);
+        if self.gemm.on_gpu.iter().any(|gpu| gpu.fused.is_some()) {
+            return [0, all];
+        }
         [if self.panels.capacity >= all { all } else { self.panels.capacity - 1 }, all]
     }
 

@@ -19,13 +19,14 @@ pub struct Sharded<'a, T> {
 }
 
 impl<'a, T: Float> Sharded<'a, T> {
-    /// `kernel` says only where the work is done. With none, that is the host.
+    /// `kernel` says only where the work is done. With none, that is the host. If it `may_fuse`, a GPU writes no
+    /// panel for narrow points.
     pub fn new(
         planner: &mut Planner<'_>,
         x: &Points<'a, T>,
         matrix: Columns<'_, 'a, T>,
         kernel: Option<&Checked<T>>,
-        columns: usize,
+        (columns, may_fuse): (usize, bool),
     ) -> Result<Self> {
         planner.uses_faer = true;
         let (engine, mut workers, mut places) = (planner.engine, Vec::new(), Vec::new());
@@ -39,7 +40,7 @@ impl<'a, T: Float> Sharded<'a, T> {
         }
         let shard = |number| {
             let rows = devices::part(x.len(), &devices::fractions(engine.ranks(), &places, number));
-            Shard::new(planner, (workers[number], places[number]), (x, rows), matrix, columns)
+            Shard::new(planner, (workers[number], places[number]), (x, rows), matrix, (columns, may_fuse))
         };
         let shards = (0..places.len()).map(shard).collect::<Result<_>>()?;
         Ok(Self { engine: engine.clone(), watch: planner.watch.clone(), len: x.len(), shards })

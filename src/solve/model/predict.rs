@@ -117,7 +117,7 @@ impl<T: Float> Expansion<'_, T> {
                 return Ok((Some(Fused::new(planner, &kernel, [x, &basis], columns, false)?), None));
             }
             planner.reserve(Memory::of::<T>(&[copied]));
-            Ok((None, Some(Sharded::new(planner, x, matrix, matrix.and(Some(&kernel)), columns)?)))
+            Ok((None, Some(Sharded::new(planner, x, matrix, matrix.and(Some(&kernel)), (columns, false))?)))
         })?;
         let account = planner.finish();
         x.check_finite(engine, watch)?;

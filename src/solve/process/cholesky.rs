@@ -4,7 +4,7 @@ use super::likelihood::{Gradient, Likelihood, Observations, Parameters, Terms, n
 use crate::api::{Args, Engine, Operand};
 use crate::base::Result;
 use crate::exec::{Allocator, Memory, pieces};
-use crate::linalg::dense::{self, PANEL, Packed, matrix_mut};
+use crate::linalg::dense::{self, Offload, PANEL, Packed, matrix_mut};
 use crate::linalg::dot;
 use crate::solve::kernel::{COTANGENT, Checked, VECTOR};
 use crate::solve::matrix::Blocks;
@@ -23,6 +23,7 @@ pub struct Factored<'a> {
     len: usize,
     blocks: Blocks<'a, f64>,
     lower: Option<Packed<f64>>,
+    offload: Option<Offload<f64>>,
 }
 
 impl<'a> Factored<'a> {
@@ -37,6 +38,7 @@ impl<'a> Factored<'a> {
             len: x.len(),
             blocks: Blocks::new(planner, kernel, [x; 2])?,
             lower: None,
+            offload: planner.offload([x.len(), 0], [0; 2])?,
         })
     }
 
@@ -53,8 +55,14 @@ impl<'a> Factored<'a> {
             added
         };
         let (added, workers) = ((0..self.len).map(raise).collect(), (self.engine.pool(), &self.allocator));
-        dense::factor(workers, &mut lower.panels_mut(), 0.0, &self.watch.factoring())?
-            .map_err(|_| not_definite())?;
+        dense::factor_with(
+            self.offload.as_ref(),
+            workers,
+            &mut lower.panels_mut(),
+            0.0,
+            &self.watch.factoring(),
+        )?
+        .map_err(|_| not_definite())?;
         Ok(added)
     }
 

@@ -8,7 +8,7 @@ use super::Ridge;
 use crate::api::{Engine, Float, Operand};
 use crate::base::{Error, ErrorKind, Result, bad_input};
 use crate::exec::Memory;
-use crate::linalg::dense::{self, Packed, is_finite, matrix_mut};
+use crate::linalg::dense::{self, Offload, Packed, is_finite, matrix_mut};
 use crate::solve::costs::{Account, Costs};
 use crate::solve::kernel::{Checked, Kernel};
 use crate::solve::matrix::Blocks;
@@ -24,6 +24,7 @@ pub struct CholeskyPlan<'a, T> {
     kernel: Checked<T>,
     x: Points<'a, T>,
     blocks: Blocks<'a, T>,
+    offload: Option<Offload<T>>,
     account: Account,
 }
 
@@ -67,6 +68,7 @@ impl<'a, T: Float> CholeskyPlan<'a, T> {
             kernel,
             x,
             blocks,
+            offload: planner.offload([size, 0], [0; 2])?,
             account: planner.finish(),
         })
     }
@@ -109,7 +111,13 @@ impl<'a, T: Float> CholeskyPlan<'a, T> {
         let mut lower = Packed::new(allocator, self.x.len() * block)?;
         self.blocks.fill_lower(&mut lower.panels_mut(), watch)?;
         let workers = (self.engine.pool(), allocator);
-        let factored = dense::factor(workers, &mut lower.panels_mut(), ridge, &watch.factoring())?;
+        let factored = dense::factor_with(
+            self.offload.as_ref(),
+            workers,
+            &mut lower.panels_mut(),
+            ridge,
+            &watch.factoring(),
+        )?;
         let Some(row) = factored.err().or_else(|| lower.first_lost_pivot()) else { return Ok(lower) };
         let message = format!(
             "the system is singular or not positive definite in {}, at row {} of x",

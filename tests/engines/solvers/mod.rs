@@ -7,10 +7,12 @@ mod kernels;
 mod model;
 mod operator;
 mod process;
+mod resident;
 mod ridge;
 mod sinkhorn;
 
 use keopsc::ndarray::{self, Array2, concatenate, s};
+use keopsc::solve::Storage;
 use keopsc::{Engine, EngineKind};
 
 use crate::support::arrays::{random, squared_distances};
@@ -22,6 +24,11 @@ const OUTPUTS: usize = 2;
 
 fn cpu() -> &'static Engine {
     engine(EngineKind::Native)
+}
+
+/// How a kernel of narrow points is kept where there is room. A GPU never writes it.
+fn with_room(kind: EngineKind) -> Storage {
+    if kind == EngineKind::Cuda { Storage::Recomputed } else { Storage::Stored }
 }
 
 /// Points, and smooth targets with some noise.

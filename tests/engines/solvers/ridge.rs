@@ -4,7 +4,7 @@ use keopsc::ndarray::{Array2, Axis, array, concatenate};
 use keopsc::solve::{Kernel, Ridge, Stop, Storage};
 use keopsc::{EngineKind, Operand};
 
-use super::{cpu, data, gaussian, rms, single, solve};
+use super::{cpu, data, gaussian, rms, single, solve, with_room};
 use crate::support::arrays::{random, squared_distances};
 use crate::support::{KINDS, assert_close, engine, settings};
 
@@ -39,7 +39,7 @@ fn every_engine_solves_with_a_stored_or_a_recomputed_kernel() {
     let expected = solve(&(gaussian(&x, &x, 2.0) + Array2::<f64>::eye(150)), &y);
     for kind in KINDS {
         let tight = settings(kind).memory(170_000).build().unwrap();
-        for (engine, storage) in [(engine(kind), Storage::Stored), (&tight, Storage::Recomputed)] {
+        for (engine, storage) in [(engine(kind), with_room(kind)), (&tight, Storage::Recomputed)] {
             let mut plan = Ridge::new(Kernel::gaussian(2.0)).rank(20).plan(engine, &x, &y).unwrap();
             assert_eq!((plan.costs().engine(), plan.storage()), (kind, storage));
             assert_close(&plan.fit(1.0).unwrap().0.coefficients(), &expected, 1e-8, kind);

@@ -86,23 +86,24 @@ KERNEL fold_columns(VIEW(out), i64 rows, i64 columns, VIEW(x), VIEW(y), u64 is_l
 #define GEMM_WARPS 4
 
 // A block has one tile of the result and one split of the inner axis. Tiles are summed in `real`, and their sums in f64.
+// Entries of `a` that are more than `band` to the right of its diagonal count as 0, and are not read.
 template <typename real>
-__device__ void gemm(View out, i64 rows, i64 columns, i64 inner, i64 span, double alpha, View a, View b, double beta) {
+__device__ void gemm(View out, i64 rows, i64 columns, i64 inner, i64 span, i64 band, double alpha, View a, View b, double beta) {
   __shared__ real left[TILE][TILE + 1], right[TILE][TILE_COLUMNS];
   const unsigned across = (columns + TILE_COLUMNS - 1) / TILE_COLUMNS, down = (rows + TILE - 1) / TILE;
   const i64 first = (i64)(blockIdx.x % across) * TILE_COLUMNS, top = (i64)(blockIdx.x / across % down) * TILE;
-  const i64 split = blockIdx.x / across / down, end = min(inner, (split + 1) * span);
+  const i64 split = blockIdx.x / across / down, end = min(min(inner, top + TILE + band), (split + 1) * span);
   const int lane = threadIdx.x % TILE, warp = threadIdx.x / TILE;
   const int height = min((i64)TILE, rows - top), width = min((i64)TILE_COLUMNS, columns - first);
   const bool by_rows = a.column == 1 || a.column == -1;
   double sums[TILE_COLUMNS / GEMM_WARPS] = {};
   for (i64 start = split * span; start < end; start += TILE) {
-    const int depth = min((i64)TILE, end - start);
+    const int depth = min((i64)TILE, end - start), reach = min((i64)TILE, top + band - start);
     const real* corner = (const real*)a.address + top * a.row + start * a.column;
 #pragma unroll
     for (int line = 0; line < TILE; line += GEMM_WARPS) {
       const int i = by_rows ? line + warp : lane, k = by_rows ? lane : line + warp;
-      if (i < height && k < depth) left[i][k] = corner[i * a.row + k * a.column];
+      if (i < height && k < depth) left[i][k] = k - i <= reach ? corner[i * a.row + k * a.column] : (real)0;
     }
     if (lane < depth)
       for (int j = warp; j < width; j += GEMM_WARPS) right[lane][j] = (real)b.get(start + lane, first + j);
@@ -125,9 +126,9 @@ __device__ void gemm(View out, i64 rows, i64 columns, i64 inner, i64 span, doubl
 }
 
 #define GEMM(name, real) \
-  KERNEL name(VIEW(out), i64 rows, i64 columns, i64 inner, i64 span, double alpha, VIEW(a), VIEW(b), double beta) { \
+  KERNEL name(VIEW(out), i64 rows, i64 columns, i64 inner, i64 span, i64 band, double alpha, VIEW(a), VIEW(b), double beta) { \
     OPEN(out); OPEN(a); OPEN(b); \
-    gemm<real>(out, rows, columns, inner, span, alpha, a, b, beta); \
+    gemm<real>(out, rows, columns, inner, span, band, alpha, a, b, beta); \
   }
 GEMM(gemm_f32, float)
 GEMM(gemm_f64, double)
@@ -231,4 +232,39 @@ KERNEL cg_scalars(double* scalars, i64 columns, u64 phase, double first, double 
     OWN(ENDING) = ending;
     OWN(IS_ACTIVE) = 0.0;
   }
+}
+
+// A step of Cholesky's factorisation with pivoting takes two launches. `left` is what the earlier columns leave of the
+// diagonal, and NaN for a row that has been a pivot. `pivot` gets the row or -1, its share of its scale, and its entry.
+KERNEL choose_pivot(double* pivot, const double* left, const double* scale, i64 rows, double tolerance) {
+  __shared__ double shares[THREADS];
+  __shared__ i64 places[THREADS];
+  double most = tolerance;
+  i64 place = -1;
+  for (i64 i = threadIdx.x; i < rows; i += THREADS) {
+    const double share = left[i] / scale[i];
+    if (share > most) { most = share; place = i; }
+  }
+  shares[threadIdx.x] = most;
+  places[threadIdx.x] = place;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+  for (int k = 1; k < THREADS; k++)
+    if (shares[k] > most) { most = shares[k]; place = places[k]; }
+  pivot[0] = place;
+  pivot[1] = most;
+  pivot[2] = place < 0 ? 0.0 : sqrt(left[place]);
+}
+
+// Writes the panel's column after the `done` ones. Rows stay where they are.
+KERNEL pivot_column(VIEW(panel), i64 rows, i64 done, VIEW(lower), double* left, const double* pivot) {
+  OPEN(panel); OPEN(lower);
+  const i64 i = THREAD, place = pivot[0];
+  if (i >= rows) return;
+  if (place < 0 || left[i] != left[i]) return panel.set(i, done, 0.0);
+  double value = lower.get(max(i, place), min(i, place));
+  for (i64 j = 0; j < done; j++) value = fma(-panel.get(i, j), panel.get(place, j), value);
+  panel.set(i, done, i == place ? pivot[2] : value / pivot[2]);
+  value = panel.get(i, done);
+  left[i] = i == place ? __longlong_as_double(0x7ff8000000000000LL) : left[i] - value * value;
 }

@@ -1,5 +1,6 @@
 //! Algebra on a GPU's matrices, by a module of fixed kernels. Coefficients travel as kernel arguments.
 
+mod libraries;
 mod view;
 
 use std::sync::{Arc, OnceLock};
@@ -7,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use keopsc_runtime::cuda::{Function, Gpu, Module};
 use smallvec::SmallVec;
 
+pub use libraries::Libraries;
 pub use view::View;
 
 use crate::base::Result;
@@ -43,9 +45,11 @@ enum Kernel {
     RelativeChange,
     AxpbyEntries,
     CgScalars,
+    ChoosePivot,
+    PivotColumn,
 }
 
-const NAMES: [&str; 13] = [
+const NAMES: [&str; 15] = [
     "axpby",
     "axpby_columns",
     "fold_columns",
@@ -59,6 +63,8 @@ const NAMES: [&str; 13] = [
     "relative_change",
     "axpby_entries",
     "cg_scalars",
+    "choose_pivot",
+    "pivot_column",
 ];
 
 /// What conjugate gradients find from each of an iteration's dot products.
@@ -253,6 +259,31 @@ impl Blas {
 
     /// out = alpha·a·b + beta·out. It suits a result with few columns.
     pub fn gemm(&self, out: View, alpha: f64, [a, b]: [View; 2], beta: f64) -> Result<()> {
+        self.banded_gemm(out, alpha, [a, b], beta, a.shape[1] as isize)
+    }
+
+    /// The same with the lower triangle of a square, or with the transpose of that.
+    pub fn multiply_lower(
+        &self,
+        out: View,
+        alpha: f64,
+        [lower, x]: [View; 2],
+        beta: f64,
+        transposes: bool,
+    ) -> Result<()> {
+        match transposes {
+            true => self.banded_gemm(out.reversed(), alpha, [lower.antitransposed(), x.reversed()], beta, 0),
+            false => self.banded_gemm(out, alpha, [lower, x], beta, 0),
+        }
+    }
+
+    /// The same with the symmetric matrix that has this triangle.
+    pub fn multiply_symmetric(&self, out: View, alpha: f64, [lower, x]: [View; 2], beta: f64) -> Result<()> {
+        self.multiply_lower(out, alpha, [lower, x], beta, true)?;
+        self.banded_gemm(out, alpha, [lower, x], 1.0, -1)
+    }
+
+    fn banded_gemm(&self, out: View, alpha: f64, [a, b]: [View; 2], beta: f64, band: isize) -> Result<()> {
         let (shape @ [rows, columns], inner) = (out.shape, a.shape[1]);
         assert!(a.shape[0] == rows && b.shape == [inner, columns], "{a:?} times {b:?} is not {out:?}");
         let tiles = rows.div_ceil(TILE[0]) * columns.div_ceil(TILE[1]);
@@ -263,7 +294,8 @@ impl Blas {
         let span = inner.div_ceil(most.max(1)).next_multiple_of(TILE[0]).max(1);
         let splits = inner.div_ceil(span).max(1);
         let launch = |out: View, beta: f64| {
-            let sizes = [rows as u64, columns as u64, inner as u64, span as u64, alpha.to_bits()];
+            let sizes =
+                [rows as u64, columns as u64, inner as u64, span as u64, band as u64, alpha.to_bits()];
             let [out, left, right] = [out, a, b].map(|view| view.arguments(view.shape));
             let kernel = if a.is_single { Kernel::GemmF32 } else { Kernel::GemmF64 };
             self.launch(
@@ -293,8 +325,24 @@ impl Blas {
 
     /// The same with L⁻ᵀ.
     pub fn solve_lower_transposed(&self, lower: View, x: View) -> Result<()> {
-        // With its rows and columns reversed, an upper triangle is a lower one.
-        self.solve_lower(lower.reversed().transposed().reversed(), x.reversed())
+        self.solve_lower(lower.antitransposed(), x.reversed())
+    }
+
+    /// Makes one more column of a panel of a pivoted Cholesky factor, as `choose_pivot` describes. The vectors are compact
+    /// and in `f64`.
+    pub fn pivot(
+        &self,
+        (panel, done): (View, usize),
+        lower: View,
+        [left, scale, pivot]: [View; 3],
+        tolerance: f64,
+    ) -> Result<()> {
+        let rows = panel.shape[0];
+        let choice = [pivot.address, left.address, scale.address, rows as u64, tolerance.to_bits()];
+        self.launch(Kernel::ChoosePivot, [1, THREADS], &[&choice])?;
+        let [panel, lower] = [panel, lower].map(|view| view.arguments(view.shape));
+        let arguments = [&panel[..], &[rows as u64, done as u64], &lower, &[left.address, pivot.address]];
+        self.launch(Kernel::PivotColumn, [rows.div_ceil(THREADS), THREADS], &arguments)
     }
 
     /// Writes the first rows of matrix·x.

@@ -56,11 +56,31 @@ impl View {
         Self { address: last.address, strides: [-self.strides[0], self.strides[1]], ..self }
     }
 
+    /// The transpose, with its rows and its columns reversed. That of a lower triangle is a lower triangle.
+    pub fn antitransposed(self) -> Self {
+        self.reversed().transposed().reversed()
+    }
+
     /// The same entries, which must be compact and row-major, in rows of this length.
     pub fn reshaped(self, columns: usize) -> Self {
         let len = self.shape[0] * self.shape[1];
         assert!(self.strides == [self.shape[1] as isize, 1] && len.is_multiple_of(columns), "{self:?}");
         Self { shape: [len / columns, columns], strides: [columns as isize, 1], ..self }
+    }
+
+    /// As a column.
+    pub fn diagonal(self) -> Self {
+        Self {
+            shape: [self.shape[0].min(self.shape[1]), 1],
+            strides: [self.strides[0] + self.strides[1], 1],
+            ..self
+        }
+    }
+
+    /// For cuBLAS and cuSOLVER.
+    pub fn matrix(self) -> keopsc_runtime::cuda::Matrix {
+        let Self { address, shape, strides, is_single } = self;
+        keopsc_runtime::cuda::Matrix { address, shape, strides, is_single }
     }
 
     /// As a kernel's arguments, with its axes of length 1 broadcast to this shape.

@@ -15,6 +15,7 @@ macro_rules! entry_points {
 mod devices;
 mod injection;
 mod inspection;
+mod libraries;
 mod memory;
 mod modules;
 mod streams;
