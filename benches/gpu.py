@@ -25,7 +25,7 @@ from report import paragraph, progress, table
 
 # In the order of timing, so that the most telling size comes first.
 SIZES, SMALL_SIZES = (100_000, 1_000_000, 1000, 10_000), (200, 100)
-OTHERS = ("pruning", "fit", "transport")
+OTHERS = ("pruning", "fit", "ridge", "transport")
 # The seconds of each timing, and those after which a runner counts as stuck.
 SECONDS, PATIENCE, COMPILE_PATIENCE = 0.1, 40, 90
 # A third of the checked rows. At a million columns, each takes half a second.
@@ -225,6 +225,11 @@ class Session:
         size, centers = (1000, 60) if self.options.small else (1_000_000, 4000)
         label = f"Falkon, N = {size}, D = 3, {centers} centres"
         self.solve("fit", label, size=size, centers=centers)
+
+    def ridge(self) -> None:
+        for factored, size in (True, 20_000), (False, 100_000):
+            size, method = 300 if self.options.small else size, "a Cholesky factor" if factored else "iterations"
+            self.solve("ridge", f"Ridge by {method} in f64, N = {size}, D = 3", size=size, factored=factored)
 
     def transport(self) -> None:
         size = self.sizes[0]

@@ -1,4 +1,4 @@
-"""Serves one fit and one transport to benches/gpu.py, each with a known answer."""
+"""Serves fits and a transport to benches/gpu.py, each with a known answer."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from keopsc._native import KernelTimer
-from keopsc.solve import Falkon, Kernel, sinkhorn
+from keopsc.solve import Cholesky, Falkon, Kernel, Ridge, sinkhorn
 from peer_process import serve
 
 WARM_UP_POINTS = 200
@@ -44,6 +44,23 @@ class Server:
         found = np.exp(-squared / (2 * SIGMA**2)) @ model.coefficients[:, 0]
         error = np.linalg.norm(found - target(new)) / np.linalg.norm(target(new))
         return times | {"off by": float(error), "note": model.outcome.message}
+
+    def ridge(self, size: int, factored: bool) -> dict[str, Any]:
+        """By a Cholesky factor or by iterations. The error is the residual of some rows, in dense f64."""
+        x, ridge = np.random.default_rng(0).random((size, 3)), 1e-2
+        y, kernel = target(x), Kernel("gaussian", sigma=SIGMA / 10)
+
+        def fitted(size: int) -> Any:
+            if factored:
+                return Cholesky(kernel, x[:size], ridge, engine="cuda").fit(y[:size])
+            return Ridge(kernel, x[:size], y[:size], tolerance=1e-6, engine="cuda").fit(ridge)
+
+        fitted(min(size, 2 * WARM_UP_POINTS))
+        model, times = timed(lambda: fitted(size))
+        squared, alpha = ((x[:64, None] - x) ** 2).sum(2), model.coefficients[:, 0]
+        left = np.exp(-squared / (2 * (SIGMA / 10) ** 2)) @ alpha + ridge * alpha[:64]
+        error = np.linalg.norm(left - y[:64]) / np.linalg.norm(y[:64])
+        return times | {"off by": float(error), "note": model.outcome.message if model.outcome else ""}
 
     def transport(self, size: int) -> dict[str, Any]:
         """From a cloud to its translate by t, the divergence is |t|²/2 at any blur."""

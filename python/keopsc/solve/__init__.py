@@ -1,7 +1,8 @@
 """Solvers: a kernel operator, Falkon, kernel ridge regression and the Sinkhorn divergence.
 
-Arrays have one row for each point, are on the host, and are read in place. The points' dtype sets the precision, but
-float64 is used where targets, or the points of a prediction, would lose digits in float32. Results are NumPy arrays.
+Arrays have one row for each point, and are read in place; one on a GPU is also copied to the host. The points' dtype
+sets the precision, but float64 is used where targets, or the points of a prediction, would lose digits in float32.
+Results are NumPy arrays.
 Each solver keeps to its engine's budget, and stops on Ctrl-C.
 """
 

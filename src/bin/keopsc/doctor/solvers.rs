@@ -18,26 +18,40 @@ pub enum Solver {
     Ridge,
     Process,
     Sinkhorn,
+    Factor,
+    Wide,
 }
 
 impl Solver {
-    pub const ALL: [Self; 4] = [Self::Falkon, Self::Ridge, Self::Process, Self::Sinkhorn];
+    pub const ALL: [Self; 6] =
+        [Self::Falkon, Self::Ridge, Self::Process, Self::Sinkhorn, Self::Factor, Self::Wide];
 
     pub fn name(self) -> &'static str {
-        ["solver: Falkon", "solver: Ridge", "solver: Gaussian process", "solver: Sinkhorn"][self as usize]
+        [
+            "solver: Falkon",
+            "solver: Ridge",
+            "solver: Gaussian process",
+            "solver: Sinkhorn",
+            "solver: Cholesky factor",
+            "solver: Falkon, wide points",
+        ][self as usize]
     }
 
     /// The relative error, and the engine that did the work.
     pub fn error<T: Float>(self, engine: &Engine, [n, m]: [usize; 2]) -> Result<(f64, EngineKind)> {
         // Only Falkon's cost is not the square of its rows.
         let rows = if matches!(self, Self::Falkon) { n } else { n.min(m) };
-        let layout = FileLayout { variables: "xe", points: 3, signal: 1, pairs: Pairs::All, bits: 20 };
+        let points = if matches!(self, Self::Wide) { 20 } else { 3 };
+        let layout = FileLayout { variables: "xe", points, signal: 1, pairs: Pairs::All, bits: 20 };
         let Data { x, e, .. } = Data::new([rows, 0], layout);
         let (error, used) = match self {
             Self::Falkon => {
                 let (direct, _) = falkon::<T>(engine, &x, &e, Method::Direct)?;
                 falkon::<T>(engine, &x, &e, Method::Iterative).map(|(error, used)| (error + direct, used))
             }
+            // Near enough for the kernel to join them.
+            Self::Wide => falkon::<T>(engine, &(x / 4.0), &e, Method::Iterative),
+            Self::Factor => factor::<T>(engine, &x, &e),
             Self::Ridge => ridge::<T>(engine, &x, &e),
             Self::Process => process(engine, &x, &e),
             Self::Sinkhorn => sinkhorn::<T>(engine, &x),
@@ -83,6 +97,16 @@ fn ridge<T: Float>(engine: &Engine, x: &Array2<f64>, y: &Array2<f64>) -> Result<
     let alpha = plan.fit(ridge)?.0.coefficients().column(0).mapv(T::to_f64);
     let left = product(x, x, &alpha) + ridge * &alpha;
     Ok((relative(&left, &y.column(0).to_owned()), plan.costs().engine()))
+}
+
+/// The same by a Cholesky factor, which cuSOLVER makes where it is found.
+fn factor<T: Float>(engine: &Engine, x: &Array2<f64>, y: &Array2<f64>) -> Result<(f64, EngineKind)> {
+    let ridge = 1e-2 * x.nrows() as f64;
+    let [own_x, own_y] = [x, y].map(|array| array.mapv(T::from_f64));
+    let factor = Ridge::new(Kernel::gaussian(SIGMA)).plan_cholesky(engine, &own_x)?.factor(ridge)?;
+    let alpha = factor.solve(&own_y)?.column(0).mapv(T::to_f64);
+    let left = product(x, x, &alpha) + ridge * &alpha;
+    Ok((relative(&left, &y.column(0).to_owned()), factor.costs().engine()))
 }
 
 /// With all earlier points as neighbours, Vecchia's likelihood and its gradient are those of the Cholesky factor.
