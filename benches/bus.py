@@ -23,7 +23,7 @@ def bytes_per_iteration(stand_in: str, settings: dict[str, str], python: str = s
     environment = os.environ | settings | {"STAND_IN_SMS": "132"}
     done = subprocess.run([python, __file__, stand_in], env=environment, stdout=subprocess.PIPE, check=True)
     paragraph(f"Bytes over the bus in an iteration, both ways, for {POINTS} points. These are counts, not timings.")
-    rows = [(name, count, at_most(count, MOST_BYTES, " B")) for name, count in json.loads(done.stdout).items()]
+    rows = [(name, count, at_most(count / 1000, MOST_BYTES / 1000, " kB")) for name, count in json.loads(done.stdout).items()]
     table(("Solver", "Bytes", "Floor"), rows)
 
 

@@ -206,7 +206,12 @@ class _Equations:
         system, shifts = self.system, as_columns(self.alpha)
         hint = like and (like[0], like[1], shifts.mean(axis=1).tolist())
         parts = system.routine.native, self.arrays, system.setting.pairs, system.unknown, inner, shifts
-        solution, ending = _native.solve_system(self.engine, product, as_columns(self.right), hint, rule, parts)
+        try:
+            solution, ending = _native.solve_system(self.engine, product, as_columns(self.right), hint, rule, parts)
+        except RuntimeError:
+            # A GPU does not call the product, which names a system that is not finite.
+            product(as_columns(self.right))
+            raise
         return as_given(solution), ending
 
 

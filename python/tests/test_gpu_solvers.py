@@ -74,6 +74,8 @@ def check(path):
         matrix = np.exp(-((points[..., None, :] - points[..., None, :, :]) ** 2).sum(-1) / 0.2)
         assert_allclose(matrix @ found + alpha * found, b, atol=1e-8)
     assert len(costs) == 2 and all(0 < cost <= 1000 for cost in costs), costs
+    with pytest.raises(np.linalg.LinAlgError, match="not finite"):
+        product.solve("a", x=x, y=x, a=y, l=np.nan, alpha=1.0, engine="cuda")
 
 
 @pytest.mark.skipif("KEOPSC_STAND_IN" not in os.environ, reason="KEOPSC_STAND_IN does not name the stand-in driver")

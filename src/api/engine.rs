@@ -367,7 +367,7 @@ impl Engine {
         self.gpus().first().map(|gpu| self.0.libraries.get_or_init(|| Arc::new(Libraries::open(gpu))))
     }
 
-    /// Whether a small job may run on the CPU although there is a GPU.
+    /// Whether a job may run on the CPU although there is a GPU.
     pub(crate) fn is_auto(&self) -> bool {
         self.0.settings.device == Device::Auto
     }

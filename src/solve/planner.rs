@@ -21,8 +21,6 @@ const STILL_FAST: u32 = 3;
 /// What one reduction may take at level 0.
 const PLAN_BYTES: usize = 256 << 20;
 
-/// `Device::Auto` does not compile for its GPU's sake unless a product has this many pairs.
-const RESIDENT_PAIRS: usize = 1 << 22;
 /// The rows from which a factor goes to the GPU, and from which `Device::Auto` loads the libraries for that.
 const OFFLOADED: [usize; 2] = [256, 2048];
 /// From this many, the host takes long enough for a warning if they are missing.
@@ -211,9 +209,7 @@ impl<'a> Planner<'a> {
     /// the products are dense. [`Self::fit`] asks again, and offers the host, if the parts do not fit there.
     pub fn vectors(&mut self, [rows, columns]: [usize; 2], is_dense: bool) -> Result<Vectors> {
         let engine = self.engine;
-        let pays = !engine.is_auto() || rows.saturating_mul(columns) >= RESIDENT_PAIRS;
-        let ([gpu], 1, true) = (engine.gpus(), engine.ranks().size(), self.may_reside && is_dense && pays)
-        else {
+        let ([gpu], 1, true) = (engine.gpus(), engine.ranks().size(), self.may_reside && is_dense) else {
             return Ok(Vectors::default());
         };
         self.resides = true;

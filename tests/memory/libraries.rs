@@ -115,7 +115,8 @@ fn right_results_pass_their_checks() {
     {
         assert_eq!([job.check::<f32>(None), job.check::<f64>(None)], [expected; 2], "{job:?}");
     }
-    assert_eq!(Job::Centred.check::<f64>(None), [1, 2, 1]);
+    // An estimator solves twice: to validate, and to fit.
+    assert_eq!(Job::Centred.check::<f64>(None), [1, 2, 2]);
 }
 
 #[test]

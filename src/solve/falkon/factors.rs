@@ -161,10 +161,10 @@ impl<T: Float> Factors<T> {
     pub fn set_penalty(&mut self, penalty: f64, curvature: Curvature<'_, T>, watch: &Watch) -> Result<()> {
         let (rank, unknowns) = (self.rank, self.unknowns);
         for multiple in RETRIES {
-            if let Curvature::OfCentres(weight) = curvature {
-                if self.square_on_gpu(weight, watch)?.is_none() {
-                    self.square(weight, watch)?;
-                }
+            if let Curvature::OfCentres(weight) = curvature
+                && self.square_on_gpu(weight, watch)?.is_none()
+            {
+                self.square(weight, watch)?;
             }
             let mut lower = Self::r_mut(&mut self.values, unknowns);
             match curvature {

@@ -30,8 +30,8 @@ pub fn most_points<T: Float>(planner: &Planner<'_>, points: &Points<'_, T>) -> u
     (planner.allow(POINT_BYTES.max(points.bytes() / 16)) / (points.dim() * size_of::<T>())).max(FEWEST)
 }
 
-/// Where one of the engine's devices evaluates the kernel between this many points. `Device::Auto` leaves a small job to
-/// the CPU, and may have to leave any.
+/// Where one of the engine's devices evaluates the kernel between this many points. `Device::Auto` leaves to the CPU a
+/// job that does not pay for its compile, and may have to leave any.
 pub fn place_of<'e, T: Float>(
     planner: &mut Planner<'_>,
     device: &'e Engine,

@@ -20,9 +20,9 @@ pub type Between<'f> = &'f dyn Fn(Range<usize>, View) -> Result<()>;
 
 enum Form<T> {
     /// K·v and Kᵀ·u, as reductions that never write K.
-    Fused(Repeated<T>, Option<Repeated<T>>),
+    Fused(Box<Repeated<T>>, Option<Box<Repeated<T>>>),
     /// Wide points cost more to evaluate than K does to read.
-    Panels(Panels<T>),
+    Panels(Box<Panels<T>>),
     /// K = X·Yᵀ. This has a row for each dimension.
     Linear(Reserved<T>),
 }
@@ -105,7 +105,7 @@ impl<'a, T: Float> Resident<'a, T> {
                 panels.keep(planner, blas);
             }
             if all_products || panels.tiles.len() == panels.count && planner.spare(Some(gpu)) > 0 {
-                form = Some(Form::Panels(panels));
+                form = Some(Form::Panels(Box::new(panels)));
             } else {
                 planner.reserved = before;
             }
@@ -114,7 +114,7 @@ impl<'a, T: Float> Resident<'a, T> {
             let v = if transposed { &image } else { &vectors };
             let args =
                 bind(parameters.args()?, [x.placeholder()?, columns_side()?, v.placeholder()?], transposed);
-            Repeated::new(planner, &kernel.product(columns, transposed)?, &args, lens)
+            Repeated::new(planner, &kernel.product(columns, transposed)?, &args, lens).map(Box::new)
         };
         let form = match form {
             Some(form) => form,

@@ -96,13 +96,16 @@ impl<T: Float> Reserved<T> {
 pub enum Placed<'a, T> {
     Given(Operand<'a, T>),
     /// With what it is a copy of, until it is uploaded.
-    Copied(Reserved<T>, Option<Points<'a, T>>),
+    Copied(Reserved<T>, Option<Box<Points<'a, T>>>),
 }
 
 impl<'a, T: Float> Placed<'a, T> {
     pub fn new(planner: &mut Planner<'_>, gpu: &Arc<Gpu>, points: &Points<'a, T>) -> Self {
         let copy = || {
-            Self::Copied(Reserved::staged(planner, gpu, [points.len(), points.dim()]), Some(points.clone()))
+            Self::Copied(
+                Reserved::staged(planner, gpu, [points.len(), points.dim()]),
+                Some(Box::new(points.clone())),
+            )
         };
         points.on_gpu(gpu).map_or_else(copy, Self::Given)
     }

@@ -54,14 +54,15 @@ impl Bus {
         }
     }
 
-    /// For one whose inner iterations only give a chance to cancel: this many in a row must keep to the limit.
+    /// For one whose inner iterations only give a chance to cancel: this many in a row must keep to the limit, and
+    /// move the `usual` bytes.
     #[track_caller]
-    fn check_inner_iterations(&self, count: usize) {
+    fn check_inner_iterations(&self, count: usize, usual: u64) {
         let reports = std::mem::take(&mut *self.0.lock().unwrap());
         let steps: Vec<_> =
             reports.windows(2).map(|pair| pair[1].1 - pair[0].1).filter(|&bytes| bytes > 0).collect();
-        let longest = steps.split(|&bytes| bytes > MOST_BYTES).map(<[_]>::len).max().unwrap();
-        assert!(moved().is_none() || longest >= count, "{steps:?}");
+        let is_usual = |steps: &[u64]| steps.iter().filter(|&&bytes| bytes == usual).count() >= count;
+        assert!(moved().is_none() || steps.split(|&bytes| bytes > MOST_BYTES).any(is_usual), "{steps:?}");
     }
 }
 
@@ -107,7 +108,7 @@ fn minres_takes_over_on_the_gpu() {
     let ridge = Ridge::new(Kernel::formula("Sqrt(SqDist(x,y)+0.01)").unwrap()).on_progress(bus.callback());
     let (model, outcome) = ridge.plan(gpu(), &x, &y).unwrap().fit(0.01).unwrap();
     assert!(outcome.converged() && rms(&(k.dot(&model.coefficients()) - &y)) <= 1e-10 * rms(&y), "{outcome}");
-    bus.check_inner_iterations(20);
+    bus.check_inner_iterations(20, 32);
 }
 
 #[test]
@@ -116,10 +117,11 @@ fn falkon_iterates_as_the_cpu_does_however_its_matrix_is_kept() {
     for (kernel, dim, engine, storage) in [
         (Kernel::gaussian(0.5).param("sigma", &[0.4, 0.5, 0.6, 0.7]), DIM, gpu(), Storage::Recomputed),
         (Kernel::gaussian(3.0), 16, gpu(), Storage::Stored),
-        (Kernel::gaussian(3.0), 16, &tight, Storage::PartlyStored),
+        (Kernel::gaussian(3.0), 16, &tight, Storage::Recomputed),
         (Kernel::linear(), 40, gpu(), Storage::Reassociated),
     ] {
-        let len = if storage == Storage::PartlyStored { 1101 } else { 601 };
+        // The tight budget takes several panels, and the last is short.
+        let len = if std::ptr::eq(engine, &tight) { 1101 } else { 601 };
         let (x, y, weights) = (random((len, dim), 1), random((len, 2), 2), random(len, 3).abs());
         // One centre is there twice.
         let falkon = Falkon::new(kernel).center_rows((0..70).chain([3])).max_iterations(4);
@@ -162,7 +164,7 @@ fn intercepts_and_classes_are_fitted_as_on_the_cpu() {
             plan.fit().unwrap().0.predict(cpu(), &x).unwrap()
         };
         assert_close(&fit(gpu()), &fit(cpu()), 1e-6, "the scores");
-        bus.check_inner_iterations(3);
+        bus.check_inner_iterations(2, 24);
     }
 }
 
@@ -176,7 +178,7 @@ fn the_iterative_likelihood_is_that_of_the_cpu() {
         found.gradient.into_iter().chain([found.value]).collect::<keopsc::ndarray::Array1<_>>()
     });
     assert_close(&found, &expected, 1e-7, "the likelihood and its gradient");
-    bus.check_inner_iterations(2);
+    bus.check_inner_iterations(1, 264);
 }
 
 #[test]

@@ -90,21 +90,27 @@ KERNEL fold_columns(VIEW(out), i64 rows, i64 columns, VIEW(x), VIEW(y), u64 is_l
 template <typename real>
 __device__ void gemm(View out, i64 rows, i64 columns, i64 inner, i64 span, i64 band, double alpha, View a, View b, double beta) {
   __shared__ real left[TILE][TILE + 1], right[TILE][TILE_COLUMNS];
-  const unsigned across = (columns + TILE_COLUMNS - 1) / TILE_COLUMNS, down = (rows + TILE - 1) / TILE;
-  const i64 first = (i64)(blockIdx.x % across) * TILE_COLUMNS, top = (i64)(blockIdx.x / across % down) * TILE;
-  const i64 split = blockIdx.x / across / down, end = min(min(inner, top + TILE + band), (split + 1) * span);
+  const unsigned wide = (columns + TILE_COLUMNS - 1) / TILE_COLUMNS, tall = (rows + TILE - 1) / TILE;
+  const i64 first = (i64)(blockIdx.x % wide) * TILE_COLUMNS, top = (i64)(blockIdx.x / wide % tall) * TILE;
+  const i64 split = blockIdx.x / wide / tall, end = min(min(inner, top + TILE + band), (split + 1) * span);
   const int lane = threadIdx.x % TILE, warp = threadIdx.x / TILE;
   const int height = min((i64)TILE, rows - top), width = min((i64)TILE_COLUMNS, columns - first);
   const bool by_rows = a.column == 1 || a.column == -1;
   double sums[TILE_COLUMNS / GEMM_WARPS] = {};
   for (i64 start = split * span; start < end; start += TILE) {
     const int depth = min((i64)TILE, end - start), reach = min((i64)TILE, top + band - start);
-    const real* corner = (const real*)a.address + top * a.row + start * a.column;
+    // A warp reads along the axis that is contiguous, and all its reads are issued before the first is needed.
+    const int row = by_rows ? warp : lane, column = by_rows ? lane : warp;
+    const int down = by_rows ? GEMM_WARPS : 0, across = GEMM_WARPS - down;
+    const real* entry = (const real*)a.address + (top + row) * a.row + (start + column) * a.column;
+    real entries[TILE / GEMM_WARPS];
 #pragma unroll
-    for (int line = 0; line < TILE; line += GEMM_WARPS) {
-      const int i = by_rows ? line + warp : lane, k = by_rows ? lane : line + warp;
-      if (i < height && k < depth) left[i][k] = k - i <= reach ? corner[i * a.row + k * a.column] : (real)0;
+    for (int line = 0; line < TILE / GEMM_WARPS; line++, entry += down * a.row + across * a.column) {
+      const int i = row + line * down, k = column + line * across;
+      entries[line] = i < height && k < depth && k - i <= reach ? *entry : (real)0;
     }
+#pragma unroll
+    for (int line = 0; line < TILE / GEMM_WARPS; line++) left[row + line * down][column + line * across] = entries[line];
     if (lane < depth)
       for (int j = warp; j < width; j += GEMM_WARPS) right[lane][j] = (real)b.get(start + lane, first + j);
     __syncthreads();
@@ -126,7 +132,8 @@ __device__ void gemm(View out, i64 rows, i64 columns, i64 inner, i64 span, i64 b
 }
 
 #define GEMM(name, real) \
-  KERNEL name(VIEW(out), i64 rows, i64 columns, i64 inner, i64 span, i64 band, double alpha, VIEW(a), VIEW(b), double beta) { \
+  KERNEL __launch_bounds__(TILE * GEMM_WARPS, 6) \
+  name(VIEW(out), i64 rows, i64 columns, i64 inner, i64 span, i64 band, double alpha, VIEW(a), VIEW(b), double beta) { \
     OPEN(out); OPEN(a); OPEN(b); \
     gemm<real>(out, rows, columns, inner, span, band, alpha, a, b, beta); \
   }
