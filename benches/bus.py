@@ -18,12 +18,24 @@ MOST_BYTES = 1000
 POINTS, CENTERS, ITERATIONS = 600, 70, 5
 
 
-def bytes_per_iteration(stand_in: str, settings: dict[str, str], python: str = sys.executable) -> None:
+def bytes_per_iteration(
+    stand_in: str, settings: dict[str, str], python: str = sys.executable
+) -> None:
     """Prints the table. `python` must import keopsc with these settings in its environment."""
     environment = os.environ | settings | {"STAND_IN_SMS": "132"}
-    done = subprocess.run([python, __file__, stand_in], env=environment, stdout=subprocess.PIPE, check=True)
-    paragraph(f"Bytes over the bus in an iteration, both ways, for {POINTS} points. These are counts, not timings.")
-    rows = [(name, count, at_most(count / 1000, MOST_BYTES / 1000, " kB")) for name, count in json.loads(done.stdout).items()]
+    done = subprocess.run(
+        [python, __file__, stand_in],
+        env=environment,
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    paragraph(
+        f"Bytes over the bus in an iteration, both ways, for {POINTS} points. These are counts, not timings."
+    )
+    rows = [
+        (name, count, at_most(count / 1000, MOST_BYTES / 1000, " kB"))
+        for name, count in json.loads(done.stdout).items()
+    ]
     table(("Solver", "Bytes", "Floor"), rows)
 
 
@@ -60,9 +72,17 @@ def measure(stand_in: str) -> dict[str, int]:
         "Ridge": fitted(Ridge(narrow, x, y[:, :1], rank=64, **common)),
         "Ridge, 64 columns": fitted(Ridge(narrow, x, y, rank=64, **common)),
         "Falkon, D = 3": fitted(Falkon(narrow, x, y[:, :1], centers=CENTERS, **common)),
-        "Falkon, D = 20": fitted(Falkon(broad, wide, y[:, :1], centers=CENTERS, **common)),
-        "Falkon, linear": fitted(Falkon("linear", wide, y[:, :1], centers=CENTERS, **common)),
-        "Sinkhorn": largest(lambda progress: sinkhorn(x, y[:, :3], 0.05, progress=progress, engine="cuda")),
+        "Falkon, D = 20": fitted(
+            Falkon(broad, wide, y[:, :1], centers=CENTERS, **common)
+        ),
+        "Falkon, linear": fitted(
+            Falkon("linear", wide, y[:, :1], centers=CENTERS, **common)
+        ),
+        "Sinkhorn": largest(
+            lambda progress: sinkhorn(
+                x, y[:, :3], 0.05, progress=progress, engine="cuda"
+            )
+        ),
     }
 
     # It reports no progress, so two solves that differ only in their iterations give the count.

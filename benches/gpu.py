@@ -228,8 +228,16 @@ class Session:
 
     def ridge(self) -> None:
         for factored, size in (True, 20_000), (False, 100_000):
-            size, method = 300 if self.options.small else size, "a Cholesky factor" if factored else "iterations"
-            self.solve("ridge", f"Ridge by {method} in f64, N = {size}, D = 3", size=size, factored=factored)
+            size, method = (
+                300 if self.options.small else size,
+                "a Cholesky factor" if factored else "iterations",
+            )
+            self.solve(
+                "ridge",
+                f"Ridge by {method} in f64, N = {size}, D = 3",
+                size=size,
+                factored=factored,
+            )
 
     def transport(self) -> None:
         size = self.sizes[0]

@@ -53,14 +53,19 @@ class Server:
         def fitted(size: int) -> Any:
             if factored:
                 return Cholesky(kernel, x[:size], ridge, engine="cuda").fit(y[:size])
-            return Ridge(kernel, x[:size], y[:size], tolerance=1e-6, engine="cuda").fit(ridge)
+            return Ridge(kernel, x[:size], y[:size], tolerance=1e-6, engine="cuda").fit(
+                ridge
+            )
 
         fitted(min(size, 2 * WARM_UP_POINTS))
         model, times = timed(lambda: fitted(size))
         squared, alpha = ((x[:64, None] - x) ** 2).sum(2), model.coefficients[:, 0]
         left = np.exp(-squared / (2 * (SIGMA / 10) ** 2)) @ alpha + ridge * alpha[:64]
         error = np.linalg.norm(left - y[:64]) / np.linalg.norm(y[:64])
-        return times | {"off by": float(error), "note": model.outcome.message if model.outcome else ""}
+        return times | {
+            "off by": float(error),
+            "note": model.outcome.message if model.outcome else "",
+        }
 
     def transport(self, size: int) -> dict[str, Any]:
         """From a cloud to its translate by t, the divergence is |t|²/2 at any blur."""
