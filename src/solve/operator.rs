@@ -139,7 +139,7 @@ impl<'a, T: Float> Operator<'a, T> {
             // The weights, and a compact copy of v.
             planner.reserve(Memory::of::<T>(&[x.len()]) + Memory::of::<T>(&[y.len(), columns]));
             let blocks = Blocks::new(planner, &kernel, [&x, &y])?;
-            let matrix = match &planner.vectors([x.len(), y.len()], tolerance == 0.0 && accuracy == 0.0)?.0 {
+            let matrix = match &planner.vectors([x.len(), y.len()], accuracy == 0.0)?.0 {
                 Some(blas) => KernelMatrix::on_gpu(planner, (blas, &kernel), [&x, &y], sides, (true, true))?
                     .keep(planner),
                 None => KernelMatrix::stored_or_fused(planner, &kernel, [&x, &y], sides, true)?,

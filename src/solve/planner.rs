@@ -206,10 +206,10 @@ impl<'a> Planner<'a> {
     }
 
     /// Where an iterative solver keeps its vectors, for a matrix of this shape: on the GPU, if it has one to itself and
-    /// the products are dense. [`Self::fit`] asks again, and offers the host, if the parts do not fit there.
-    pub fn vectors(&mut self, [rows, columns]: [usize; 2], is_dense: bool) -> Result<Vectors> {
+    /// the products do not interpolate. [`Self::fit`] asks again, and offers the host, if the parts do not fit there.
+    pub fn vectors(&mut self, [rows, columns]: [usize; 2], is_wanted: bool) -> Result<Vectors> {
         let engine = self.engine;
-        let ([gpu], 1, true) = (engine.gpus(), engine.ranks().size(), self.may_reside && is_dense) else {
+        let ([gpu], 1, true) = (engine.gpus(), engine.ranks().size(), self.may_reside && is_wanted) else {
             return Ok(Vectors::default());
         };
         self.resides = true;

@@ -49,6 +49,13 @@ impl<'a, T: Float> Points<'a, T> {
         Ok(Self { name, array, original, selected: None, offsets: None, len, dim, strides })
     }
 
+    /// Rows of an array's shape, to plan with. It reads nothing.
+    pub fn like(name: &'static str, array: &Operand<'_, T>) -> Result<Self> {
+        let mut zeros = Operand::from(T::default());
+        (zeros.shape, zeros.strides) = (array.shape.clone(), array.shape.iter().map(|_| 0).collect());
+        Self::new(name, zeros)
+    }
+
     pub fn of_slice(name: &'static str, values: &'a [T], dim: usize) -> Self {
         let view =
             ndarray::ArrayView2::from_shape((values.len() / dim, dim), values).expect("the shape fits");

@@ -27,12 +27,11 @@ pub struct Reduced<'a> {
 }
 
 impl Reduced<'_> {
-    /// Whether it visits every pair, and is small enough for indices of 32 bits.
+    /// Whether its runs can do without the host, and it is small enough for indices of 32 bits.
     pub(super) fn suits_a_gpu(&self) -> bool {
         let settings = self.reduction.settings();
-        let is_dense =
-            settings.accuracy == 0.0 && settings.tolerance == 0.0 && settings.pruning != Pruning::Always;
-        is_dense && self.shifts.len() < u32::MAX as usize
+        let is_direct = settings.accuracy == 0.0 && settings.pruning != Pruning::Always;
+        is_direct && self.shifts.len() < u32::MAX as usize
     }
 }
 

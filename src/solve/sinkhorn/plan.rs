@@ -70,7 +70,7 @@ pub struct Side<'a, T> {
 
 impl<T: Float> SinkhornPlan<T> {
     pub(super) fn new(settings: &Sinkhorn, engine: &Engine, [x, y]: [&Cloud<'_, T>; 2]) -> Result<Self> {
-        let points = [Points::new("x", x.points.clone())?, Points::new("y", y.points.clone())?];
+        let points = [Points::like("x", &x.points)?, Points::like("y", &y.points)?];
         points[0].check_same_dim(&points[1])?;
         points.iter().try_for_each(Points::check_not_empty)?;
         let (lens, dim) = (points.each_ref().map(Points::len), points[0].dim());
@@ -87,8 +87,7 @@ impl<T: Float> SinkhornPlan<T> {
         let exponents = vector(lens[0].max(lens[1]))?;
         let softmins = planner.fit(("the Sinkhorn divergence", ""), |planner| {
             planner.reserve(fixed.clone());
-            let is_dense = settings.truncation == 0.0 && settings.accuracy == 0.0;
-            if let Some(blas) = planner.vectors(lens, is_dense)?.0 {
+            if let Some(blas) = planner.vectors(lens, settings.accuracy == 0.0)?.0 {
                 let resident = Resident::new(planner, (blas, &formulas), (lens, dim), settings.gradients)?;
                 return Ok(Softmins::Resident(Box::new(resident)));
             }

@@ -174,7 +174,8 @@ fn the_iterative_likelihood_is_that_of_the_cpu() {
     let process = GaussianProcess::new("gaussian".parse().unwrap()).method(ProcessMethod::Iterative);
     let [found, expected] = [gpu(), cpu()].map(|engine| {
         let plan = process.clone().on_progress(bus.callback()).plan(engine, &x, &y).unwrap();
-        let found = plan.log_likelihood(&Kernel::gaussian(1.0), 1.0, 0.1).unwrap();
+        // Under this much noise the preconditioner stays inexact, so there are several iterations.
+        let found = plan.log_likelihood(&Kernel::gaussian(0.5), 1.0, 25.0).unwrap();
         found.gradient.into_iter().chain([found.value]).collect::<keopsc::ndarray::Array1<_>>()
     });
     assert_close(&found, &expected, 1e-7, "the likelihood and its gradient");
@@ -186,7 +187,12 @@ fn sinkhorn_fetches_only_its_residual() {
     let (x, y, mut weights, bus) =
         (random((150, 3), 1), random((130, 3), 2), random(150, 3).abs(), Bus::default());
     weights[7] = 0.0;
-    let sinkhorn = Sinkhorn::new(0.3).reach(2.0).gradients([true, false]).extra_iterations(1).tolerance(0.0);
+    let sinkhorn = Sinkhorn::new(0.3)
+        .truncation(1e-14)
+        .reach(2.0)
+        .gradients([true, false])
+        .extra_iterations(1)
+        .tolerance(0.0);
     let expected = sinkhorn.run(cpu(), &Cloud::weighted(&x, &weights), &Cloud::new(&y)).unwrap();
     let (x, weights) = (gpu().upload(&x).unwrap(), gpu().upload(&weights).unwrap());
     let found = sinkhorn
