@@ -52,6 +52,7 @@ fn reduction(job: &Value) -> Result<Reduction> {
     let pruning = if job["prune"] == true { Pruning::Auto } else { Pruning::Never };
     let reduction = reduction.pruning(pruning).tolerance(job["tolerance"].as_f64().unwrap_or(0.0))?;
     let reduction = reduction.accuracy(job["accuracy"].as_f64().unwrap_or(0.0))?;
+    let reduction = reduction.precision(job["precision"].as_str().unwrap_or("exact").parse()?);
     let by: Vec<String> = from_value(job["gradients"].clone())?;
     Ok(if by.is_empty() { reduction } else { reduction.gradient(by, "e")? })
 }
@@ -67,10 +68,11 @@ fn read_inputs<T: Pod>(job: &Value) -> Result<Vec<(&str, ArrayD<T>)>> {
     Ok(inputs)
 }
 
-/// Where a run writes. Indices have no device array, so they always come back to the host.
+/// Where a run writes.
 enum Buffer<T> {
     Host(Output<T>),
     Device(DeviceArray<T>),
+    DeviceIndices(DeviceArray<i64>),
 }
 
 impl<T: Float> Buffer<T> {
@@ -80,6 +82,7 @@ impl<T: Float> Buffer<T> {
             Self::Host(Output::Indices(indices)) => Ok(Destination::indices(indices.view_mut())),
             Self::Host(_) => Err("unknown kind of output".into()),
             Self::Device(values) => Ok(values.into()),
+            Self::DeviceIndices(indices) => Ok(Destination::device_indices(indices)),
         }
     }
 
@@ -89,6 +92,7 @@ impl<T: Float> Buffer<T> {
             Self::Host(Output::Indices(indices)) => Ok(indices.mapv(|index| index as f64)),
             Self::Host(_) => Err("unknown kind of output".into()),
             Self::Device(values) => Ok(values.to_host()?.mapv(T::to_f64)),
+            Self::DeviceIndices(indices) => Ok(indices.to_host()?.mapv(|index| index as f64)),
         }
     }
 }
@@ -107,6 +111,9 @@ impl<T: Float> Warm<T> {
         let mut plan = engine.plan(&reduction, args)?;
         let buffers = plan.run(args)?.into_iter().map(|output| match output {
             Output::Values(values) if on_device => Ok(Buffer::Device(engine.zeros(values.shape())?)),
+            Output::Indices(indices) if on_device => {
+                Ok(Buffer::DeviceIndices(engine.index_zeros(indices.shape())?))
+            }
             output => Ok(Buffer::Host(output)),
         });
         let accuracy = job["accuracy"].as_f64().unwrap_or(0.0);
@@ -124,6 +131,7 @@ impl<T: Float> Warm<T> {
         let start = Instant::now();
         let mut plan = engine.plan(&self.reduction, args)?;
         plan.run_into_all(args, &mut all)?;
+        engine.synchronize()?;
         let (seconds, report) = (start.elapsed().as_secs_f64(), plan.report());
         Ok(json!({ "seconds": seconds, "share": report.share_visited(), "peak_bytes": report.peak_bytes() }))
     }
@@ -142,19 +150,19 @@ impl<T: Float> Warm<T> {
         }
     }
 
-    fn answer(&mut self, request: &Value, args: &Args<'_, T>) -> Result<Value> {
+    fn answer(&mut self, engine: &Engine, request: &Value, args: &Args<'_, T>) -> Result<Value> {
         let seconds = request["seconds"].as_f64().unwrap_or(0.0);
         match text(request, "do")? {
             "time" => {
                 let calls = request["calls"].as_u64().unwrap_or(1);
                 let best = match self.buffers.as_mut_slice() {
-                    [only] => {
-                        best_time(seconds, calls, || Ok(self.plan.run_into(args, only.destination()?)?))?
-                    }
+                    [only] => best_time(engine, seconds, calls, || {
+                        Ok(self.plan.run_into(args, only.destination()?)?)
+                    })?,
                     several => {
                         let mut all: Vec<_> =
                             several.iter_mut().map(Buffer::destination).collect::<Result<_>>()?;
-                        best_time(seconds, calls, || Ok(self.plan.run_into_all(args, &mut all)?))?
+                        best_time(engine, seconds, calls, || Ok(self.plan.run_into_all(args, &mut all)?))?
                     }
                 };
                 let report = self.plan.report();
@@ -165,7 +173,7 @@ impl<T: Float> Warm<T> {
             "time without a plan" => {
                 let calls = request["calls"].as_u64().unwrap_or(1);
                 let call = || Ok(black_box(self.reduction.run(args)).map(drop)?);
-                Ok(json!({ "seconds": best_time(seconds, calls, call)? }))
+                Ok(json!({ "seconds": best_time(engine, seconds, calls, call)? }))
             }
             "values" => {
                 let rows: Vec<usize> = from_value(request["rows"].clone())?;
@@ -178,11 +186,12 @@ impl<T: Float> Warm<T> {
 }
 
 /// The least time for one call, over batches of `calls` that go on for `seconds`.
-fn best_time(seconds: f64, calls: u64, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
+fn best_time(engine: &Engine, seconds: f64, calls: u64, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
     let (start, mut best) = (Instant::now(), f64::INFINITY);
     loop {
         let batch = Instant::now();
         (0..calls).try_for_each(|_| call())?;
+        engine.synchronize()?;
         best = best.min(batch.elapsed().as_secs_f64() / calls as f64);
         if start.elapsed().as_secs_f64() >= seconds {
             return Ok(best);
@@ -238,7 +247,7 @@ fn serve<T: Float + Pod>(job: &Value) -> Result<()> {
                 let seconds = request["seconds"].as_f64().unwrap_or(0.0);
                 warm.as_mut().ok_or("there is no plan yet")?.time_kernels(&*gpu()?, seconds, &args)?
             }
-            _ => warm.as_mut().ok_or("there is no plan yet")?.answer(&request, &args)?,
+            _ => warm.as_mut().ok_or("there is no plan yet")?.answer(&engine, &request, &args)?,
         };
         println!("{answer}");
     }

@@ -19,7 +19,9 @@ use super::recent::Recent;
 use super::{Args, Device, DeviceArray, Float, Operand, Output, Plan, Reduction, Target};
 use crate::api::Workspace;
 use crate::base::{Dtype, Error, ErrorKind, Result, bad_input, lock};
+use crate::compiler::codegen::cuda::UTILITIES;
 use crate::exec::cuda::blas::Libraries;
+use crate::exec::cuda::{LoadUtilities, Utilities};
 use crate::exec::diagnostics::Overrides;
 use crate::exec::tiering::Work;
 use crate::exec::{Budget, Builder, Built, Communicator, Executable, Executor, Memory, Pool, Ranks};
@@ -160,6 +162,14 @@ impl fmt::Debug for Engine {
     }
 }
 
+const UTILITIES_NAME: &str = "orders, boxes and sums over axes";
+
+impl LoadUtilities for Engine {
+    fn utilities(&self, gpu: &Arc<Gpu>) -> Result<Utilities> {
+        Ok(Utilities(self.module(gpu, UTILITIES_NAME, UTILITIES)?.0))
+    }
+}
+
 impl Engine {
     /// An engine with the default settings.
     pub fn new(device: Device) -> Result<Self> {
@@ -226,7 +236,7 @@ impl Engine {
     }
 
     pub(super) fn executor<'a>(&'a self, executable: &'a Executable, budget: Budget) -> Executor<'a> {
-        Executor { executable, pool: self.pool(), communicator: self.ranks(), budget }
+        Executor { executable, pool: self.pool(), communicator: self.ranks(), budget, loader: self }
     }
 
     pub(super) fn shared() -> Result<&'static Self> {
@@ -284,6 +294,8 @@ impl Engine {
         let precompile = |instance| {
             self.build(instance, dtype, |builder| builder.precompile(&target.machines(), architecture))
         };
+        // They belong to no reduction, so they do not count as its kernels.
+        self.precompile_module(UTILITIES_NAME, UTILITIES, target)?;
         let parts = separated.iter().flat_map(|separated| &separated.programs);
         [&instance].into_iter().chain(parts).map(|instance| Ok(precompile(instance)?.1)).sum()
     }

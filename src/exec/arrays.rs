@@ -5,12 +5,9 @@ use keopsc_runtime::cuda::Buffer;
 use keopsc_runtime::strided::Strided;
 use smallvec::SmallVec;
 
-use super::{Foreign, pieces};
+use super::Foreign;
 use crate::base::{Axis, Error, ErrorKind, Result, Scalar};
 use crate::compiler::graph::Varies;
-
-/// The entries of the host buffer from which a device array is filled.
-const FILLED: usize = 1 << 12;
 
 pub type Dims = SmallVec<[usize; 4]>;
 pub type Strides = SmallVec<[isize; 4]>;
@@ -223,7 +220,7 @@ impl<T: Scalar> Bound<'_, T> {
         Self { offset: self.batch_offset(geometry, batch), shape, strides, ..*self }
     }
 
-    /// Writes each entry of an output, given its place in row-major order. Indices become -1.
+    /// Writes each entry of an output, given its place in row-major order. Values must be on the host. Indices become -1.
     pub fn fill(&self, value: impl Fn(usize) -> T) -> Result<()> {
         let mut done = 0;
         for_each_line(&self.shape, &self.strides, |offset, stride, len| {
@@ -231,15 +228,10 @@ impl<T: Scalar> Bound<'_, T> {
                 Data::Values(values) => values.write(offset, stride, len, |k| value(done + k)),
                 Data::Indices(indices) => indices.write(offset, stride, len, |_| -1),
                 // One on a device is compact.
-                Data::Device(buffer) => pieces(0..len, FILLED).try_for_each(|piece| {
-                    let values: [T; FILLED] =
-                        std::array::from_fn(|k| value(done + (piece.start + k).min(len - 1)));
-                    buffer.upload((offset as usize + piece.start) * size_of::<T>(), &values[..piece.len()])
-                })?,
                 Data::DeviceIndices(buffer) => {
                     buffer.fill(offset as usize * size_of::<i64>(), len * size_of::<i64>(), u8::MAX)?
                 }
-                Data::Foreign(_) => unreachable!("an output is in working precision"),
+                Data::Foreign(_) | Data::Device(_) => unreachable!("these are not values on the host"),
             }
             done += len;
             Ok(())

@@ -87,6 +87,11 @@ pub trait Queue: Enqueue<f32> + Enqueue<f64> + Send + Sync {
         Ok(())
     }
 
+    /// The device memory that the tiling's source has asked for, once it is reserved.
+    fn scratch(&self, _tiling: &dyn Tiling) -> Option<super::cuda::Scratch> {
+        None
+    }
+
     /// The bytes that it holds on the host beyond those of a tiling.
     fn excess(&self, tiling: &dyn Tiling) -> usize;
 

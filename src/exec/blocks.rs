@@ -1,5 +1,6 @@
 //! Where the executor gets the pairs to visit.
 
+use super::cuda::{LoadUtilities, Scratch};
 use super::{Backend, BlockCsr, Job, Permutation, Pool, Workload};
 use crate::base::{Result, Scalar};
 use crate::compiler::lower::KernelIr;
@@ -27,10 +28,20 @@ pub struct SourceNeeds {
     pub cached_bytes: usize,
     /// What the back end must leave. It does not depend on the number of threads.
     pub reserved_bytes: usize,
+    pub device_bytes: usize,
     /// For each kernel whose points it may permute, a block CSR that is as large as any that it gives.
     pub largest: Vec<(usize, BlockCsr)>,
-    /// The temporaries that it reads, which must then be on the host.
+    /// The temporaries that it must read on the host.
     pub temporaries: Vec<usize>,
+}
+
+/// What a source works with.
+pub struct Resources<'a, Cache> {
+    pub pool: &'a Pool,
+    pub cache: &'a mut Cache,
+    /// If it has asked for device memory.
+    pub scratch: Option<Scratch>,
+    pub loader: &'a dyn LoadUtilities,
 }
 
 /// Gives one device its blocks. The default one gives all the pairs, or all that the ranges keep, and needs nothing.
@@ -49,7 +60,7 @@ pub trait BlockSource: Default + Sync {
         &self,
         kernel: (usize, &KernelIr, &BlockCsr),
         job: &Job<'_, T>,
-        workers: (&Pool, &mut Self::Cache),
+        resources: Resources<'_, Self::Cache>,
         visit: &mut dyn FnMut(Blocks<'_>) -> Result<()>,
     ) -> Result<usize>;
 }

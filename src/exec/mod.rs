@@ -30,7 +30,7 @@ pub use arrays::{
     AxisStrides, Bound, Data, Dims, Geometry, Strides, compact_strides, for_each_line, strided, zeroed,
 };
 pub use backend::{Backend, EngineKind, Enqueue, Launch, Level, Queue, Real, Speed, Tiling};
-pub use blocks::{BlockSource, Blocks, SourceNeeds};
+pub use blocks::{BlockSource, Blocks, Resources, SourceNeeds};
 pub use budget::{Fit, fit};
 pub use buffer::{Allocator, Buffer, Lease};
 pub use csr::{BlockCsr, Kept};

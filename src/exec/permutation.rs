@@ -9,16 +9,22 @@ pub struct Order<'a> {
     tiles: &'a [u32],
     /// The logarithm of a tile's length.
     shift: u32,
+    /// The address of the same list on the GPU that runs it. The host then has it only if it has arrays to gather.
+    pub on_device: Option<u64>,
 }
 
 impl<'a> Order<'a> {
     pub fn listed(points: &'a [u32]) -> Self {
-        Self { points, tiles: &[0], shift: usize::BITS - 1 }
+        Self { points, tiles: &[0], shift: usize::BITS - 1, on_device: None }
+    }
+
+    pub fn with_address(self, on_device: Option<u64>) -> Self {
+        Self { on_device, ..self }
     }
 
     /// The tiles ascend, and their length is a power of two.
     pub fn tiled(points: &'a [u32], tiles: &'a [u32], tile: usize) -> Self {
-        Self { points, tiles, shift: tile.ilog2() }
+        Self { points, tiles, shift: tile.ilog2(), on_device: None }
     }
 
     pub fn len(self) -> usize {

@@ -9,6 +9,7 @@ use crate::spatial::GRAIN;
 
 /// A term that enters a top-k holds up all the lanes beside it.
 const ENTRY_OPERATIONS: f64 = 2000.0;
+const LAUNCH: f64 = 5000.0;
 
 /// How fast an engine is on a kernel, and the smallest tiles that it works well on.
 #[derive(Clone, Copy, Debug)]
@@ -20,12 +21,31 @@ pub struct Rates {
     entry: f64,
     pub height: usize,
     pub tile: usize,
+    operation: f64,
+    /// Whether the rows and the columns are wholly on a GPU, which then orders them.
+    on_device: [bool; 2],
 }
 
 impl Rates {
-    pub fn new(kernel: &KernelIr, Speed { operation, interval, tile: [height, tile] }: Speed) -> Self {
+    pub fn new(
+        kernel: &KernelIr,
+        Speed { operation, interval, tile: [height, tile] }: Speed,
+        on_device: [bool; 2],
+    ) -> Self {
         let (pair, entry) = (kernel.cost as f64 * operation, ENTRY_OPERATIONS * operation);
-        Self { pair, run: interval, entry, height: height.max(GRAIN), tile }
+        Self { pair, run: interval, entry, height: height.max(GRAIN), tile, operation, on_device }
+    }
+
+    /// Of ordering one side's points, bounding them, and gathering them in that order.
+    pub fn ordering(self, tape: &IntervalTape, side: Side, points: usize) -> f64 {
+        let (levels, inputs) = ((points / GRAIN).max(1).ilog2() as usize, tape.inputs(side).len());
+        if !self.on_device[usize::from(side == Side::Columns)] {
+            return points as f64 * (20 + 6 * levels + 4 * inputs) as f64;
+        }
+        // Each level is a bitonic sort, whose longest steps are launches of their own.
+        let (operations, launches) =
+            (10 * (levels + 4).pow(3), 10 + 3 * levels + levels.saturating_sub(5).pow(3) / 6);
+        points as f64 * (operations as f64 * self.operation + inputs as f64) + launches as f64 * LAUNCH
     }
 
     /// Of visiting all the pairs of a block row. In a random order, about K·ln(M/K) terms of a row enter its top-k.
@@ -56,10 +76,4 @@ impl Effort {
         let reads = height * tape.inputs(Side::Rows).len();
         Self { evaluations: 8 + 8 * tape.top_k_count(), reads, candidates: 8 }
     }
-}
-
-/// Of ordering one side's points, bounding them, and gathering them in that order.
-pub fn ordering(tape: &IntervalTape, side: Side, points: usize) -> f64 {
-    let levels = (points / GRAIN).max(1).ilog2() as usize;
-    points as f64 * (20 + 6 * levels + 4 * tape.inputs(side).len()) as f64
 }

@@ -3,21 +3,21 @@
 //! Each look costs more than the one before, and is taken only if that one leaves hope: single pairs rule out wide
 //! kernels, tiles of a sample rule out high dimensions, and a few real row tiles have the last word.
 
-use super::costs::{self, Effort, Rates};
+use super::costs::{Effort, Rates};
 use super::plan::{PrunePlan, TALLEST_ROW_TILE};
 use super::runs;
 use super::traversal::{Capacity, Traversal, TraversalContext, TraversalOptions};
-use crate::base::Scalar;
+use crate::base::{Result, Scalar};
 use crate::compiler::interval::IntervalTape;
 use crate::compiler::interval::tape::Side;
 use crate::exec::{Pool, Pruning};
 use crate::spatial::tree::{self, Tree};
-use crate::spatial::{GRAIN, Key, MOST_KEYS, PointSet, Sorter, Subset, mix, record_words};
+use crate::spatial::{GRAIN, Key, MOST_KEYS, Points, Sorter, Subset, Summary, mix, record_words};
 
 /// The most points of one side that are ordered for a look.
 pub const SAMPLE: usize = 8192;
 /// The rows and the columns whose pairs are looked at one by one.
-const SINGLES: [usize; 2] = [8, 256];
+pub const SINGLES: [usize; 2] = [8, 256];
 /// The fewest points in a tile of a sample. Smaller tiles would make high dimensions look good.
 const SMALLEST_TILE: usize = 8;
 /// The row tiles that an estimate plans.
@@ -34,8 +34,9 @@ pub struct CostEstimator<'a, T> {
     pub tape: &'a IntervalTape,
     pub plan: &'a PrunePlan,
     pub pool: &'a Pool,
-    /// For the sides `Neither`, `Rows` and `Columns`.
-    pub point_sets: &'a [PointSet<'a, T>; 3],
+    pub parameters: &'a Summary<'a, T>,
+    /// The rows' and the columns'.
+    pub points: &'a [Points<'a, T>; 2],
     pub rows: Subset<'a>,
     pub columns: Subset<'a>,
 }
@@ -66,7 +67,7 @@ pub fn least_block_row(tape: &IntervalTape) -> f64 {
 
 pub fn bytes(tape: &IntervalTape, sample: usize) -> usize {
     let look = |columns: usize, tile: usize| {
-        Capacity { height: TALLEST_ROW_TILE, columns, tile }.bytes(tape)
+        Capacity { height: TALLEST_ROW_TILE, columns, tile, seeds_in_tile: tile }.bytes(tape)
             + tree::bytes(columns.div_ceil(tile), tape.inputs(Side::Columns).len())
             + columns * (2 + record_words(MOST_KEYS)) * size_of::<u32>()
     };
@@ -80,56 +81,58 @@ impl<T: Scalar> CostEstimator<'_, T> {
     }
 
     pub fn traversal(&self, capacity: Capacity) -> Traversal<'_> {
-        Traversal::new(self.tape, &self.point_sets[Side::Neither as usize], capacity)
+        Traversal::new(self.tape, self.parameters, capacity)
     }
 
-    pub fn sorter<'s>(&'s self, side: Side, keys: &'s [Vec<Key>; 2]) -> Sorter<'s, T> {
-        let (point_set, keys) = (&self.point_sets[side as usize], &keys[usize::from(side == Side::Columns)]);
-        Sorter { point_set, keys, grain: GRAIN, chunk: self.plan.ordered, pool: self.pool }
+    pub fn sorter<'s>(&'s self, keys: &'s [Key]) -> Sorter<'s> {
+        Sorter { keys, grain: GRAIN, chunk: self.plan.ordered, pool: self.pool }
     }
 
-    pub fn context<'s>(&'s self, tree: &'s Tree<'s, T>) -> TraversalContext<'s, T> {
-        let (rows, thinning) = (&self.point_sets[Side::Rows as usize], self.columns.len() / tree.order.len());
+    pub fn context<'s>(&'s self, rows: &'s Summary<'s, T>, tree: &'s Tree<'s, T>) -> TraversalContext<'s, T> {
+        let thinning = self.columns.len() / tree.points.len;
         TraversalContext { tape: self.tape, rows, tree, tolerance: self.tolerance(), thinning }
     }
 
+    /// At most this many of the rows, and of the columns.
+    pub fn sample(&self, [rows, columns]: [usize; 2]) -> Result<[Summary<'_, T>; 2]> {
+        Ok([self.points[0].sample(self.rows, rows)?, self.points[1].sample(self.columns, columns)?])
+    }
+
     /// The share of the pairs that some rows and columns would visit, in this order and with these tiles.
-    fn share(&self, rows: &[u32], columns: &[u32], height: usize, tile: usize) -> f64 {
-        let tree = Tree::new(&self.point_sets[Side::Columns as usize], columns, tile, self.pool);
-        let mut traversal = self.traversal(Capacity { height, columns: columns.len(), tile });
+    fn share(&self, [rows, columns]: &[Summary<'_, T>; 2], [height, tile]: [usize; 2]) -> f64 {
+        let tree = Tree::new(columns, columns, tile, self.pool);
+        let mut traversal =
+            self.traversal(Capacity { height, columns: columns.len, tile, seeds_in_tile: tile });
         let options = TraversalOptions { height, part: height, is_pointwise: true };
-        estimate(&mut traversal, self.context(&tree), (rows, SINGLES[0]), options, self.plan.rates).columns
-            / columns.len() as f64
+        estimate(&mut traversal, self.context(rows, &tree), SINGLES[0], options, self.plan.rates).columns
+            / columns.len as f64
     }
 
     /// Whether many pairs could be skipped if every point were a tile.
-    pub fn has_negligible_pairs(&self) -> bool {
-        self.share(&self.rows.sample(SINGLES[0]), &self.columns.sample(SINGLES[1]), 1, 1) < HOPE
+    pub fn has_negligible_pairs(&self) -> Result<bool> {
+        Ok(self.share(&self.sample(SINGLES)?, [1, 1]) < HOPE)
     }
 
     /// Whether the points should be ordered: because that costs next to nothing, or because tiles of a sample are apart.
-    pub fn is_worth_ordering(&self, keys: &[Vec<Key>; 2]) -> bool {
+    pub fn is_worth_ordering(&self, keys: &[Vec<Key>; 2]) -> Result<bool> {
         let (Self { tape, plan, .. }, rates) = (self, self.plan.rates);
         let (rows, columns) = (self.rows.len().min(plan.rows), self.columns.len());
         let dense = rates.pair * rows as f64 * columns as f64;
-        let ordering =
-            costs::ordering(tape, Side::Rows, rows) + costs::ordering(tape, Side::Columns, columns);
+        let ordering = rates.ordering(tape, Side::Rows, rows) + rates.ordering(tape, Side::Columns, columns);
         if ordering < STAKE * dense {
-            return true;
+            return Ok(true);
         }
         let affordable = (STAKE * dense / ordering * (rows + columns) as f64 / 2.0) as usize;
         let count = affordable.max(SINGLES[1]).min(plan.sample);
         // A tile of the sample is as wide as a real one, where that leaves it enough points.
-        let thinned = |side: Side, subset: Subset<'_>, len: usize, tile: usize| {
-            let mut points = subset.sample(count);
-            let tile = (tile * points.len() / len).next_power_of_two().clamp(SMALLEST_TILE, tile);
-            Sorter { grain: tile, ..self.sorter(side, keys) }.sort(&mut points);
-            (points, tile)
-        };
-        let (some_rows, height) = thinned(Side::Rows, self.rows, rows, rates.height);
-        let (some_columns, tile) = thinned(Side::Columns, self.columns, columns, plan.tile);
+        let mut samples = self.sample([count; 2])?;
+        let tiles = [(0, rows, rates.height), (1, columns, plan.tile)].map(|(side, len, tile)| {
+            let tile = (tile * samples[side].len / len).next_power_of_two().clamp(SMALLEST_TILE, tile);
+            samples[side].sort(Sorter { grain: tile, ..self.sorter(&keys[side]) });
+            tile
+        });
         let planning = Effort::least(tape, rates.height).time(tape) * rows.div_ceil(rates.height) as f64;
-        ordering + planning + self.share(&some_rows, &some_columns, height, tile) * dense < HOPE * dense
+        Ok(ordering + planning + self.share(&samples, tiles) * dense < HOPE * dense)
     }
 }
 
@@ -137,17 +140,19 @@ impl<T: Scalar> CostEstimator<'_, T> {
 fn estimate<T: Scalar>(
     traversal: &mut Traversal<'_>,
     context: TraversalContext<'_, T>,
-    (rows, row_tiles): (&[u32], usize),
+    row_tiles: usize,
     options: TraversalOptions,
     rates: Rates,
 ) -> CostEstimate {
-    let row_tiles = row_tiles.min(rows.len().div_ceil(options.height));
+    let rows = context.rows.len;
+    let row_tiles = row_tiles.min(rows.div_ceil(options.height));
     let (mut seen, mut pairs, mut all_runs, mut most_runs) = (0, 0, 0, 0);
     traversal.effort = Effort::default();
     for number in 0..row_tiles {
-        let row = (number * rows.len() + mix(number as u64) as usize % rows.len()) / row_tiles;
-        let row_tile = rows.chunks(options.height).nth(row / options.height).unwrap_or(rows);
-        traversal.survey(context, row_tile, options);
+        let row = (number * rows + mix(number as u64) as usize % rows) / row_tiles;
+        let start = row / options.height * options.height;
+        let row_tile = start..rows.min(start + options.height);
+        traversal.survey(context, row_tile.clone(), options);
         let runs = runs::count(&traversal.candidates, context.near_tiles());
         pairs += row_tile.len()
             * traversal
@@ -166,26 +171,27 @@ fn estimate<T: Scalar>(
 pub fn tune<T: Scalar>(
     traversal: &mut Traversal<'_>,
     context: TraversalContext<'_, T>,
-    rows: &[u32],
     plan: &PrunePlan,
 ) -> CostEstimate {
     let (rates, is_thrifty) = (plan.rates, plan.settings.pruning == Pruning::Auto);
-    let mut attempt = |options| estimate(traversal, context, (rows, ROW_TILES), options, rates);
+    let rows = context.rows.len;
+    let mut attempt = |options| estimate(traversal, context, ROW_TILES, options, rates);
     let height = rates.height;
     let plain = attempt(TraversalOptions { height, part: height, is_pointwise: false });
     let mut best = plain;
     // Each comes with a guess at how many times as long it plans.
     let closer = [(GRAIN, false, height / GRAIN), (height, true, height / 4), (1, false, height / 2)];
-    for (part, is_pointwise, slowdown) in closer.into_iter().filter(|_| context.has_seeds()) {
+    for (part, is_pointwise, slowdown) in
+        closer.into_iter().filter(|own| context.has_seeds() && own.0 >= context.rows.run)
+    {
         let least = Effort::least(context.tape, height).time(context.tape) * slowdown as f64;
-        let is_affordable =
-            plain.spent + least * ROW_TILES as f64 <= 8.0 * STAKE * best.time() * rows.len() as f64;
+        let is_affordable = plain.spent + least * ROW_TILES as f64 <= 8.0 * STAKE * best.time() * rows as f64;
         if !is_thrifty || is_affordable && least / height as f64 <= best.visiting / 2.0 {
             let own = attempt(TraversalOptions { height, part, is_pointwise });
             best = if own.time() < best.time() { own } else { best };
         }
     }
-    while best.options.height < TALLEST_ROW_TILE.min(rows.len() / ROW_TILES / 4)
+    while best.options.height < TALLEST_ROW_TILE.min(rows / ROW_TILES / 4)
         && best.planning > best.visiting / 8.0
     {
         let TraversalOptions { height, part, is_pointwise } = best.options;

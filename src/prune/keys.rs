@@ -3,7 +3,7 @@
 use crate::base::{Interval, Lanes};
 use crate::compiler::interval::tape::{Machine, Reg, Side};
 use crate::compiler::interval::{Coordinate, IntervalTape};
-use crate::spatial::{Key, MOST_KEYS, PointSet};
+use crate::spatial::{Key, MOST_KEYS, Summary};
 
 /// Points whose values show the spread of a component.
 pub const SAMPLE: usize = 32;
@@ -22,10 +22,11 @@ fn middle_and_spread(values: &mut [f64]) -> (f64, f64) {
 pub fn choose<T: crate::base::Scalar>(
     tape: &IntervalTape,
     machine: &mut Machine<'_>,
-    samples: [(&PointSet<'_, T>, &[u32]); 2],
+    samples: &[Summary<'_, T>; 2],
 ) -> [Vec<Key>; 2] {
     let sides = [Side::Rows, Side::Columns];
-    let statistics = samples.map(|(point_set, points)| {
+    let statistics = samples.each_ref().map(|sample| {
+        let (point_set, points) = (sample.point_set(), sample.entries());
         let of_input = |input| {
             let values = &mut [0.0; SAMPLE][..points.len()];
             point_set.read(input, points, values);

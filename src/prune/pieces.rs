@@ -1,11 +1,14 @@
 //! Plans ordered rows, a bounded piece at a time.
 
+use std::ops::Range;
+
 use super::estimate::CostEstimate;
 use super::plan::PrunePlan;
 use super::runs::{self, Run};
 use super::traversal::{Traversal, TraversalContext};
 use crate::base::Scalar;
-use crate::exec::{BlockCsr, Order, Pool};
+use crate::exec::{BlockCsr, Order, Pool, pieces};
+use crate::spatial::Listed;
 
 /// Each row tile can hold this many runs, beyond twice the most that an estimate has seen.
 const SPARE_RUNS: usize = 16;
@@ -32,22 +35,24 @@ impl Lists {
         }
     }
 
-    /// Plans as many of the rows as fit, from the first on. Returns their block CSR, and the orders of the rows and columns that it names.
+    /// Plans as many of the rows as fit, from the first on. Returns their block CSR, their places, and the order of the columns
+    /// that it names.
     pub fn plan<'a, T: Scalar>(
         &'a mut self,
         (traversals, pool): (&mut [Traversal<'_>], &Pool),
-        context: TraversalContext<'a, T>,
-        (batch, rows): (usize, &'a [u32]),
+        context: TraversalContext<'_, T>,
+        (batch, rows, columns): (usize, Range<usize>, &'a Listed<'_>),
         CostEstimate { options, most_runs, .. }: CostEstimate,
         plan: &PrunePlan,
-    ) -> (&'a BlockCsr, [Order<'a>; 2]) {
+    ) -> (&'a BlockCsr, Range<usize>, Order<'a>) {
         let (tree, near) = (context.tree, context.near_tiles());
         let capacity = (2 * most_runs + SPARE_RUNS).min(tree.tiles() + 1).min(self.runs.len());
         let row_tiles = (self.runs.len() / capacity).min((plan.piece_rows() / options.height).max(1));
-        let rows = &rows[..rows.len().min(row_tiles * options.height)];
+        let rows = rows.start..rows.end.min(rows.start + row_tiles * options.height);
         let row_tiles = rows.len().div_ceil(options.height);
         let capacity = self.runs.len() / row_tiles;
-        let tasks = rows.chunks(options.height).zip(self.runs.chunks_mut(capacity)).zip(&mut self.counts);
+        let tasks =
+            pieces(rows.clone(), options.height).zip(self.runs.chunks_mut(capacity)).zip(&mut self.counts);
         pool.for_each(traversals, row_tiles, tasks, |traversal, ((row_tile, runs), count)| {
             traversal.survey(context, row_tile, options);
             *count = runs::cover(&mut traversal.candidates, near, runs) as u32;
@@ -60,7 +65,9 @@ impl Lists {
         };
 
         // Only the tiles that some row tile needs are packed. First each place holds the end of the longest run from it.
+        // A GPU that has the order packs them all, in less time than the list would take to reach it.
         self.places.fill(0);
+        self.places[0] = columns.on_device.map_or(0, |_| tree.tiles() as u32);
         for &[start, end] in planned().flatten() {
             self.places[start as usize] = end.max(self.places[start as usize]);
         }
@@ -73,12 +80,16 @@ impl Lists {
 
         self.csr.restart(batch);
         for (number, runs) in planned().enumerate() {
-            let columns = runs.iter().map(|&[start, end]| {
+            let intervals = runs.iter().map(|&[start, end]| {
                 let first = self.places[start as usize] as usize * tree.tile;
-                first..first + tree.order.len().min(end as usize * tree.tile) - start as usize * tree.tile
+                first..first + columns.len.min(end as usize * tree.tile) - start as usize * tree.tile
             });
-            self.csr.push(number * options.height..rows.len().min((number + 1) * options.height), columns);
+            self.csr.push(number * options.height..rows.len().min((number + 1) * options.height), intervals);
         }
-        (&self.csr, [Order::listed(rows), Order::tiled(tree.order, &self.tiles, tree.tile)])
+        let order = match columns.on_device {
+            Some(_) => columns.order(0..columns.len),
+            None => Order::tiled(&columns.on_host, &self.tiles, tree.tile),
+        };
+        (&self.csr, rows, order)
     }
 }

@@ -1,15 +1,16 @@
 //! Decides beforehand whether a kernel is large enough to try pruning, and plans the memory for it.
 
-use super::costs::{self, Effort, Rates};
-use super::estimate;
+use super::costs::{Effort, Rates};
 use super::runs::Run;
 use super::traversal::Capacity;
+use super::{estimate, keys};
 use crate::base::Result;
 use crate::compiler::interval::IntervalTape;
 use crate::compiler::interval::tape::Side;
+use crate::exec::cuda::ListSizes;
 use crate::exec::{BlockCsr, Fit, Memory, Pruning, Settings, fit};
 use crate::spatial::tree::{self, LONGEST_TILE};
-use crate::spatial::{MOST_KEYS, Orders, record_words};
+use crate::spatial::{Detail, GRAIN, MOST_KEYS, Orders, record_words};
 
 /// A block row is worth a look if visiting all its pairs takes this many times as long as the least that pruning takes.
 const LEAST_GAIN: f64 = 2.5;
@@ -49,6 +50,10 @@ pub struct PrunePlan {
     pub traversals: usize,
     /// The most points in the sample that the estimate orders.
     pub sample: usize,
+    /// If a GPU holds some of the arrays.
+    pub lists: Option<ListSizes>,
+    /// Whether its rows' states meet those of other devices, on the host.
+    pub merges: bool,
     /// The most points whose order is kept.
     pub kept: usize,
     /// What it takes, but for those orders.
@@ -61,9 +66,8 @@ pub struct PrunePlan {
 pub fn is_large(tape: &IntervalTape, settings: Settings, rates: Rates, rows: usize, columns: usize) -> bool {
     let is_worth_it = || {
         let chunk = ROWS.max(columns);
-        let least = costs::ordering(tape, Side::Rows, rows.min(chunk))
-            * (rows as f64 / chunk as f64).max(1.0)
-            + costs::ordering(tape, Side::Columns, columns)
+        let least = rates.ordering(tape, Side::Rows, rows.min(chunk)) * (rows as f64 / chunk as f64).max(1.0)
+            + rates.ordering(tape, Side::Columns, columns)
             + Effort::least(tape, rates.height).time(tape) * rows.div_ceil(rates.height) as f64;
         rates.dense(tape, rows, columns) > (LEAST_GAIN * least).max(estimate::least_block_row(tape))
     };
@@ -80,6 +84,7 @@ impl PrunePlan {
         tape: &IntervalTape,
         (csr, batches, points): (&BlockCsr, usize, [usize; 2]),
         (settings, rates): (Settings, Rates),
+        [has_device_arrays, merges]: [bool; 2],
         threads: usize,
         budget: usize,
     ) -> Result<Option<Self>> {
@@ -118,6 +123,9 @@ impl PrunePlan {
                 row_tiles,
                 traversals: 1,
                 sample,
+                lists: has_device_arrays
+                    .then_some(ListSizes { lens: [rows.min(own_rows), columns], ordered }),
+                merges,
                 kept: 0,
                 bytes: 0,
                 reserved_bytes: 0,
@@ -142,7 +150,14 @@ impl PrunePlan {
     }
 
     pub fn capacity(&self, rows: usize, columns: usize) -> Capacity {
-        Capacity { height: TALLEST_ROW_TILE.min(rows), columns, tile: self.tile }
+        let seeds_in_tile = self.lists.map_or(self.tile, |_| self.tile / GRAIN);
+        // The box of a single row has two corners.
+        Capacity { height: TALLEST_ROW_TILE.min(rows + 1), columns, tile: self.tile, seeds_in_tile }
+    }
+
+    /// What the host sees of points on a GPU: of the rows, of the columns as seeds, and of their tiles.
+    pub fn details(&self) -> [Detail; 3] {
+        [Detail::Corners(GRAIN), Detail::First(GRAIN), Detail::Corners(self.tile)]
     }
 
     /// What it takes to tell whether a block row is worth ordering.
@@ -151,7 +166,14 @@ impl PrunePlan {
             [Side::Neither, Side::Rows, Side::Columns].map(|side| tape.inputs(side).len()).iter().sum();
         let estimate =
             if self.settings.pruning == Pruning::Auto { estimate::bytes(tape, self.sample) } else { 0 };
-        SUNDRY_BYTES[0] + SUNDRY_BYTES[1] * inputs + estimate
+        let copies = self.lists.map_or(0, |lists @ ListSizes { lens: [rows, columns], .. }| {
+            let sample = if estimate > 0 { self.sample.max(estimate::SINGLES[1]) } else { keys::SAMPLE };
+            let sides = [(Side::Neither, 1), (Side::Rows, rows), (Side::Columns, columns)];
+            let copy =
+                |(side, len): (Side, usize)| Detail::First(1).bytes(sample.min(len), tape.inputs(side).len());
+            lists.host_bytes() + sides.map(copy).iter().sum::<usize>()
+        });
+        SUNDRY_BYTES[0] + SUNDRY_BYTES[1] * inputs + estimate + copies
     }
 
     /// What it takes to prune a block row.
@@ -160,7 +182,13 @@ impl PrunePlan {
         let keys = tape.coordinates(Side::Rows).len().max(tape.coordinates(Side::Columns).len());
         let records = own_rows.max(columns).min(self.ordered) * record_words(keys.min(MOST_KEYS));
         let words = own_rows + columns + records + 2 * (tiles + 1) + self.row_tiles;
+        let sides = [(Side::Rows, own_rows + 1), (Side::Columns, columns), (Side::Columns, columns)];
+        let [_, of_seeds, of_tiles] = self.details();
+        // The rows themselves may have to follow their boxes.
+        let copies =
+            [Detail::First(1), of_seeds, of_tiles].into_iter().zip(sides).filter(|_| self.lists.is_some());
         self.estimate_bytes(tape)
+            + copies.map(|(detail, (side, len))| detail.bytes(len, tape.inputs(side).len())).sum::<usize>()
             + words * size_of::<u32>()
             + tree::bytes(tiles, tape.inputs(Side::Columns).len())
             + self.runs * size_of::<Run>()

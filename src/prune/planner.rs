@@ -12,18 +12,21 @@ use crate::compiler::graph::Array;
 use crate::compiler::interval::tape::Side;
 use crate::compiler::interval::{Input, IntervalTape};
 use crate::compiler::lower::KernelIr;
-use crate::exec::{BlockCsr, Blocks, Bound, Geometry, Permutation, Pool, Pruning, Shard};
+use crate::exec::cuda::PointLists;
+use crate::exec::{BlockCsr, Blocks, Job, Permutation, Pool, Pruning, Shard};
 use crate::spatial::tree::Tree;
-use crate::spatial::{Orders, PointSet, Subset};
+use crate::spatial::{Detail, Orders, PointSet, Points, Subset};
 
+#[derive(Clone, Copy)]
 pub struct Planner<'a, T> {
     pub kernel: &'a KernelIr,
     pub tape: &'a IntervalTape,
     pub plan: &'a PrunePlan,
     pub csr: &'a BlockCsr,
-    pub geometry: &'a Geometry,
-    /// Finds an array on the host. `Array::Position` is not asked for.
-    pub arrays: &'a (dyn Fn(Array) -> &'a Bound<'a, T> + Sync),
+    pub job: &'a Job<'a, T>,
+    /// The address of an array, if it is on a GPU.
+    pub address: &'a dyn Fn(Array) -> Option<u64>,
+    pub lists: Option<&'a PointLists<'a>>,
     pub pool: &'a Pool,
 }
 
@@ -60,34 +63,49 @@ impl Outlet<'_> {
     }
 }
 
-impl<T: Scalar> Planner<'_, T> {
+impl<'a, T: Scalar> Planner<'a, T> {
+    fn points(&self, side: Side, axis: Option<Axis>, batch: usize) -> Points<'a, T> {
+        let Self { kernel, tape, plan, job, address, lists, .. } = *self;
+        let component =
+            |&Input { array, component, .. }: &Input| (job.bound(array), address(array), component);
+        let point_set =
+            PointSet::anywhere(tape.inputs(side).iter().map(component), &job.problem.geometry, batch, axis);
+        // A forecast has neither outputs nor launches.
+        let is_streamed = !job.outputs.is_empty()
+            && kernel.arrays().any(|array| {
+                address(array).is_none() && job.bound(array).is_some_and(|bound| bound.varies.axis() == axis)
+            });
+        let list = lists.map(|lists| lists.get(usize::from(side == Side::Columns)));
+        Points::new(point_set, list, is_streamed || plan.merges && side == Side::Rows)
+    }
+
     /// Gives every row of the block CSR to `visit` once. Returns the most bytes that it used, but for the kept orders.
     pub fn run(&self, orders: &mut Orders, visit: &mut dyn FnMut(Blocks<'_>) -> Result<()>) -> Result<usize> {
-        let Self { tape, plan, csr, geometry, pool, .. } = *self;
+        let (Self { tape, plan, csr, pool, .. }, geometry) = (*self, &self.job.problem.geometry);
         let batches = csr.batches(geometry.batches());
         let (whole, start) = (Shard::whole(self.kernel, geometry), (batches.start, 0));
         let row_axis = self.kernel.rows.expect("a kernel with an interval tape has rows");
         let mut outlet =
             Outlet { visit, csr, whole, row_axis, next: start, bytes: plan.estimate_bytes(tape) };
         for batch in batches.clone() {
-            let point_sets =
-                [(Side::Neither, None), (Side::Rows, self.kernel.rows), (Side::Columns, self.kernel.columns)]
-                    .map(|(side, axis)| {
-                        let array = |input: &Input| {
-                            (input.array != Array::Position).then(|| (self.arrays)(input.array))
-                        };
-                        let components =
-                            tape.inputs(side).iter().map(|input| (array(input), input.component));
-                        PointSet::new(components, geometry, batch, axis)
-                    });
-            for block_row in csr.block_rows(batch) {
-                if plan::is_large(tape, plan.settings, plan.rates, block_row.rows.len(), block_row.columns) {
-                    let rows = Subset(std::slice::from_ref(&block_row.rows));
-                    let columns = Subset(&csr.intervals[block_row.intervals.clone()]);
-                    let estimator =
-                        CostEstimator { tape, plan, pool, point_sets: &point_sets, rows, columns };
-                    prune(&estimator, (batch, block_row.rows.clone()), orders, &mut outlet)?;
-                }
+            let is_large =
+                |rows: usize, columns| plan::is_large(tape, plan.settings, plan.rates, rows, columns);
+            let mut large =
+                csr.block_rows(batch).iter().filter(|own| is_large(own.rows.len(), own.columns)).peekable();
+            if large.peek().is_none() {
+                continue;
+            }
+            let parameters = self.points(Side::Neither, None, batch);
+            let parameters = &parameters.sample(Subset(std::slice::from_ref(&(0..1))), 1)?;
+            let points = &[
+                self.points(Side::Rows, self.kernel.rows, batch),
+                self.points(Side::Columns, self.kernel.columns, batch),
+            ];
+            for block_row in large {
+                let rows = Subset(std::slice::from_ref(&block_row.rows));
+                let columns = Subset(&csr.intervals[block_row.intervals.clone()]);
+                let estimator = CostEstimator { tape, plan, pool, parameters, points, rows, columns };
+                prune(&estimator, (batch, block_row.rows.clone()), orders, &mut outlet)?;
             }
         }
         match outlet.next == start {
@@ -105,47 +123,65 @@ fn prune<T: Scalar>(
     orders: &mut Orders,
     outlet: &mut Outlet<'_>,
 ) -> Result<()> {
-    let CostEstimator { tape, plan, pool, point_sets: [_, row_point_set, column_point_set], .. } = *estimator;
+    let CostEstimator { tape, plan, pool, points: [row_points, column_points], .. } = *estimator;
     let (may_decline, columns) = (plan.settings.pruning == Pruning::Auto, estimator.columns.len());
-    if may_decline && !estimator.has_negligible_pairs() {
+    if may_decline && !estimator.has_negligible_pairs()? {
         return Ok(());
     }
-    let samples = [estimator.rows, estimator.columns].map(|subset| subset.sample(keys::SAMPLE));
-    let keys = keys::choose(
-        tape,
-        &mut estimator.traversal(Capacity { height: 1, columns: 1, tile: 1 }).machine,
-        [(row_point_set, &samples[0]), (column_point_set, &samples[1])],
-    );
-    if may_decline && !estimator.is_worth_ordering(&keys) {
+    let capacity = Capacity { height: 1, columns: 1, tile: 1, seeds_in_tile: 1 };
+    let keys =
+        keys::choose(tape, &mut estimator.traversal(capacity).machine, &estimator.sample([keys::SAMPLE; 2])?);
+    if may_decline && !estimator.is_worth_ordering(&keys)? {
         return Ok(());
     }
 
     outlet.bytes = outlet.bytes.max(plan.bytes_for(tape, rows.len(), columns));
+    let [of_rows, of_seeds, of_tiles] = plan.details();
     let column_order =
-        orders.get(estimator.sorter(Side::Columns, &keys), estimator.columns.list(), plan.kept);
-    let tree = Tree::new(column_point_set, &column_order, plan.tile, pool);
-    let context = estimator.context(&tree);
+        column_points.order(estimator.columns, estimator.sorter(&keys[1]), (orders, plan.kept))?;
+    let seeds = column_points.summarise(&column_order, of_seeds)?;
+    let tree = Tree::new(&seeds, &column_points.summarise(&column_order, of_tiles)?, plan.tile, pool);
     let mut traversals: Vec<Traversal<'_>> =
         (0..plan.traversals).map(|_| estimator.traversal(plan.capacity(rows.len(), columns))).collect();
     let mut lists = None;
     for start in rows.clone().step_by(plan.rows) {
         let own = start..rows.end.min(start + plan.rows);
-        let points = Subset(std::slice::from_ref(&own)).list();
-        let order = orders.get(estimator.sorter(Side::Rows, &keys), points, plan.kept);
-        let estimate = estimate::tune(&mut traversals[0], context, &order, plan);
+        let order = row_points.order(
+            Subset(std::slice::from_ref(&own)),
+            estimator.sorter(&keys[0]),
+            (orders, plan.kept),
+        )?;
+        let mut summary = row_points.summarise(&order, of_rows)?;
+        let mut estimate = estimate::tune(&mut traversals[0], estimator.context(&summary, &tree), plan);
+        // A box cannot tell its rows apart, as `I() != J()` must.
+        if summary.run > 1
+            && estimator.context(&summary, &tree).has_seeds()
+            && estimate.columns > columns as f64 / 2.0
+        {
+            drop(summary);
+            summary = row_points.summarise(&order, Detail::First(1))?;
+            estimate = estimate::tune(&mut traversals[0], estimator.context(&summary, &tree), plan);
+        }
+        let context = estimator.context(&summary, &tree);
         tracing::debug!("rows {own:?} with {columns} columns: {estimate:?}");
         if may_decline && estimate.time() > HOPE.sqrt() * plan.rates.pair * columns as f64 {
             continue;
         }
         outlet.reach((batch, own.start))?;
         outlet.next = (batch, own.end);
-        let (lists, mut left) = (lists.get_or_insert_with(|| Lists::new(plan, tree.tiles())), &order[..]);
+        let (lists, mut left) = (lists.get_or_insert_with(|| Lists::new(plan, tree.tiles())), 0..order.len);
         while !left.is_empty() {
-            let (csr, [rows, tiles]) =
-                lists.plan((&mut traversals, pool), context, (batch, left), estimate, plan);
-            left = &left[rows.len()..];
+            let (csr, rows, tiles) = lists.plan(
+                (&mut traversals, pool),
+                context,
+                (batch, left.clone(), &column_order),
+                estimate,
+                plan,
+            );
+            left.start = rows.end;
             let skipped = (rows.len() * columns) as u64 - csr.pairs(batch + 1);
-            let permutation = Permutation { row_axis: outlet.row_axis, rows, columns: tiles };
+            let permutation =
+                Permutation { row_axis: outlet.row_axis, rows: order.order(rows), columns: tiles };
             (outlet.visit)(Blocks { csr, permutation: Some(permutation), skipped })?;
         }
     }

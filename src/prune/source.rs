@@ -1,6 +1,6 @@
 //! Pruning as a source of blocks for the executor.
 
-use smallvec::SmallVec;
+use std::sync::Arc;
 
 use super::costs::Rates;
 use super::plan::PrunePlan;
@@ -9,9 +9,10 @@ use crate::base::{Result, Scalar};
 use crate::compiler::graph::Array;
 use crate::compiler::interval::IntervalTape;
 use crate::compiler::lower::KernelIr;
+use crate::exec::cuda::{PointLists, Scratch};
 use crate::exec::{
-    Backend, BlockCsr, BlockSource, Blocks, Bound, Data, Executor, Geometry, Job, Placement, Pool, Pruning,
-    Settings, ShardPlan, SourceNeeds, Strides, Workload, cuda, strided,
+    Allocator, Backend, BlockCsr, BlockSource, Blocks, Executor, Job, Pruning, Resources, Settings,
+    ShardPlan, SourceNeeds, Workload,
 };
 use crate::spatial::Orders;
 
@@ -39,20 +40,34 @@ impl BlockSource for Pruner {
             let Some(tape) = kernel.tape.as_ref().filter(|tape| !merges || tape.can_shard_columns()) else {
                 continue;
             };
-            let rates = Rates::new(kernel, backend.speed(number, kernel));
-            let copies = placement.holder.map_or(0, |_| copy_bytes(kernel, tape, geometry, placement));
+            let is_streamed = |array, axis: Option<_>| match array {
+                Array::Variable(id) => placement.on_host[id.0].is_some_and(|varies| varies.axis() == axis),
+                _ => false,
+            };
+            let has_device_arrays = placement.holder.is_some();
+            let on_device = [kernel.rows, kernel.columns]
+                .map(|axis| has_device_arrays && !tape.arrays().any(|array| is_streamed(array, axis)));
+            let rates = Rates::new(kernel, backend.speed(number, kernel), on_device);
             let pairs =
                 (csr, geometry.batches(), [kernel.rows, kernel.columns].map(|axis| geometry.len(axis)));
-            let budget = budget.saturating_sub(copies);
-            let Some(plan) = PrunePlan::new(tape, pairs, (problem.pruning, rates), work.threads, budget)?
+
+            let Some(plan) = PrunePlan::new(
+                tape,
+                pairs,
+                (problem.pruning, rates),
+                [has_device_arrays, merges],
+                work.threads,
+                budget,
+            )?
             else {
                 continue;
             };
-            needs.bytes = needs.bytes.max(plan.bytes + copies);
-            needs.reserved_bytes = needs.reserved_bytes.max(plan.reserved_bytes + copies);
+            needs.bytes = needs.bytes.max(plan.bytes);
+            needs.reserved_bytes = needs.reserved_bytes.max(plan.reserved_bytes);
+            needs.device_bytes = needs.device_bytes.max(plan.lists.map_or(0, |lists| lists.device_bytes()));
             needs.largest.reserve_exact(1);
             needs.largest.push((number, plan.largest()));
-            needs.temporaries.extend(temporaries(tape));
+            needs.temporaries.extend(temporaries(tape).filter(|_| !has_device_arrays));
             kernels.resize(number, None);
             kernels.push(Some(plan));
         }
@@ -80,52 +95,27 @@ impl BlockSource for Pruner {
         &self,
         (number, kernel, csr): (usize, &KernelIr, &BlockCsr),
         job: &Job<'_, T>,
-        (pool, orders): (&Pool, &mut Orders),
+        Resources { pool, cache: orders, scratch, loader }: Resources<'_, Orders>,
         visit: &mut dyn FnMut(Blocks<'_>) -> Result<()>,
     ) -> Result<usize> {
         // A graph is replayed on other points than those that the host saw.
-        let is_captured = job
-            .variables
-            .iter()
-            .filter_map(|array| array.data.device())
-            .any(|buffer| buffer.gpu().is_capturing());
+        let is_captured =
+            scratch.as_ref().is_some_and(|scratch| scratch.buffer.device().gpu().is_capturing());
         let Some((tape, plan)) = kernel.tape.as_ref().zip(self.of(number)).filter(|_| !is_captured) else {
             return visit(Blocks::whole(csr)).map(|()| 0);
         };
-        let bound = |array| job.bound(array).expect("positions are not read");
-        let mut copies = SmallVec::<[(Array, Vec<T>, Strides); 4]>::new();
-        for array in tape.arrays().filter(|&array| array != Array::Position) {
-            if let Bound { data: Data::Device(buffer), offset, shape, strides, .. } = bound(array) {
-                let (values, strides) = cuda::download((buffer, *offset), shape, strides)?;
-                copies.push((array, values, strides));
-            }
-        }
-        let copied_bytes: usize = copies.iter().map(|(_, values, _)| size_of_val(&values[..])).sum();
-        let on_host: SmallVec<[(Array, Bound<'_, T>); 4]> = (copies.iter_mut())
-            .map(|(array, values, strides)| {
-                let (data, strides) = (Data::Values(strided(&mut values[..])), std::mem::take(strides));
-                (*array, Bound { data, offset: 0, strides, ..bound(*array).clone() })
-            })
-            .collect();
-        let arrays =
-            &|array| on_host.iter().find(|copy| copy.0 == array).map_or_else(|| bound(array), |copy| &copy.1);
-        let planner = Planner { kernel, tape, plan, csr, geometry: &job.problem.geometry, arrays, pool };
-        Ok(planner.run(orders, visit)? + orders.bytes() + copied_bytes)
+        let address = &|array| match array {
+            Array::Temporary(number) => *scratch.as_ref()?.temporaries.get(number)?,
+            _ => job.bound(array)?.device_address(),
+        };
+        let lists =
+            scratch.as_ref().zip(plan.lists).map(|(scratch, sizes)| PointLists::new(scratch, sizes, loader));
+        let planner = Planner { kernel, tape, plan, csr, job, address, lists: lists.as_ref(), pool };
+        Ok(planner.run(orders, visit)? + orders.bytes())
     }
 }
 
-/// The planner works on the host, with copies of the variables that are on a device.
-fn copy_bytes(kernel: &KernelIr, tape: &IntervalTape, geometry: &Geometry, placement: &Placement) -> usize {
-    let is_on_device = |array| matches!(array, Array::Variable(id) if placement.on_host[id.0].is_none());
-    let components = tape.components(is_on_device).into_iter().zip([None, kernel.rows, kernel.columns]);
-    let values = components
-        .fold(0usize, |sum, (count, axis)| sum.saturating_add(count.saturating_mul(geometry.points(axis))));
-    values
-        .saturating_mul(kernel.start.dtype.bytes())
-        .saturating_add(tape.arrays().count() * 4 * size_of::<Bound<'_, f64>>() + cuda::DOWNLOAD_BYTES)
-}
-
-/// The pairs that a run would skip, in the kernels that need no result of another. It launches nothing.
+/// The pairs that a run would skip, in the kernels that need no result of another. It visits none.
 pub fn skipped<T: Scalar>(
     executor: Executor<'_>,
     shards: &ShardPlan<Pruner>,
@@ -137,7 +127,21 @@ pub fn skipped<T: Scalar>(
     {
         for (pruner, csr) in shards.sources(number) {
             let csr = csr.unwrap_or(&job.problem.csrs[number]);
-            pruner.for_each((number, kernel, csr), job, (executor.pool, orders), &mut |blocks| {
+            let gpu = shards
+                .request
+                .placement
+                .holder
+                .and_then(|holder| executor.executable.backends[holder].place());
+            let buffer =
+                gpu.map(|gpu| Allocator::default().workspace(gpu, pruner.needs.device_bytes)).transpose()?;
+            let scratch = buffer.map(|buffer| Scratch {
+                buffer: Arc::new(buffer),
+                offset: 0,
+                temporaries: Default::default(),
+            });
+            let resources =
+                Resources { pool: executor.pool, cache: &mut *orders, scratch, loader: executor.loader };
+            pruner.for_each((number, kernel, csr), job, resources, &mut |blocks| {
                 skipped += blocks.skipped;
                 Ok(())
             })?;

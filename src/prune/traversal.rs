@@ -11,8 +11,8 @@ use super::threshold::Threshold;
 use crate::base::{Interval, Lanes, Scalar, WIDTH};
 use crate::compiler::interval::tape::{Machine, Side, vectorized};
 use crate::compiler::interval::{Criterion, IntervalTape};
-use crate::spatial::PointSet;
 use crate::spatial::tree::{Tree, WideNode};
+use crate::spatial::{PointSet, Summary};
 
 /// Seeds beyond those that a top-k needs.
 const SEEDS: usize = 48;
@@ -40,7 +40,7 @@ pub struct TraversalOptions {
 #[derive(Clone, Copy)]
 pub struct TraversalContext<'a, T> {
     pub tape: &'a IntervalTape,
-    pub rows: &'a PointSet<'a, T>,
+    pub rows: &'a Summary<'a, T>,
     pub tree: &'a Tree<'a, T>,
     /// The share of a mass that may be skipped.
     pub tolerance: f64,
@@ -89,6 +89,8 @@ pub struct Capacity {
     pub height: usize,
     pub columns: usize,
     pub tile: usize,
+    /// The fewest columns of a whole tile that the host can read.
+    pub seeds_in_tile: usize,
 }
 
 impl Capacity {
@@ -97,11 +99,11 @@ impl Capacity {
     }
 
     fn seeds(self, tape: &IntervalTape) -> usize {
-        (wanted_seeds(tape.largest_k()) + self.tile).min(self.columns).next_multiple_of(WIDTH)
+        (wanted_seeds(tape.largest_k(), 1) + self.tile).min(self.columns).next_multiple_of(WIDTH)
     }
 
     fn opened(self, tape: &IntervalTape) -> usize {
-        self.seeds(tape).div_ceil(self.tile) + DETOURS + MOST_LEVELS
+        self.seeds(tape).div_ceil(self.seeds_in_tile) + DETOURS + MOST_LEVELS
     }
 
     pub fn bytes(self, tape: &IntervalTape) -> usize {
@@ -117,16 +119,17 @@ impl Capacity {
     }
 }
 
-fn wanted_seeds(ranked: usize) -> usize {
-    SEEDS + ranked + ranked / 2
+/// Seeds that each stand for a `run` of columns take more tiles, and the far ones add little.
+fn wanted_seeds(ranked: usize, run: usize) -> usize {
+    SEEDS / run.min(4) + ranked + ranked / 2
 }
 
 impl<'a> Traversal<'a> {
-    pub fn new<T: Scalar>(tape: &'a IntervalTape, parameters: &PointSet<'_, T>, capacity: Capacity) -> Self {
+    pub fn new<T: Scalar>(tape: &'a IntervalTape, parameters: &Summary<'_, T>, capacity: Capacity) -> Self {
         let mut machine = Machine::new(&tape.steps);
         for (number, input) in tape.inputs(Side::Neither).iter().enumerate() {
             let mut value = [0.0];
-            parameters.read(number, &[0], &mut value);
+            parameters.point_set().read(number, &[0], &mut value);
             machine.registers[input.reg] = Lanes::all(Interval::point(value[0]));
         }
         machine.run(Side::Neither);
@@ -153,20 +156,19 @@ impl<'a> Traversal<'a> {
     pub fn survey<T: Scalar>(
         &mut self,
         context: TraversalContext<'_, T>,
-        row_tile: &[u32],
+        row_tile: Range<usize>,
         options: TraversalOptions,
     ) {
+        // From here on, the entries that stand for the rows take their place.
+        let (row_tile, point_set) = (context.rows.of(row_tile), context.rows.point_set());
+        let part = options.part.div_ceil(context.rows.run) * context.rows.each;
         self.height = row_tile.len();
-        for (input, values) in self.rows.chunks_mut(row_tile.len()).take(context.rows.dim()).enumerate() {
-            context.rows.read(input, row_tile, values);
+        for (input, values) in self.rows.chunks_mut(row_tile.len()).take(point_set.dim()).enumerate() {
+            point_set.read(input, row_tile, values);
         }
-        self.effort.reads += row_tile.len() * context.rows.dim();
-        for start in (0..row_tile.len()).step_by(options.part) {
-            self.set_thresholds(
-                context,
-                start..row_tile.len().min(start + options.part),
-                options.is_pointwise,
-            );
+        self.effort.reads += row_tile.len() * point_set.dim();
+        for start in (0..row_tile.len()).step_by(part) {
+            self.set_thresholds(context, start..row_tile.len().min(start + part), options.is_pointwise);
             let [all, own, ..] = &mut self.thresholds;
             combine(self.tape, all, own, if start == 0 { |_, _, own| own } else { Criterion::weaker });
         }
@@ -239,13 +241,14 @@ impl<'a> Traversal<'a> {
             }
             searches += usize::from(ranked == 0);
             let row = *central.get_or_insert_with(|| self.central_row(rows.clone()));
-            self.set_rows(row..row + 1);
-            self.search(context.tree, criterion, wanted_seeds(ranked));
+            let each = context.rows.each;
+            self.set_rows(row / each * each..(row / each + 1) * each);
+            self.search(context.tree, criterion, wanted_seeds(ranked, context.tree.points.run));
             if self.seeds.len() < ranked.max(1) {
                 continue;
             }
-            self.read_seeds(context.tree.point_set);
-            let step = if is_pointwise { 1 } else { rows.len() };
+            self.read_seeds(context.tree.points.point_set());
+            let step = if is_pointwise { each } else { rows.len() };
             for start in rows.clone().step_by(step) {
                 self.set_rows(start..start + step);
                 vectorized(
@@ -277,7 +280,10 @@ impl<'a> Traversal<'a> {
     fn search<T: Scalar>(&mut self, tree: &Tree<'_, T>, criterion: Criterion, wanted: usize) {
         let lowest =
             |scores: &[f64; WIDTH]| scores.iter().fold(f64::INFINITY, |a, &b| if b < a { b } else { a });
-        let (mut next, free) = (Some(tree.top()), wanted.min(tree.order.len()).div_ceil(tree.tile) + DETOURS);
+        let (mut next, free) = (
+            Some(tree.top()),
+            wanted.min(tree.points.entries().len()).div_ceil(tree.tile / tree.points.run) + DETOURS,
+        );
         self.opened.clear();
         self.seeds.clear();
         while self.seeds.len() < wanted {
@@ -306,7 +312,7 @@ impl<'a> Traversal<'a> {
             match wide_node.level.checked_sub(1) {
                 Some(level) => next = Some(WideNode { level, parent: node }),
                 None if tree.has_nan(node) => {}
-                None => self.seeds.extend(tree.points(node)),
+                None => self.seeds.extend(tree.entries(node)),
             }
         }
         self.effort.evaluations += self.opened.len();
@@ -369,7 +375,7 @@ impl<'a> Traversal<'a> {
     /// that such nodes take.
     #[inline(always)]
     fn walk<T: Scalar>(&mut self, TraversalContext { tree, tolerance, .. }: TraversalContext<'_, T>) -> f64 {
-        let (tape, columns, mut spent) = (self.tape, tree.order.len() as f64, 0.0);
+        let (tape, columns, mut spent) = (self.tape, tree.points.len as f64, 0.0);
         let ranked = tape.criteria.iter().find_map(|criterion| match *criterion {
             Criterion::Rank { value, .. } => Some(value),
             Criterion::Mass { .. } => None,

@@ -38,8 +38,7 @@ pub fn record_words(keys: usize) -> usize {
 }
 
 #[derive(Clone, Copy)]
-pub struct Sorter<'a, T> {
-    pub point_set: &'a PointSet<'a, T>,
+pub struct Sorter<'a> {
     pub keys: &'a [Key],
     /// The smallest cell, which is a power of two.
     pub grain: usize,
@@ -48,23 +47,26 @@ pub struct Sorter<'a, T> {
     pub pool: &'a Pool,
 }
 
-impl<T: Scalar> Sorter<'_, T> {
-    pub fn sort(&self, points: &mut [u32]) {
+impl Sorter<'_> {
+    pub fn sort<T: Scalar>(&self, point_set: &PointSet<'_, T>, points: &mut [u32]) {
         match record_words(self.keys.len()) {
             _ if self.keys.is_empty() || points.len() <= self.grain => {}
-            4 => self.sort_records::<4>(points),
-            _ => self.sort_records::<{ MOST_KEYS + 1 }>(points),
+            4 => self.sort_records::<T, 4>(point_set, points),
+            _ => self.sort_records::<T, { MOST_KEYS + 1 }>(point_set, points),
         }
     }
 
-    fn sort_records<const N: usize>(&self, points: &mut [u32]) {
+    fn sort_records<T: Scalar, const N: usize>(&self, point_set: &PointSet<'_, T>, points: &mut [u32]) {
         let mut records = vec![[0.0; N]; points.len().min(self.chunk)];
         for points in points.chunks_mut(self.chunk) {
             let records = &mut records[..points.len()];
             let tasks = points.len().div_ceil(TASK);
             let parts = records.chunks_mut(TASK).zip(points.chunks(TASK));
             self.pool.in_parallel(tasks, parts, |(records, points)| {
-                records.chunks_mut(READ).zip(points.chunks(READ)).for_each(|(to, from)| self.read(from, to));
+                records
+                    .chunks_mut(READ)
+                    .zip(points.chunks(READ))
+                    .for_each(|(to, from)| self.read(point_set, from, to));
             });
             let mut cell = points.len().next_power_of_two();
             while cell > TASK {
@@ -83,11 +85,16 @@ impl<T: Scalar> Sorter<'_, T> {
         }
     }
 
-    fn read<const N: usize>(&self, points: &[u32], records: &mut [[f32; N]]) {
+    fn read<T: Scalar, const N: usize>(
+        &self,
+        point_set: &PointSet<'_, T>,
+        points: &[u32],
+        records: &mut [[f32; N]],
+    ) {
         let values = &mut [0.0; READ][..points.len()];
         records.fill([0.0; N]);
         for (place, key) in self.keys.iter().enumerate() {
-            self.point_set.read(key.input, points, values);
+            point_set.read(key.input, points, values);
             for (record, value) in records.iter_mut().zip(&*values) {
                 record[place] = ((value - key.origin) * key.scale) as f32;
             }
@@ -101,13 +108,13 @@ impl<T: Scalar> Sorter<'_, T> {
     }
 
     /// A digest of all that the order depends on.
-    fn digest(&self, points: &[u32]) -> u64 {
+    fn digest<T: Scalar>(&self, point_set: &PointSet<'_, T>, points: &[u32]) -> u64 {
         let sum = AtomicU64::new(mix((self.grain + self.chunk.min(points.len()) * TASK) as u64));
         self.pool.in_parallel(points.len().div_ceil(TASK), points.chunks(TASK), |points| {
             let mut own = 0u64;
             for points in points.chunks(READ) {
                 let records = &mut [[0.0; MOST_KEYS + 1]; READ][..points.len()];
-                self.read(points, records);
+                self.read(point_set, points, records);
                 for words in bytemuck::cast_slice::<_, u32>(records).chunks(MOST_KEYS + 1) {
                     let pairs = words.chunks(2).map(|pair| u64::from(pair[0]) << 32 | u64::from(pair[1]));
                     own = own.wrapping_add(pairs.fold(0, |hash, pair| mix(hash ^ pair)));
@@ -167,16 +174,18 @@ impl Orders {
     /// Orders the points, unless that has been done. At most `capacity` points are kept.
     pub fn get<T: Scalar>(
         &mut self,
-        sorter: Sorter<'_, T>,
+        sorter: Sorter<'_>,
+        point_set: &PointSet<'_, T>,
         mut points: Vec<u32>,
         capacity: usize,
     ) -> Arc<Vec<u32>> {
         let (len, size) = (points.len(), Self::capacity_for(points.len(), 1));
         if size > capacity || len == 0 {
-            sorter.sort(&mut points);
+            sorter.sort(point_set, &mut points);
             return Arc::new(points);
         }
-        let (digest, subset) = (sorter.digest(&points), [points[0] as usize, points[len - 1] as usize, len]);
+        let (digest, subset) =
+            (sorter.digest(point_set, &points), [points[0] as usize, points[len - 1] as usize, len]);
         // Only the points of one interval are sure to be the same if their ends are.
         let is_interval = subset[1] - subset[0] + 1 == len;
         if let Some((.., order)) =
@@ -188,7 +197,7 @@ impl Orders {
             self.points -=
                 self.kept.pop_front().map_or(self.points, |(.., order)| Self::capacity_for(order.len(), 1));
         }
-        sorter.sort(&mut points);
+        sorter.sort(point_set, &mut points);
         let order = Arc::new(points);
         if is_interval {
             self.kept.push_back((digest, subset, Arc::clone(&order)));

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::points::PointSet;
+use super::Summary;
 use crate::base::{Interval, Lanes, Scalar, WIDTH};
 use crate::exec::Pool;
 
@@ -20,8 +20,8 @@ pub struct WideNode {
 }
 
 pub struct Tree<'a, T> {
-    pub point_set: &'a PointSet<'a, T>,
-    pub order: &'a [u32],
+    /// Some real points of every tile.
+    pub points: &'a Summary<'a, T>,
     pub tile: usize,
     /// For each level, its nodes and its first wide node.
     levels: SmallVec<[(usize, usize); 8]>,
@@ -47,15 +47,17 @@ pub fn bytes(tiles: usize, dim: usize) -> usize {
 }
 
 impl<'a, T: Scalar> Tree<'a, T> {
-    /// There is at least one column, and one input.
-    pub fn new(point_set: &'a PointSet<'a, T>, order: &'a [u32], tile: usize, pool: &Pool) -> Self {
-        let ((levels, wide_nodes), dim) = (levels(order.len().div_ceil(tile)), point_set.dim());
+    /// There is at least one column, and one input. `extent` spans the same boxes as all the points.
+    pub fn new(points: &'a Summary<'a, T>, extent: &Summary<'_, T>, tile: usize, pool: &Pool) -> Self {
+        let (point_set, order, in_tile) =
+            (extent.point_set(), extent.entries(), tile / extent.run * extent.each);
+        let ((levels, wide_nodes), dim) = (levels(points.len.div_ceil(tile)), point_set.dim());
         let mut boxes = vec![Lanes::ZERO; wide_nodes * dim];
-        let task = TASK.max(WIDTH * tile);
-        let tasks = order.chunks(task).zip(boxes.chunks_mut(task / (WIDTH * tile) * dim));
+        let task = TASK.max(WIDTH * in_tile);
+        let tasks = order.chunks(task).zip(boxes.chunks_mut(task / (WIDTH * in_tile) * dim));
         pool.in_parallel(order.len().div_ceil(task), tasks, |(points, boxes)| {
             let mut values = [0.0; LONGEST_TILE];
-            for (number, points) in points.chunks(tile).enumerate() {
+            for (number, points) in points.chunks(in_tile).enumerate() {
                 for (input, lanes) in boxes[number / WIDTH * dim..][..dim].iter_mut().enumerate() {
                     point_set.read(input, points, &mut values[..points.len()]);
                     lanes.set(number % WIDTH, Interval::of(&values[..points.len()]));
@@ -68,7 +70,7 @@ impl<'a, T: Scalar> Tree<'a, T> {
                 boxes[(first + node / WIDTH) * dim + input].set(node % WIDTH, all);
             }
         }
-        Self { point_set, order, tile, levels, boxes }
+        Self { points, tile, levels, boxes }
     }
 
     pub fn tiles(&self) -> usize {
@@ -85,18 +87,18 @@ impl<'a, T: Scalar> Tree<'a, T> {
     }
 
     pub fn boxes(&self, wide_node: WideNode) -> &[Lanes] {
-        let dim = self.point_set.dim();
+        let dim = self.points.point_set().dim();
         &self.boxes[(self.levels[wide_node.level].1 + wide_node.parent) * dim..][..dim]
     }
 
     /// How many columns a node has.
     pub fn columns(&self, level: usize, node: usize) -> usize {
         let each = self.tile << (WIDTH.ilog2() as usize * level);
-        each.min(self.order.len() - node * each)
+        each.min(self.points.len - node * each)
     }
 
-    pub fn points(&self, tile: usize) -> &'a [u32] {
-        &self.order[tile * self.tile..][..self.columns(0, tile)]
+    pub fn entries(&self, tile: usize) -> &'a [u32] {
+        self.points.of(tile * self.tile..(tile + 1) * self.tile)
     }
 
     pub fn has_nan(&self, tile: usize) -> bool {

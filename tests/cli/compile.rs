@@ -2,7 +2,7 @@
 
 use crate::support::{BOUND, DECLARED, GAUSSIAN, Sandbox, assert_mentions};
 
-const SIZES: [(usize, usize); 5] = [(1, 1), (10, 10), (300, 257), (70_001, 3), (2, 70_001)];
+const SIZES: [(usize, usize); 5] = [(1, 1), (10, 10), (300, 457), (70_001, 3), (2, 70_001)];
 
 /// Compiles for the default targets, and then runs with no compiler.
 fn assert_precompiled_kernels_suffice(mut sandbox: Sandbox, engine: &str) {
@@ -13,6 +13,8 @@ fn assert_precompiled_kernels_suffice(mut sandbox: Sandbox, engine: &str) {
     sandbox.hide_compilers();
     for dtype in ["--dtype f32", "--dtype f64"] {
         for (n, m) in SIZES {
+            // `auto` keeps tiny jobs on the CPU.
+            let engine = if n * m < 100_000 { "native" } else { engine };
             assert_eq!(sandbox.gaussian(n, m, dtype), (engine.to_owned(), 0), "{n} x {m}");
             for cotangent in
                 ["1".to_owned(), vec!["2"; n.min(300)].join(",")].iter().take(1 + usize::from(n <= 300))

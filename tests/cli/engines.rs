@@ -1,6 +1,6 @@
 //! `--device`, and what happens when something is missing.
 
-use crate::support::{Sandbox, assert_mentions};
+use crate::support::{BOUND, GAUSSIAN, Sandbox, assert_mentions};
 
 const JOB: &str = "run x*y --i x=1,2 --j y=3,4";
 
@@ -15,8 +15,9 @@ fn each_device_gives_its_engine() {
         ("cpu", "native"),
         ("interpreter", "interpreter"),
     ] {
-        assert_eq!(sandbox.gaussian(20, 30, &format!("--device {device}")).0, engine);
+        assert_eq!(sandbox.gaussian(300, 400, &format!("--device {device}")).0, engine);
     }
+    assert_eq!(sandbox.gaussian(20, 30, "").0, "native", "a tiny job is not worth a GPU");
     sandbox.keopsc(&format!("{JOB} --device cuda:2")).fails(1, &["no CUDA device 2"]);
 }
 
@@ -53,8 +54,8 @@ fn with_no_nvrtc_cuda_fails_and_auto_falls_back() {
     let mut sandbox = Sandbox::with_gpu();
     sandbox.set("KEOPSC_NVRTC", "/nowhere/libnvrtc.so");
     sandbox.keopsc(&format!("{JOB} --device cuda")).fails(1, &["NVRTC", "pip install"]);
-    assert_mentions(&sandbox.keopsc(JOB).stderr, &["warning: ", "NVRTC"]);
-    assert_eq!(sandbox.gaussian(20, 30, "").0, "native");
+    assert_eq!(sandbox.gaussian(300, 400, "").0, "native");
+    assert_mentions(&sandbox.keopsc(&format!("run {GAUSSIAN} {BOUND}")).stderr, &["warning: ", "NVRTC"]);
 }
 
 #[test]
@@ -100,9 +101,10 @@ fn a_driver_that_is_there_and_unusable_gets_a_warning() {
 fn the_tasks_of_srun_take_the_gpus_in_turn() {
     let mut sandbox = Sandbox::with_gpu();
     sandbox.set("STAND_IN_DEVICES", "100000000,100000000");
+    sandbox.gaussian_problem(300, 400);
     for (task, device, gpu) in [("0", "auto", 0), ("1", "auto", 1), ("3", "cuda", 1), ("1", "cuda:0", 0)] {
         sandbox.set("SLURM_LOCALID", task);
-        let outcome = sandbox.keopsc(&format!("explain x*y --i x=1,2 --j y=3,4 --device {device}"));
+        let outcome = sandbox.keopsc(&format!("explain {GAUSSIAN} {BOUND} --device {device}"));
         assert_mentions(outcome.succeeds(), &[&format!("on GPU {gpu}:")]);
     }
 }

@@ -2,6 +2,7 @@
 
 mod api;
 mod corpus;
+mod device;
 mod far_field;
 mod generated;
 mod gpu;

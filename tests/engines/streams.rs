@@ -10,7 +10,7 @@ use keopsc_runtime::cuda::{Gpu, StreamAllocator};
 
 use crate::support::arrays::{gaussian, random};
 use crate::support::reductions::{reduce, sum};
-use crate::support::{Traffic, assert_close, stand_in, traffic};
+use crate::support::{Traffic, assert_close, is_alone, stand_in, traffic};
 
 const CUDA: EngineKind = EngineKind::Cuda;
 const GAUSSIAN: &str = "Exp(-SqDist(x,y)/l)";
@@ -167,10 +167,8 @@ fn the_workspace_comes_from_the_callers_allocator_and_shrinks_if_that_has_too_li
 /// A capture forbids allocations and waits in the whole process, so this runs in one of its own.
 #[test]
 fn a_captured_call_is_replayed_on_new_values() {
-    if std::env::var_os("KEOPSC_TEST_ALONE").is_none() {
-        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
-        let output = alone.arg("a_captured_call").env("KEOPSC_TEST_ALONE", "1").output().unwrap();
-        return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    if !is_alone() {
+        return;
     }
     let (engine, gpu) = (plain_engine(Device::Cuda(0)), Gpu::open(0).unwrap());
     let (y, stream) = (random((400, 3), 2), new_stream(&gpu));

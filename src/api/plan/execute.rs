@@ -6,10 +6,11 @@ use super::far::FarPlan;
 use super::sizing::{Sizer, Sizing};
 use super::{Plan, placement};
 use crate::api::binding::Binding;
-use crate::api::summed::Summed;
+use crate::api::summed::{self, DeviceMemory, Summed};
 use crate::api::{Destination, Float, Workspace, shortened};
 use crate::base::{Result, bad_input, lock};
 use crate::compiler::graph::Varies;
+use crate::exec::cuda::{Element, LoadUtilities};
 use crate::exec::{Bound, Budget, Data, Executor, Job, Kept, Monitor, Settings};
 
 /// Where pruning visits more than this share of the pairs, a forecast looks at the far field too.
@@ -59,7 +60,7 @@ impl<T: Float> Plan<T> {
         let shorter = self.shorter_variables(binding);
         for (output, short) in outputs.iter_mut().zip(self.shortened.iter().flat_map(|short| &short.outputs))
         {
-            output.fill(|_| T::from_f64(short.padding))?;
+            pad(&self.engine, output, short.padding)?;
             *output = shortened::view(output, short.dim);
         }
 
@@ -186,8 +187,32 @@ impl<T: Float> Run<'_, '_, T> {
             return self.slab(variables, outputs, false);
         }
         let slabs = slabs.clone();
+        let largest = &slabs.get(0);
+        let on_device =
+            outputs.iter().filter(|output| slabs.overlap(output, whole) && !output.data.is_on_host());
+        let bytes = on_device.clone().map(|output| summed::bytes(output, largest, whole)).sum();
+        let device =
+            match on_device.clone().find_map(|output| output.data.device()).map(|buffer| buffer.gpu()) {
+                Some(gpu) => Some((self.sizer.engine.utilities(gpu)?, self.workspace.lend(gpu, bytes)?)),
+                None => None,
+            };
+        let mut end = 0;
         let summed = |output| {
-            slabs.overlap(output, whole).then(|| Summed::new(output, &slabs.get(0), whole)).transpose()
+            slabs
+                .overlap(output, whole)
+                .then(|| {
+                    let memory =
+                        device.as_ref().filter(|_| !output.data.is_on_host()).map(|(utilities, buffer)| {
+                            let next = end + summed::bytes(output, largest, whole);
+                            DeviceMemory {
+                                utilities,
+                                buffer: buffer.device(),
+                                offset: std::mem::replace(&mut end, next),
+                            }
+                        });
+                    Summed::new(output, memory, largest, whole)
+                })
+                .transpose()
         };
         let mut sums = outputs.iter().map(summed).collect::<Result<SmallVec<[_; 4]>>>()?;
         for slab in (0..slabs.count()).map(|number| slabs.get(number)) {
@@ -202,9 +227,9 @@ impl<T: Float> Run<'_, '_, T> {
             }
             let written: Arrays<'_, T> = (outputs.iter().zip(&mut sums))
                 .map(|(output, sum)| {
-                    sum.as_mut().map_or_else(|| slab.view(output), |sum| sum.part(&geometry))
+                    sum.as_mut().map_or_else(|| Ok(slab.view(output)), |sum| sum.part(&geometry))
                 })
-                .collect();
+                .collect::<Result<_>>()?;
             self.slab(
                 &variables.iter().map(|array| slab.view(array)).collect::<Arrays<'_, T>>(),
                 &written,
@@ -265,4 +290,17 @@ fn clear<T: Float>(output: &Bound<'_, T>) -> Result<()> {
         Data::Device(buffer) => Ok(buffer.zero(0, buffer.bytes())?),
         _ => output.fill(|_| T::default()),
     }
+}
+
+/// Indices become -1.
+fn pad<T: Float>(engine: &impl LoadUtilities, output: &Bound<'_, T>, value: f64) -> Result<()> {
+    let (Data::Device(buffer), Some(address)) = (output.data, output.device_address()) else {
+        return output.fill(|_| T::from_f64(value));
+    };
+    engine.utilities(buffer.gpu())?.sum_axes(
+        &output.shape,
+        None,
+        (address, Element::real::<T>(), &output.strides),
+        Some(value),
+    )
 }

@@ -91,11 +91,11 @@ impl<T: Float> Sizer<'_, '_, T> {
             let csrs = self.kinds(slabs).map(|(problem, _)| problem.csrs.iter().map(BlockCsr::bytes).sum());
             bytes += SLAB_LISTS[0] + SLAB_LISTS[1] * rectangles + 2 * csrs.max().unwrap_or(0);
         }
-        let sums =
-            self.binding.gradients().filter(|gradient| slabs.overlap(gradient, geometry)).map(|gradient| {
-                let part = summed::part_len(gradient, &slabs.get(0), geometry).saturating_mul(size_of::<T>());
-                summed::total_bytes(gradient).saturating_add(part)
-            });
+        let sums = self
+            .binding
+            .gradients()
+            .filter(|gradient| slabs.overlap(gradient, geometry))
+            .map(|gradient| summed::bytes(gradient, &slabs.get(0), geometry));
         sums.fold(bytes, usize::saturating_add)
     }
 

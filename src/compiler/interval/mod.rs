@@ -96,11 +96,6 @@ impl IntervalTape {
         self.inputs.iter().flatten().filter(|input| input.component == 0).map(|input| input.array)
     }
 
-    /// How many components of some arrays it reads: for the sides `Neither`, `Rows` and `Columns`.
-    pub fn components(&self, is_counted: impl Fn(Array) -> bool) -> [usize; 3] {
-        self.inputs.each_ref().map(|inputs| inputs.iter().filter(|input| is_counted(input.array)).count())
-    }
-
     /// Whether parts of the columns can be pruned apart. Their sums could cancel, which neither part would see.
     pub fn can_shard_columns(&self) -> bool {
         !self.criteria.iter().any(|criterion| matches!(criterion, Criterion::Mass { signed: Some(_), .. }))

@@ -339,3 +339,11 @@ fn align_columns(hoisting: &mut Hoisting<'_>, options: Options, is_whole: bool) 
     }
     hoisting.slots(Class::Column)
 }
+
+impl KernelIr {
+    /// All that it reads or writes.
+    pub fn arrays(&self) -> impl Iterator<Item = Array> {
+        let entry_points = [&self.pairs, &self.once, &self.pack_rows, &self.pack_columns, &self.finish];
+        entry_points.into_iter().flat_map(|own| own.sources.iter().chain(&own.sinks)).copied()
+    }
+}

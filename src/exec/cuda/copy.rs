@@ -34,7 +34,7 @@ pub fn upload<T: Scalar>(
 }
 
 /// The host buffer that an array with gaps goes through.
-pub const DOWNLOAD_BYTES: usize = 64 << 10;
+const DOWNLOAD_BYTES: usize = 64 << 10;
 
 /// Copies an array of non-negative strides to the host, without its gaps and repeats. Returns the copy's strides too.
 pub fn download<T: Scalar>(

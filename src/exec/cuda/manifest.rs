@@ -30,7 +30,7 @@ pub struct Manifest<'a, 's, T> {
     pub job: &'a Job<'a, T>,
     pub temporaries: &'a [Option<u64>],
     pub shard: &'s Shard,
-    /// The order of the points, and the places of those in the shard. Their indices follow the table.
+    /// The order of the points, and the places of those in the shard. Their indices follow the table, unless the device has them.
     pub permuted: Option<(Order<'a>, &'s Range<usize>)>,
 }
 
@@ -41,7 +41,11 @@ impl<'a, 's, T: Scalar> Manifest<'a, 's, T> {
 
     pub fn index_bytes(&self) -> Range<usize> {
         self.table_bytes()
-            ..self.table_bytes() + self.permuted.map_or(0, |(_, places)| places.len() * size_of::<u32>())
+            ..self.table_bytes()
+                + self
+                    .permuted
+                    .filter(|(order, _)| order.on_device.is_none())
+                    .map_or(0, |(_, places)| places.len() * size_of::<u32>())
     }
 
     fn places(self) -> impl Iterator<Item = Place<'a, T>> + use<'a, 's, T> {

@@ -1,14 +1,17 @@
 //! The CUDA engine. All its device memory is one workspace: temporaries, panels, and staging buffers for the host's arrays.
 
+mod axes;
 pub mod blas;
 mod copy;
 mod launch;
+mod lists;
 mod manifest;
 mod queue;
 mod selection;
 mod sizes;
 mod sort;
 mod staging;
+mod utilities;
 mod work_list;
 
 use std::sync::Arc;
@@ -16,9 +19,11 @@ use std::sync::Arc;
 use keopsc_runtime::cuda::{Function, Gpu, Module};
 use smallvec::SmallVec;
 
+pub use copy::{PIECE as UPLOAD_PIECE, download, upload};
+pub use lists::{Line, ListSizes, PointList, PointLists, Scratch};
 use selection::{Selection, SelectionCode};
-pub use copy::{DOWNLOAD_BYTES, PIECE as UPLOAD_PIECE, download, upload};
 use sizes::{Lists, Sizes};
+pub use utilities::{Element, LoadUtilities, Utilities};
 
 use crate::base::Result;
 use crate::compiler::codegen::cuda::{LANES, PointEntry, Tile, Variant};
@@ -28,8 +33,6 @@ use crate::compiler::schedule::Products;
 use crate::exec::diagnostics::{Overrides, PairKernel};
 use crate::exec::{self, Allocator, Backend, Chunking, Level, Memory, Place, SourceNeeds, Speed, Workload};
 
-/// What the host is taken to have beside a GPU. The true number must not change a result.
-const HOST_CORES: f64 = 16.0;
 /// Operations that a multiprocessor does in a nanosecond.
 const OPERATIONS: f64 = 190.0;
 /// Every piece of the workspace starts on a multiple of this.
@@ -120,16 +123,19 @@ impl Backend for Loaded {
     }
 
     fn speed(&self, _: usize, kernel: &KernelIr) -> Speed {
-        let operation = HOST_CORES / OPERATIONS / self.gpu.multiprocessors().max(1) as f64;
-        Speed { operation, interval: 20.0 * HOST_CORES, tile: [Variant::Short.row_tile(kernel), 64] }
+        // The number of cores must not change a result, so the host is taken to have one.
+        let operation = 1.0 / OPERATIONS / self.gpu.multiprocessors().max(1) as f64;
+        Speed { operation, interval: 20.0, tile: [Variant::Short.row_tile(kernel), 64] }
     }
 
     fn tile(&self, work: &Workload<'_>, source: &SourceNeeds, level: Level) -> Box<dyn exec::Tiling> {
         let Workload { program, problem, placement, .. } = *work;
         let stays = |number| level.keeps_temporaries && !source.temporaries.contains(&number);
         let temporaries = problem.temporary_bytes(program).enumerate();
-        let resident: SmallVec<[_; 4]> =
-            temporaries.map(|(number, bytes)| stays(number).then_some(bytes)).collect();
+        let resident: SmallVec<[_; 4]> = temporaries
+            .map(|(number, bytes)| stays(number).then_some(bytes))
+            .chain([Some(source.device_bytes)])
+            .collect();
         let streamed = |array| match array {
             Array::Variable(id) => placement.on_host[id.0],
             Array::Output(number) => placement.on_host[placement.variables + number],
@@ -177,7 +183,7 @@ struct Tiling {
     kernels: SmallVec<[Sizes; 1]>,
     /// For the kernels that may be pruned, by their numbers.
     permuted: Vec<(usize, Sizes)>,
-    /// The bytes of each temporary that stays on the device.
+    /// The bytes of each temporary that stays on the device, and last of the source's scratch memory.
     resident: SmallVec<[Option<usize>; 4]>,
     lists: Lists,
     resident_bytes: usize,

@@ -1,5 +1,7 @@
 //! The queue of one GPU, with the memory that it keeps from call to call.
 
+use std::sync::Arc;
+
 use keopsc_runtime::cuda::{self, CopyQueue, Event};
 use smallvec::SmallVec;
 
@@ -7,7 +9,7 @@ use super::launch::{Run, Running};
 use super::sizes::{Lists, REGIONS, Region};
 use super::staging::{STAGING_BUFFERS, Staging};
 use super::work_list::WorkList;
-use super::{Loaded, Tiling, padded, pair_kernel};
+use super::{Loaded, Scratch, Tiling, padded, pair_kernel};
 use crate::base::{Result, Scalar, live_bytes};
 use crate::exec::{self, Allocator, Buffer, Enqueue, Launch, Monitor, RowTile};
 
@@ -17,9 +19,9 @@ pub struct Queue {
     /// It is dropped before the buffers, since that waits for its copies.
     copy_queue: Option<CopyQueue>,
     /// One for everything, or exact ones: for each temporary, and then for each region of the latest kernel.
-    buffers: Vec<Buffer<u8>>,
+    buffers: Vec<Arc<Buffer<u8>>>,
     /// Its own buffers, while those of a call are from the allocator of the caller's stream.
-    idle: Option<Vec<Buffer<u8>>>,
+    idle: Option<Vec<Arc<Buffer<u8>>>>,
     /// As [`Staging`] has them.
     events: Vec<Event>,
     running: Running,
@@ -54,6 +56,19 @@ impl Queue {
         Self { allocator, copy_queue: None, buffers, idle: None, events, running, row_tiles, list, table }
     }
 
+    /// Gives the buffer and the offset of each piece of the workspace in turn, given its bytes.
+    fn carve<'a>(
+        buffers: &'a [Arc<Buffer<u8>>],
+        is_exact: bool,
+    ) -> impl FnMut(usize) -> (&'a Arc<Buffer<u8>>, usize) {
+        let (mut count, mut end) = (0, 0);
+        move |bytes| {
+            let place = if is_exact { (&buffers[count], 0) } else { (&buffers[0], end) };
+            (count, end) = (count + 1, end + padded(bytes));
+            place
+        }
+    }
+
     fn lists(&self) -> Lists {
         Lists {
             piece_bytes: self.copy_queue.as_ref().map_or(0, CopyQueue::piece_bytes),
@@ -73,11 +88,22 @@ impl Queue {
     ) -> Result<()> {
         self.buffers.truncate(kept);
         for bytes in sizes {
-            self.buffers.push(self.allocator.workspace(gpu, bytes)?);
+            self.buffers.push(Arc::new(self.allocator.workspace(gpu, bytes)?));
         }
         live_bytes(Some(gpu.ordinal()), self.allocator.count().live.on(Some(gpu)));
         Ok(())
     }
+}
+
+fn addresses_of<'a>(
+    resident: &[Option<usize>],
+    take: &mut impl FnMut(usize) -> (&'a Arc<Buffer<u8>>, usize),
+) -> SmallVec<[Option<u64>; 8]> {
+    let address = |&bytes: &Option<usize>| {
+        let (buffer, offset) = take(bytes.unwrap_or(0));
+        bytes.map(|_| buffer.device().address() + offset as u64)
+    };
+    resident.iter().map(address).collect()
 }
 
 impl exec::Queue for Queue {
@@ -99,6 +125,15 @@ impl exec::Queue for Queue {
             }
         }
         Ok(())
+    }
+
+    fn scratch(&self, tiling: &dyn exec::Tiling) -> Option<Scratch> {
+        let Tiling { code, resident, .. } = tiling.downcast();
+        let (bytes, temporaries) = resident.split_last()?;
+        let mut take = Self::carve(&self.buffers, code.overrides.exact_allocations);
+        let temporaries = addresses_of(temporaries, &mut take);
+        let (buffer, offset) = take(bytes.filter(|&bytes| bytes > 0)?);
+        Some(Scratch { buffer: Arc::clone(buffer), offset, temporaries })
     }
 
     fn excess(&self, tiling: &dyn exec::Tiling) -> usize {
@@ -126,17 +161,12 @@ impl<T: Scalar> Enqueue<T> for Queue {
             self.replace(code, resident.len(), sizes.regions)?;
         }
         let Self { copy_queue, buffers, events, running, row_tiles, list, table, .. } = self;
-        let (mut count, mut end) = (0, 0);
-        let mut take = |bytes: usize| {
-            let place = if is_exact { (buffers[count].device(), 0) } else { (buffers[0].device(), end) };
-            (count, end) = (count + 1, end + padded(bytes));
-            place
+        let mut take = Self::carve(buffers, is_exact);
+        let temporaries = addresses_of(resident, &mut take);
+        let addresses = &Addresses {
+            temporaries,
+            regions: sizes.regions.map(take).map(|(buffer, offset)| (buffer.device(), offset)),
         };
-        let temporaries = resident.iter().map(|&bytes| {
-            let (buffer, offset) = take(bytes.unwrap_or(0));
-            bytes.map(|_| buffer.address() + offset as u64)
-        });
-        let addresses = &Addresses { temporaries: temporaries.collect(), regions: sizes.regions.map(take) };
         let (gpu, code, entry) =
             (&code.gpu, &code.kernels[number], pair_kernel(number, kernel, sizes.variant));
         let ((has_copied, is_used, unfetched), write_words) = (Default::default(), &code.write_words);

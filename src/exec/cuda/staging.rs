@@ -120,7 +120,10 @@ impl<'a, T: Scalar> Staging<'a, T> {
     pub fn order_address(&self, buffer: StagingBuffer, shard: &Shard) -> u64 {
         let manifest = self.manifest(buffer, shard);
         let start = self.addresses.of(Region::StagingBuffer(buffer));
-        manifest.permuted.map_or(0, |_| start + manifest.index_bytes().start as u64)
+        manifest.permuted.map_or(0, |(order, places)| match order.on_device {
+            Some(address) => address + (places.start * size_of::<u32>()) as u64,
+            None => start + manifest.index_bytes().start as u64,
+        })
     }
 
     fn overlaps(&self) -> bool {
@@ -240,7 +243,7 @@ impl<'a, T: Scalar> Staging<'a, T> {
         argument.resize(start + 1 + cuda::inline_words(manifest.entry_point), 0);
         match cast_slice_mut(&mut argument[start + 1..])
             .get_mut(..sent)
-            .filter(|_| manifest.permuted.is_none())
+            .filter(|_| manifest.index_bytes().is_empty())
         {
             Some(inline) => fill(0, inline),
             None => {

@@ -27,9 +27,10 @@ pub use workspace::Workspace;
 
 use crate::base::{Result, Ty, live_bytes, span};
 use crate::compiler::lower::KernelIr;
+use crate::exec::cuda::LoadUtilities;
 use crate::exec::{
-    BlockCsr, BlockSource, Blocks, Bound, Data, Executable, Job, Launch, Pool, Problem, Real, Role, Shard,
-    States, strided,
+    BlockCsr, BlockSource, Blocks, Bound, Data, Executable, Job, Launch, Pool, Problem, Real, Resources,
+    Role, Shard, States, strided,
 };
 
 #[derive(Clone, Copy)]
@@ -38,6 +39,7 @@ pub struct Executor<'a> {
     pub pool: &'a Pool,
     pub communicator: &'a Communicator,
     pub budget: Budget,
+    pub loader: &'a dyn LoadUtilities,
 }
 
 /// One kernel of one call.
@@ -176,6 +178,12 @@ impl<T: Real, S: BlockSource> Sweep<'_, T, S> {
         let csr = restricted.as_ref().or(self.selected.as_ref()).or(own.map(|(_, csr)| csr));
         let csr = csr.unwrap_or(&problem.csrs[self.number]);
         let (number, kernel, pool, mut used) = (self.number, self.kernel, self.executor.pool, 0);
+        let resources = Resources {
+            pool,
+            cache,
+            scratch: queue.scratch(&*device_plan.tiling),
+            loader: self.executor.loader,
+        };
         let mut visit = |Blocks { csr, permutation, skipped }: Blocks<'_>| {
             let first_row = csr.batches(0).start * problem.geometry.len(kernel.rows);
             let role = role.in_order(permutation.map(|permutation| (first_row, permutation.rows)));
@@ -187,7 +195,7 @@ impl<T: Real, S: BlockSource> Sweep<'_, T, S> {
         };
         let choosing = match role {
             Role::Merge(..) => visit(Blocks::whole(csr)).map(|()| 0),
-            _ => device_plan.source.for_each((number, kernel, csr), self.job, (pool, cache), &mut visit),
+            _ => device_plan.source.for_each((number, kernel, csr), self.job, resources, &mut visit),
         };
         Ok(choosing? + used + restricted.map_or(0, |csr| csr.bytes()))
     }

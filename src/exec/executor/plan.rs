@@ -37,7 +37,7 @@ impl Placement {
 #[derive(Clone, Debug)]
 pub struct Request {
     pub placement: Placement,
-    /// What the caller needs on the host, and counts in the plan.
+    /// What the caller needs on the host, or on the GPU that holds its arrays, and counts in the plan.
     pub extra_bytes: usize,
     /// `usize::MAX` is no limit.
     pub(super) budget: Memory,
@@ -153,7 +153,10 @@ impl<S: BlockSource> ShardPlan<S> {
 
         let (host, mut device_plans) =
             ((common(&|_| true).1, devices.len()), SmallVec::<[DevicePlan<S>; 1]>::new());
-        let mut memory = Memory::default();
+        let lent = placement.holder.map_or(Memory::default(), |holder| {
+            Memory::default().with(backends[holder].place(), *extra_bytes)
+        });
+        let (mut memory, budget) = (Memory::default(), &(budget.clone() - &lent));
         for (device, shards) in devices.clone().zip(shards.into_iter().chain([Vec::new()])) {
             let work =
                 Workload { program, problem, placement, threads, shard_axes: &shard_axes, shards: &shards };
@@ -164,6 +167,7 @@ impl<S: BlockSource> ShardPlan<S> {
         let (shared_bytes, common_bytes) = common(&|number| !device_plans[0].tiling.holds_temporary(number));
         // Each device has an equal part of the host's budget, so the least that works follows from the largest.
         memory.host = memory.host.saturating_mul(devices.len()).saturating_add(common_bytes);
+        memory = memory + lent;
         Ok(Self {
             device_plans,
             shard_axes,

@@ -1,9 +1,13 @@
 //! All the working memory of a call. It is kept for the next one, and grows only for a larger job.
 
+use std::sync::Arc;
+
+use keopsc_runtime::cuda::Gpu;
+
 use super::{Executor, ShardPlan};
 use crate::base::Error;
 use crate::exec::arena::Arena;
-use crate::exec::{Allocator, BlockSource, Memory, Place, Queue};
+use crate::exec::{Allocator, BlockSource, Buffer, Memory, Place, Queue};
 
 pub(super) struct Device<S: BlockSource> {
     /// The ordinal of its GPU.
@@ -17,12 +21,13 @@ pub struct Workspace<S: BlockSource> {
     pub(super) shared: Arena,
     /// Those of the latest plan come first, in its order.
     pub(super) devices: Vec<Device<S>>,
+    lent: Option<Arc<Buffer<u8>>>,
 }
 
 impl<S: BlockSource> Default for Workspace<S> {
     fn default() -> Self {
         let allocator = Allocator::default();
-        Self { shared: Arena::new(&allocator), allocator, devices: Vec::new() }
+        Self { shared: Arena::new(&allocator), allocator, devices: Vec::new(), lent: None }
     }
 }
 
@@ -30,6 +35,21 @@ impl<S: BlockSource> Workspace<S> {
     /// What its buffers take.
     pub fn held(&self) -> Memory {
         self.allocator.count().live.clone()
+    }
+
+    /// Device memory that the caller has counted in its request, and holds over several runs.
+    pub fn lend(&mut self, gpu: &Arc<Gpu>, bytes: usize) -> Result<Arc<Buffer<u8>>, Error> {
+        if gpu.has_stream_allocator() {
+            return Ok(Arc::new(self.allocator.workspace(gpu, bytes)?));
+        }
+        let suits = |own: &Arc<Buffer<u8>>| {
+            own.device().gpu().ordinal() == gpu.ordinal() && own.device().bytes() >= bytes
+        };
+        let own = match self.lent.take().filter(suits) {
+            Some(own) => own,
+            None => Arc::new(self.allocator.workspace(gpu, bytes)?),
+        };
+        Ok(Arc::clone(self.lent.insert(own)))
     }
 
     /// Takes the device memory of a plan, or says where that failed.

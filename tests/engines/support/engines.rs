@@ -93,3 +93,17 @@ pub fn run<T: Float>(kind: EngineKind, reduction: &Reduction, args: &Args<'_, T>
     let [output] = run_all(kind, reduction, args).try_into().expect("there is one output");
     output.into_values().expect("the output holds values")
 }
+
+/// Whether the calling test has the process to itself. If not, this runs it in a new one, where it must pass.
+pub fn is_alone() -> bool {
+    if std::env::var_os("KEOPSC_TEST_ALONE").is_some() {
+        return true;
+    }
+    let (mut alone, test) =
+        (std::process::Command::new(std::env::current_exe().unwrap()), std::thread::current());
+    let output =
+        alone.args(["--exact", test.name().unwrap()]).env("KEOPSC_TEST_ALONE", "1").output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    false
+}

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 pub enum Counter {
     Launches,
     Instructions,
+    Sectors,
     BytesToDevice,
     BytesToHost,
     OverlappedCopies,
@@ -15,8 +16,16 @@ pub enum Counter {
 }
 
 /// In the order of [`Counter`].
-const NAMES: [&str; 7] =
-    ["launches", "instructions", "bytes_to_device", "bytes_to_host", "overlapped_copies", "waits", "reports"];
+const NAMES: [&str; 8] = [
+    "launches",
+    "instructions",
+    "sectors",
+    "bytes_to_device",
+    "bytes_to_host",
+    "overlapped_copies",
+    "waits",
+    "reports",
+];
 
 thread_local! {
     static THREAD_TOTALS: [Cell<u64>; NAMES.len()] = const { [const { Cell::new(0) }; NAMES.len()] };

@@ -30,8 +30,8 @@ const MOST_INLINE_WORDS: usize = 152;
 const SHORT_ONCE: usize = 96;
 /// With fewer threads on a row, the thresholds that they could share are no better than their own.
 const FEWEST_SHARING: usize = 8;
-/// The kernels that sort keys.
-pub const SORT: &str = include_str!("sort.h");
+/// The source of the kernels that no formula changes.
+pub const UTILITIES: &str = concat!(include_str!("sort.h"), include_str!("utilities.h"));
 /// A warp offers its flagged columns once one row has this many. More would keep more threads busy, and leave the worst
 /// of each top-k further out of date. It is a power of two, so that one comparison serves all of a thread's rows.
 const FLAGGED_COLUMNS: usize = 8;
@@ -184,7 +184,7 @@ pub fn source(kernel: &KernelIr) -> String {
         text.push_verbatim(include_str!("tensor_check.h"));
     }
     if kernel.support.is_some() {
-        text.push_verbatim(SORT);
+        text.push_verbatim(include_str!("sort.h"));
     }
     text.finish()
 }

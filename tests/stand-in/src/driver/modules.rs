@@ -137,8 +137,9 @@ impl Context<'_> {
         }
         let launch = Launch { kernel: function.kernel, geometry, parameters, device: self.device };
         self.submit(stream, Kind::Launch, move |context| {
-            let instructions = launch.run(&context.driver.memory)?;
+            let [instructions, sectors] = launch.run(&context.driver.memory)?;
             context.count(Counter::Instructions, instructions);
+            context.count(Counter::Sectors, sectors);
             Ok(())
         })?;
         self.count(Counter::Launches, 1);

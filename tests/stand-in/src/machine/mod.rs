@@ -50,8 +50,8 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// Returns the number of instructions executed, summed over the threads.
-    pub fn run(&self, memory: &AddressSpace) -> Result<u64, Fault> {
+    /// Returns the instructions of all the threads, and the sectors that they touched.
+    pub fn run(&self, memory: &AddressSpace) -> Result<[u64; 2], Fault> {
         let threads = self.geometry.threads() as usize;
         let mut spaces = Spaces::new(self, memory);
         let mut warps: Vec<_> = (0..threads.div_ceil(WARP))
@@ -70,7 +70,7 @@ impl Launch {
                 fault.at(format_args!("kernel `{name}`, block {block:?}, thread {thread:?}; {line}"))
             })?;
         }
-        Ok(warps.iter().map(|warp| warp.executed).sum())
+        Ok([warps.iter().map(|warp| warp.executed).sum(), spaces.sectors])
     }
 
     fn fill_presets(&self, warp: &mut Warp, block: [u64; 3], first_block: bool) {

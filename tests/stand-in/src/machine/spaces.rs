@@ -13,6 +13,7 @@ use crate::{Fault, FaultKind, lock};
 
 /// What local memory starts as: a NaN in either precision.
 const POISON: u8 = 0xff;
+const SECTOR_BYTES: u64 = 32;
 
 pub struct Spaces<'a> {
     kernel: &'a Kernel,
@@ -23,6 +24,8 @@ pub struct Spaces<'a> {
     shared_layout: Layout,
     shared: Vec<u8>,
     pub history: History,
+    /// The sectors of global memory that each warp instruction has touched, in all.
+    pub sectors: u64,
 }
 
 impl<'a> Spaces<'a> {
@@ -37,6 +40,7 @@ impl<'a> Spaces<'a> {
             shared: vec![0; shared_layout.bytes],
             history: History::new(shared_layout.bytes, kernel.narrowest_shared_access),
             shared_layout,
+            sectors: 0,
         }
     }
 
@@ -70,6 +74,8 @@ impl<'a> Spaces<'a> {
                     let mut contents = lock(&allocation.contents);
                     let offset = |lane: usize| addresses[lane].wrapping_sub(allocation.base) as usize;
                     visit(lanes, contents.access(offset(lane), len, kind).map_err(blame)?);
+                    let mut sector = address / SECTOR_BYTES;
+                    self.sectors += 1;
                     // The following lanes most likely use the same allocation, which is locked already.
                     let follows =
                         |&next: &usize| allocation.contains(addresses[next]) && offset(next) & (len - 1) == 0;
@@ -77,6 +83,8 @@ impl<'a> Spaces<'a> {
                         let bytes = contents.access(offset(next), len, kind);
                         visit(1 << next, bytes.map_err(|fault| Box::new((next, fault)))?);
                         lanes |= 1 << next;
+                        let own = addresses[next] / SECTOR_BYTES;
+                        self.sectors += u64::from(std::mem::replace(&mut sector, own) != own);
                     }
                 }
                 Space::Shared => {
