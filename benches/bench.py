@@ -13,6 +13,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import bus
 import costs
 import far_field
 import formulas
@@ -33,6 +34,7 @@ SECTIONS = (
     "race",
     "cuda",
     "sass",
+    "bus",
     "latency",
     "compile",
     "blocks",
@@ -162,6 +164,8 @@ def run_section(section: str, options: argparse.Namespace, level: str) -> None:
             paragraph("Skipped: nvidia-smi finds no GPU.")
         case "sass":
             sass.run()
+        case "bus":
+            bus.run()
         case "latency":
             costs.latency(rounds, seconds)
         case "compile":

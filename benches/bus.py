@@ -1,31 +1,89 @@
-"""Counts the bytes that cross the bus in an iteration of each solver, on the stand-in driver."""
+"""Counts what calls and solvers ask of the driver, on the stand-in at 132 multiprocessors.
+
+Run as a script, it counts for the solvers.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from cases import CASES, NEIGHBOURS, Arrays, Job
+from processes import HERE, SCRATCH, Keopsc, build
 from report import at_most, paragraph, table
 
 MOST_BYTES = 1000
 POINTS, CENTERS, ITERATIONS = 600, 70, 5
 
 
-def bytes_per_iteration(
-    stand_in: str, settings: dict[str, str], python: str = sys.executable
-) -> None:
-    """Prints the table. `python` must import keopsc with these settings in its environment."""
-    environment = os.environ | settings | {"STAND_IN_SMS": "132"}
+def run() -> None:
+    built, package = build("--lib"), HERE.parent / "python"
+    shutil.copy(built["keopsc_native"], package / "keopsc/_native.abi3.so")
+    with tempfile.TemporaryDirectory(dir=SCRATCH) as folder:
+        stand_in = shutil.copy(built["keopsc_stand_in"], Path(folder, "libcuda.so.1"))
+        libraries = [folder, os.environ.get("LD_LIBRARY_PATH")]
+        settings = {
+            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
+            "PYTHONPATH": str(package),
+            "STAND_IN_SMS": "132",
+        }
+        calls(settings)
+        iterations(str(stand_in), settings)
+
+
+def calls(settings: dict[str, str]) -> None:
+    def count(job: Job, data: Arrays, on_host: bool = False) -> dict[str, int]:
+        with Keopsc(job, data, "cuda", on_host=on_host, settings=settings) as keopsc:
+            keopsc.ask("plan")
+            return keopsc.ask("count")
+
+    case = replace(CASES["gauss3"], rows=1000, columns=1000)
+    gaussian, data = replace(case.job(), prune=True), case.data()
+    nearest = replace(CASES["knn3"].job(), reduce="KMin", gradients=("x", "y"))
+    cotangent = {"e": np.ones((case.rows, NEIGHBOURS))}
+    floors = {
+        "A Gaussian on device arrays": (
+            count(gaussian, data),
+            {"waits": 0, "bytes": 0, "launches": 3},
+        ),
+        "The same on host arrays": (count(gaussian, data, True), {"calls": 30}),
+        "The gradient of KMin on device arrays": (
+            count(nearest, data | cotangent),
+            {"bytes": 0},
+        ),
+    }
+    paragraph("A warm call on 1000 points. These are counts, not timings.")
+    names = "calls", "launches", "waits", "bytes"
+    rows = [
+        [
+            label,
+            *(
+                f"{counts[name]} ({at_most(counts[name], most[name])})"
+                if name in most
+                else counts[name]
+                for name in names
+            ),
+        ]
+        for label, (counts, most) in floors.items()
+    ]
+    table(("Call", "Driver calls", "Launches", "Waits", "Bytes over the bus"), rows)
+
+
+def iterations(stand_in: str, settings: dict[str, str]) -> None:
     done = subprocess.run(
-        [python, __file__, stand_in],
-        env=environment,
+        [sys.executable, __file__, stand_in],
+        env=os.environ | settings,
         stdout=subprocess.PIPE,
         check=True,
     )

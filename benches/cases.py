@@ -28,6 +28,7 @@ class Job:
     prune: bool = False
     tolerance: float = 0
     accuracy: float = 0
+    precision: str = "exact"
 
 
 def aliases(dim: int, width: int = 1) -> tuple[str, ...]:

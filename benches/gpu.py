@@ -15,6 +15,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import gpu_paths
 import numpy as np
 import pruning
 from cases import Arrays, Job, Reference
@@ -25,7 +26,7 @@ from report import paragraph, progress, table
 
 # In the order of timing, so that the most telling size comes first.
 SIZES, SMALL_SIZES = (100_000, 1_000_000, 1000, 10_000), (200, 100)
-OTHERS = ("pruning", "fit", "ridge", "transport")
+OTHERS = ("pruning", "paths", "fit", "ridge", "transport")
 # The seconds of each timing, and those after which a runner counts as stuck.
 SECONDS, PATIENCE, COMPILE_PATIENCE = 0.1, 40, 90
 # A third of the checked rows. At a million columns, each takes half a second.
@@ -164,7 +165,7 @@ class Session:
     def race(self, size: int, pool: ThreadPoolExecutor) -> None:
         """All runners compile side by side, and are then timed one at a time."""
         keys = [(name, runner) for name in self.cases for runner in runners(name)]
-        peers = [key for key in keys if key[1] != FROM_RUST]
+        peers = [key for key in keys if key[1].name != FROM_RUST.name]
         progress(f"compiling for N = {size}")
         for key in peers:
             self.start_compiling(key, size)
@@ -182,9 +183,13 @@ class Session:
         for key in keys:
             (name, runner), label = key, label_of(*key, size)
             with self.attempt(label):
-                if runner == FROM_RUST:
+                if runner.name == FROM_RUST.name:
+                    precision = (
+                        "exact" if runner == FROM_RUST else runner.precision.lower()
+                    )
+                    job = replace(cases[name].job(), precision=precision)
                     error = partial(self.error_of, references[name])
-                    timing = self.time_keopsc(cases[name].job(), data[name], error)
+                    timing = self.time_keopsc(job, data[name], error)
                 elif key in shares:
                     timing = self.time_peer(key, shares[key], size, references[name])
                 else:
@@ -213,6 +218,21 @@ class Session:
                 with self.attempt(label):
                     timing = self.time_keopsc(own, data, error, "time afresh")
                     self.others[label] = self.checked(label, timing, TOLERANCE["f32"])
+
+    def paths(self) -> None:
+        for label, job, data, rows, expected in gpu_paths.jobs(self.options.small):
+
+            def error(
+                keopsc: Keopsc, rows: list[int] = rows, expected: np.ndarray = expected
+            ) -> float:
+                found = self.ask(keopsc, "values", rows=rows)["values"]
+                return float(
+                    np.abs(found - expected.ravel()).max() / np.abs(expected).max()
+                )
+
+            with self.attempt(label):
+                timing = self.time_keopsc(job, data, error)
+                self.others[label] = self.checked(label, timing, TOLERANCE["f32"])
 
     def solve(self, do: str, label: str, **details: int) -> None:
         command = [sys.executable, str(HERE / "gpu_solvers.py")]

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from cases import CASES, Case
 from race import TOLERANCE
 
-# The training step is gauss3 with its gradients by x, y and b. That by x is checked.
+# A training step is the Gaussian sum with its gradients by x, y and b. That by x is checked.
 TIMED = {name: CASES[name] for name in ("gauss3", "gauss64", "attention64", "knn3")}
 TIMED["step3"] = CASES["grad3"]
+TIMED["step128"] = replace(CASES["grad3"], dim=128)
 # The most error, of the largest value, at which a peer still computes the same thing.
 PEER_TOLERANCES = {"f32": 1e-3, "3×TF32": 1e-3, "TF32": 3e-2, "bf16": 1e-1}
 
@@ -42,6 +43,8 @@ def runners(name: str) -> list[Runner]:
     found = [FROM_TORCH, *(Runner(mode, own) for mode in modes for own in precisions)]
     if case.kind == "grad":
         return found
+    if case.dim > 10:
+        found += [replace(FROM_RUST, precision=own) for own in ("TF32", "bf16")]
     if case.kind == "attention":
         found += [Runner("torch fused"), Runner("torch fused", "bf16")]
     found.append(Runner("JAX"))

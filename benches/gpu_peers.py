@@ -6,6 +6,7 @@ import os
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -59,7 +60,7 @@ def steps(
     import torch
 
     torch.compiler.reset()
-    forward = sized("gauss3", case.rows)
+    forward = replace(case, kind="gauss")
     leaf = partial(torch.tensor, device=device, requires_grad=True)
 
     def prepare(form: peers.Form, x: np.ndarray) -> Call:

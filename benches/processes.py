@@ -101,7 +101,10 @@ def build(*targets: str) -> dict[str, str]:
 
 
 class Keopsc(Process):
-    """keopsc, holding one job. Its cache starts empty if `cold`."""
+    """keopsc, holding one job. Its cache starts empty if `cold`.
+
+    On one GPU, its arrays are there too unless they are `on_host`.
+    """
 
     def __init__(
         self,
@@ -110,11 +113,13 @@ class Keopsc(Process):
         device: str = "cpu",
         blocks: list[list[int]] | None = None,
         cold: bool = False,
+        on_host: bool = False,
+        settings: dict[str, str] | None = None,
     ) -> None:
         self.cache = tempfile.TemporaryDirectory() if cold else None
-        settings = {"KEOPSC_CACHE": self.cache.name} if self.cache else {}
+        cache = {"KEOPSC_CACHE": self.cache.name} if self.cache else {}
         worker = os.environ.get("KEOPSC_BENCH_WORKER") or build()["worker"]
-        super().__init__([worker, "serve"], settings)
+        super().__init__([worker, "serve"], cache | (settings or {}))
         names = [alias.split("=")[0] for alias in job.aliases]
         names += ["e"] if job.gradients else []
         inputs: dict[str, Any] = {}
@@ -124,7 +129,12 @@ class Keopsc(Process):
                 dtype = np.float64 if job.dtype == "f64" else np.float32
                 array.astype(dtype).tofile(path)
                 inputs[name] = {"path": str(path), "shape": array.shape}
-        setting = {"inputs": inputs, "device": device, "blocks": blocks}
+        setting = {
+            "inputs": inputs,
+            "device": device,
+            "blocks": blocks,
+            "on host": on_host,
+        }
         self.send(dataclasses.asdict(job) | setting)
 
     def __exit__(self, *_: object) -> None:

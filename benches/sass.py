@@ -6,22 +6,27 @@ import os
 import re
 import subprocess
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cases import CASES
 from processes import SCRATCH, Keopsc, RunnerError
 from report import at_most, paragraph, table
 
-TARGETS = {
-    "gauss3": 9.6,
-    "cauchy3": None,
-    "laplace3": None,
-    "grad3": None,
-    "lse3": 11.5,
-    "knn3": 9,
-    "gauss64": 20,
-    "attention64": None,
-}
+# Each is a case, with its precision and the most instructions that a pair may take.
+COUNTED = [
+    ("gauss3", "exact", 9.6),
+    ("cauchy3", "exact", None),
+    ("laplace3", "exact", None),
+    ("grad3", "exact", None),
+    ("lse3", "exact", 11.5),
+    ("knn3", "exact", 9),
+    ("gauss64", "exact", 20),
+    ("attention64", "exact", 40),
+    ("attention64", "tf32", None),
+    ("attention64", "bf16", 20),
+    ("grad128", "exact", None),
+]
+KNOWN = CASES | {"grad128": replace(CASES["grad3"], dim=128)}
 GROUPS = {
     "FP32": ("FADD", "FMUL", "FFMA"),
     "MUFU": ("MUFU",),
@@ -129,9 +134,11 @@ def hot_loop(code: list[Instruction], dim: int, pairs: int) -> Counter[str]:
     return counts
 
 
-def count(name: str) -> list[object]:
-    case, cubin = CASES[name], SCRATCH / f"{name}.cubin"
-    with Keopsc(case.job()) as keopsc:
+def count(name: str, precision: str, target: float | None) -> list[object]:
+    case = KNOWN[name]
+    name += "" if precision == "exact" else f"-{precision}"
+    cubin = SCRATCH / f"{name}.cubin"
+    with Keopsc(replace(case.job(), precision=precision)) as keopsc:
         answer = keopsc.ask("emit", target="sm_90", path=str(cubin))
     over_pairs = r"for each \w, over \w\n.*register tile of (\d+) by (\d+)"
     tile = re.search(over_pairs, answer["explanation"])
@@ -145,9 +152,9 @@ def count(name: str) -> list[object]:
     code = read_instructions(listing)
     counts = hot_loop(code, case.dim, pairs)
     groups = [sum(counts[opcode] for opcode in group) for group in GROUPS.values()]
-    total, target = counts.total(), TARGETS[name]
+    total = counts.total()
     registers = re.search(
-        r"EIATTR_REGCOUNT.*?index@.*?\.word\s+(\w+)", listing, re.DOTALL
+        r"EIATTR_REGCOUNT[^@]*@\(pairs_.*?\.word\s+(\w+)", listing, re.DOTALL
     )
     return [
         name,
@@ -155,7 +162,8 @@ def count(name: str) -> list[object]:
         *(f"{part / pairs:.2f}" for part in (*groups, total - sum(groups), total)),
         at_most(total / pairs, target) if target else "",
         int(registers[1], 16) if registers else "?",
-        sum(instruction.opcode in ("LDL", "STL") for instruction in code),
+        counts["LDL"] + counts["STL"],
+        at_most(counts["LDG"] + counts["STG"], 0),
     ]
 
 
@@ -163,8 +171,8 @@ def run() -> None:
     paragraph(
         "These are counts, not timings: SASS instructions for a pair, on the shortest"
         " way round the hot loop of the large-N kernel for sm_90. That way inserts no"
-        " neighbour and rescales no sum. Spills are the kernel's loads and stores of"
-        " local memory. The listings are in target/benches."
+        " neighbour and rescales no sum. The last two columns have one trip's loads and"
+        " stores of local and of global memory. The listings are in target/benches."
     )
     header = [
         "Case",
@@ -175,5 +183,6 @@ def run() -> None:
         "Target",
         "Registers",
         "Spills",
+        "Global",
     ]
-    table(header, [count(name) for name in TARGETS])
+    table(header, [count(*own) for own in COUNTED])

@@ -3,6 +3,7 @@
 //! A process holds one job. It reads the job and then one request a line, as JSON, and answers each with a line.
 
 use std::error::Error;
+use std::ffi::c_char;
 use std::fs;
 use std::hint::black_box;
 use std::io::stdin;
@@ -170,6 +171,15 @@ impl<T: Float> Warm<T> {
                     json!({ "seconds": best, "launches": report.launches(), "pairs": report.pairs_evaluated() }),
                 )
             }
+            "count" => {
+                let mut all: Vec<_> =
+                    self.buffers.iter_mut().map(Buffer::destination).collect::<Result<_>>()?;
+                let mut run =
+                    || self.plan.run_into_all(args, &mut all).map_err(Box::from).and_then(|()| counters());
+                let (before, after) = (run()?, run()?);
+                let [calls, launches, waits, sent, fetched] = std::array::from_fn(|k| after[k] - before[k]);
+                Ok(json!({ "calls": calls, "launches": launches, "waits": waits, "bytes": sent + fetched }))
+            }
             "time without a plan" => {
                 let calls = request["calls"].as_u64().unwrap_or(1);
                 let call = || Ok(black_box(self.reduction.run(args)).map(drop)?);
@@ -182,6 +192,17 @@ impl<T: Float> Warm<T> {
             }
             other => Err(format!("unknown request `{other}`").into()),
         }
+    }
+}
+
+/// The totals of the stand-in driver.
+fn counters() -> Result<[u64; 5]> {
+    let names = [c"calls", c"launches", c"waits", c"bytes_to_device", c"bytes_to_host"];
+    // SAFETY: the driver is loaded already, this is the function's signature, and the names end in a null.
+    unsafe {
+        let driver = libloading::Library::new("libcuda.so.1")?;
+        let counter = driver.get::<unsafe extern "C" fn(*const c_char) -> u64>("stand_in_counter")?;
+        Ok(names.map(|name| counter(name.as_ptr())))
     }
 }
 
@@ -204,7 +225,7 @@ fn serve<T: Float + Pod>(job: &Value) -> Result<()> {
     let blocks: Option<Vec<[usize; 2]>> = from_value(job["blocks"].clone())?;
     let device: Device = text(job, "device")?.parse()?;
     let ordinal = if let Device::Cuda(ordinal) = device { Some(ordinal) } else { None };
-    let on_device = ordinal.is_some();
+    let on_device = ordinal.is_some() && job["on host"] != true;
     let gpu = || -> Result<_> { Ok(Gpu::open(ordinal.ok_or("the device is not one GPU")?)?) };
 
     let start = Instant::now();

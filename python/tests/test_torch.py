@@ -168,3 +168,14 @@ def test_a_steep_softmax_has_gradients_as_accurate_as_dense_ones(width):
     found = slopes(lambda x, y, b: attention(x=x, y=y, b=b, l=width), torch.float32)
     for ours, theirs, exact in zip(found, slopes(dense, torch.float32), slopes(dense, torch.float64), strict=True):
         assert (ours - exact).abs().max() <= 10 * (theirs - exact).abs().max()
+
+
+def test_the_gradient_of_a_log_sum_does_not_repeat_its_forward_pass(arrays, monkeypatch):
+    x, y, *_ = arrays
+    value, calls, execute = Vi(x).sqdist(Vj(y)).logsumexp(1), [], _autograd.execute
+    monkeypatch.setattr(_autograd, "execute", lambda *own: calls.append(own[2]) or execute(*own))
+    found = torch.autograd.grad(value.square().sum(), (x, y))
+    plain = (x[:, None] - y).square().sum(2).logsumexp(1)
+    assert_close(found, torch.autograd.grad(plain.square().sum(), (x, y)))
+    # The points, the cotangent, and the saved sums and shifts.
+    assert [len(own) for own in calls] == [5]

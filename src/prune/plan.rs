@@ -182,11 +182,8 @@ impl PrunePlan {
         let keys = tape.coordinates(Side::Rows).len().max(tape.coordinates(Side::Columns).len());
         let records = own_rows.max(columns).min(self.ordered) * record_words(keys.min(MOST_KEYS));
         let words = own_rows + columns + records + 2 * (tiles + 1) + self.row_tiles;
-        let sides = [(Side::Rows, own_rows + 1), (Side::Columns, columns), (Side::Columns, columns)];
-        let [_, of_seeds, of_tiles] = self.details();
-        // The rows themselves may have to follow their boxes.
-        let copies =
-            [Detail::First(1), of_seeds, of_tiles].into_iter().zip(sides).filter(|_| self.lists.is_some());
+        let sides = [(Side::Rows, own_rows), (Side::Columns, columns), (Side::Columns, columns)];
+        let copies = self.details().into_iter().zip(sides).filter(|_| self.lists.is_some());
         self.estimate_bytes(tape)
             + copies.map(|(detail, (side, len))| detail.bytes(len, tape.inputs(side).len())).sum::<usize>()
             + words * size_of::<u32>()

@@ -15,7 +15,7 @@ use crate::compiler::lower::KernelIr;
 use crate::exec::cuda::PointLists;
 use crate::exec::{BlockCsr, Blocks, Job, Permutation, Pool, Pruning, Shard};
 use crate::spatial::tree::Tree;
-use crate::spatial::{Detail, Orders, PointSet, Points, Subset};
+use crate::spatial::{Orders, PointSet, Points, Subset};
 
 #[derive(Clone, Copy)]
 pub struct Planner<'a, T> {
@@ -151,18 +151,9 @@ fn prune<T: Scalar>(
             estimator.sorter(&keys[0]),
             (orders, plan.kept),
         )?;
-        let mut summary = row_points.summarise(&order, of_rows)?;
-        let mut estimate = estimate::tune(&mut traversals[0], estimator.context(&summary, &tree), plan);
-        // A box cannot tell its rows apart, as `I() != J()` must.
-        if summary.run > 1
-            && estimator.context(&summary, &tree).has_seeds()
-            && estimate.columns > columns as f64 / 2.0
-        {
-            drop(summary);
-            summary = row_points.summarise(&order, Detail::First(1))?;
-            estimate = estimate::tune(&mut traversals[0], estimator.context(&summary, &tree), plan);
-        }
+        let summary = row_points.summarise(&order, of_rows)?;
         let context = estimator.context(&summary, &tree);
+        let estimate = estimate::tune(&mut traversals[0], context, plan);
         tracing::debug!("rows {own:?} with {columns} columns: {estimate:?}");
         if may_decline && estimate.time() > HOPE.sqrt() * plan.rates.pair * columns as f64 {
             continue;

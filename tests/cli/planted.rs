@@ -53,7 +53,7 @@ fn verify(sandbox: &Sandbox, check: &str) -> Outcome {
 fn an_overrun_from_one_region_into_the_next() {
     let old = "real *packed_0 = panel + lane*";
     // A Gaussian's column has four slots, so this is the first past the panel.
-    let sandbox = planted(" pack_columns(", old, &format!("if (lane == 0) panel[lanes*4] = 0; {old}"));
+    let sandbox = planted(" pack_columns(", old, &format!("if (lane == 0) panel[own.lanes*4] = 0; {old}"));
     // In one allocation, it changes no result.
     assert_eq!(sandbox.gaussian(20, 30, "--device cuda").0, "cuda");
     let outcome = verify(&sandbox, "Gaussian in batches");
@@ -68,7 +68,7 @@ fn a_wrong_tail_in_the_tall_kernel_alone() {
 
 #[test]
 fn a_wrong_fragment_that_the_check_of_the_tensor_cores_does_not_reach() {
-    let sandbox = planted("struct SplitProduct", "at(2 * m + 1, step)", "at(1, step)");
+    let sandbox = planted("struct ShortProduct", "at(2 * m + 1, step)", "at(1, step)");
     let outcome = verify(&sandbox, "whole matrix, 24-D");
     assert_mentions(&outcome.stdout, &["in f32, 1061 x 1061, pairs_tall: the error"]);
     assert!(!outcome.stdout.contains("in f64,"), "{}", outcome.stdout);

@@ -110,10 +110,9 @@ fn tensor_cores_take_every_wide_product_that_may_be_rounded() {
     }
     for formula in ["ReLU(1-SqDist(x,y)/l)", "Sqrt(Maximum(SqDist(x,y),l))", "Clamp(x|y,0,l)"] {
         assert!(uses_them(&sum(formula, 40), "sm_80", Dtype::F32), "{formula} has no jump");
-        assert!(
-            !uses_them(&sum(formula, 40).gradient(["y"], "e").unwrap(), "sm_80", Dtype::F32),
-            "its slope has"
-        );
+        // The gradient's own sum may be a product, but the value that meets the jump has no estimate.
+        let slope = emit(&sum(formula, 40).gradient(["y"], "e").unwrap(), Emit::Gemms, "sm_80", Dtype::F32);
+        assert!(!slope.contains("= fallback") && slope.contains("= contract (40"), "its slope has: {slope}");
     }
     for weights in [40, 1600] {
         let weighted = sum("Exp(-WeightedSqDist(s,x,y))", 40).declare([format!("s=Pm({weights})")]).unwrap();

@@ -165,8 +165,8 @@ impl Drop for Buffer {
                 // SAFETY: `self` owns the memory, and all work that could use it has ended.
                 gpu.release_when_idle("cuMemFree", |api| unsafe { api.cuMemFree_v2(*address) })
             }
-            // SAFETY: `self` owns the memory, and all work that could use it is earlier in the stream.
             Owner::Stream => {
+                // SAFETY: `self` owns the memory, and all work that could use it is earlier in the stream.
                 gpu.release("cuMemFreeAsync", |api| unsafe { api.cuMemFreeAsync(*address, gpu.stream()) })
             }
             _ => {}

@@ -27,6 +27,7 @@ const FAKE: &str = r#"
     OK(cuCtxGetCurrent)
     OK(cuStreamCreate) OK(cuStreamSynchronize) OK(cuStreamDestroy_v2) OK(cuMemGetInfo_v2) OK(cuMemFree_v2)
     OK(cuMemcpyHtoDAsync_v2) OK(cuMemcpyDtoHAsync_v2) OK(cuMemsetD8Async) OK(cuModuleGetFunction)
+    OK(cuCtxSynchronize) OK(cuStreamIsCapturing) OK(cuMemAllocAsync) OK(cuMemFreeAsync) OK(cuFuncSetAttribute)
     OK(cuModuleUnload) OK(cuLaunchKernel) OK(cuStreamWaitEvent) OK(cuEventCreate) OK(cuEventRecord)
     OK(cuEventSynchronize) OK(cuEventDestroy_v2) OK(cuMemHostAlloc) OK(cuMemFreeHost)
 "#;

@@ -4,7 +4,8 @@ use std::fmt::Write;
 
 use rustc_hash::FxHashMap;
 
-use super::{Binary, Domain, Graph, Guards, Map, NodeId, Op, Reducer, Root, Unary, VarId, Varies};
+use super::{Binary, Domain, Dot, Graph, Guards, Map, NodeId, Op, Reducer, Root, Unary, VarId, Varies};
+use crate::base::Precision;
 
 /// One line for each node: its operation, its dimension, and how often it is computed.
 pub fn listing(graph: &Graph, roots: &[Root], name_of: impl Fn(VarId) -> String) -> String {
@@ -48,6 +49,8 @@ fn describe(graph: &Graph, op: Op, name_of: impl Fn(VarId) -> String) -> String 
         Op::Contract(map, guards, ..) => format!("{}contract {}", guarded(guards), nest(&graph.map(map), 3)),
         Op::Pick(..) => "pick".into(),
         Op::Fallback(..) => "fallback".into(),
+        Op::Dot(Dot::Tensor(precision), ..) => format!("{} dot", product(precision)),
+        Op::Dot(Dot::Tiled(precision), ..) => format!("tiled {} dot", product(precision)),
         Op::Dot(dot, ..) => format!("{} dot", lower(&dot)),
         Op::TensorTerm(_) => "tensor term".into(),
         Op::Warp(..) => "warp".into(),
@@ -76,4 +79,12 @@ fn nest(map: &Map, roles: usize) -> String {
         map.axes.iter().map(|axis| format!("{}:{:?}", axis.extent, &axis.strides[..roles])).collect();
     let offsets = if map.offsets == [0; 3] { String::new() } else { format!("+{:?}", &map.offsets[..roles]) };
     format!("({}){offsets}", axes.join(";").replace(' ', ""))
+}
+
+fn product(precision: Precision) -> &'static str {
+    match precision {
+        Precision::Exact => "tf32x3",
+        Precision::Tf32 => "tf32",
+        Precision::Bf16 => "bf16",
+    }
 }

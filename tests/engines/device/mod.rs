@@ -1,6 +1,7 @@
 //! Work that stays on the GPU: its results, and what it sends over the bus.
 
 mod indices;
+mod log_sums;
 mod pairs;
 mod products;
 mod pruning;

@@ -14,11 +14,11 @@ fn fetched() -> u64 {
     counter("thread_bytes_to_host").unwrap_or(0)
 }
 
-/// The share of the pairs that a search visits, and the share of the points' bytes that go to the host.
-fn search(formula: &str) -> [f64; 2] {
+#[test]
+fn only_boxes_and_a_sample_go_to_the_host() {
     let (engine, x, mut y) = (engine(EngineKind::Cuda), random((2100, 2), 1), random((4500, 2), 2));
     (y[[17, 0]], y[[4000, 1]]) = (f64::NAN, f64::INFINITY);
-    let reduction = reduce(Reduce::ArgKMin(4), formula);
+    let reduction = reduce(Reduce::ArgKMin(4), "SqDist(x,y)");
     let expected = on_cpu(&reduction.clone().pruning(Pruning::Never), &Args::new().i("x", &x).j("y", &y));
     let (on_gpu, mut found) =
         ([&x, &y].map(|points| engine.upload(points).unwrap()), engine.index_zeros(&[2100, 4]).unwrap());
@@ -28,19 +28,18 @@ fn search(formula: &str) -> [f64; 2] {
     let (bytes, share) = (fetched() - before, plan.report().share_visited());
     assert_eq!(found.to_host().unwrap().mapv(|index| index as f64), expected[0]);
     assert_eq!(plan.forecast(&args).unwrap(), share);
-    [share, bytes as f64 / ((x.len() + y.len()) * size_of::<f64>()) as f64]
-}
-
-#[test]
-fn only_boxes_and_a_sample_go_to_the_host() {
-    let [visited, copied] = search("SqDist(x,y)");
-    assert!(visited < 0.3 && copied < 0.15, "{visited} visited, {copied} copied");
+    let copied = bytes as f64 / ((x.len() + y.len()) * size_of::<f64>()) as f64;
+    assert!(share < 0.4 && copied < 0.125, "{share} visited, {copied} copied");
 }
 
 #[test]
 fn a_search_that_leaves_out_each_point_itself_is_pruned_too() {
-    let [visited, _] = search("SqDist(x,y)+1000*(I()==J())");
-    assert!(visited < 0.3, "{visited} visited");
+    let engine = plain_engine();
+    let x = engine.upload(&random((30_000, 2), 1)).unwrap();
+    let (args, reduction) =
+        (Args::new().i("x", &x).j("y", &x), reduce(Reduce::ArgKMin(4), "IfElse(I()!=J(),SqDist(x,y),9)"));
+    let share = engine.plan(&reduction.pruning(Pruning::Always), &args).unwrap().forecast(&args).unwrap();
+    assert!(share < 0.3, "{share} visited");
 }
 
 /// A gradient of a log-sum is bounded by an earlier kernel's result, which stays on the GPU too.

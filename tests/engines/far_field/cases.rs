@@ -1,17 +1,18 @@
 //! Each kind of job that the far field takes, and what it says of those that it does not.
 
 use std::ops::ControlFlow;
+use std::sync::OnceLock;
 
 use keopsc::ndarray::{Array, Array2, ArrayD, Axis, s};
 use keopsc::solve::{self, Falkon, Kernel, Operator, Ridge, Sinkhorn};
-use keopsc::{Args, Device, Engine, EngineKind, ErrorKind, Reduce, Reduction};
+use keopsc::{Args, Device, Engine, EngineKind, ErrorKind, Reduce, Reduction, Target};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
 use super::clouds::{Cloud, Weights};
 use super::{check, error, forced};
 use crate::support::reductions::{gradient, reduce, sum};
-use crate::support::{KINDS, engine};
+use crate::support::{KINDS, engine, settings};
 
 const GAUSSIAN: &str = "Exp(-SqDist(x,y)*8)*b";
 
@@ -19,8 +20,17 @@ fn uniform(len: usize, dim: usize, seed: u64) -> Array2<f64> {
     Cloud::Uniform.draw((len, dim), &mut StdRng::seed_from_u64(seed))
 }
 
+/// What is worth interpolating depends on the width of a CPU's vectors, and these sizes suit up to 256 bits.
 fn interpreter() -> [&'static Engine; 2] {
-    [engine(EngineKind::Interpreter); 2]
+    static ENGINE: OnceLock<Engine> = OnceLock::new();
+    let build = || {
+        let host = "host".parse::<Target>().unwrap().to_string();
+        settings(EngineKind::Interpreter)
+            .cpu_target(host.replace("-v4", "-v3").parse().unwrap())
+            .build()
+            .unwrap()
+    };
+    [ENGINE.get_or_init(build); 2]
 }
 
 #[test]

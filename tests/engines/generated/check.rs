@@ -152,7 +152,12 @@ pub fn run<T: Float>(
             |pass| kernels.iter().any(|kernel| (kernel.kernel, kernel.variant) == (pass, variant));
         let mut launched =
             kernels.iter().filter(|kernel| kernel.launches > 0 && has_variant(kernel.kernel)).peekable();
-        assert!(launched.peek().is_some() || plan.report().pairs_evaluated() == 0, "{kernels:?}");
+        // Kernels with arrays of pairs have only short row tiles.
+        let has_choice = kernels.iter().any(|kernel| kernel.variant == variant);
+        assert!(
+            launched.peek().is_some() || !has_choice || plan.report().pairs_evaluated() == 0,
+            "{kernels:?}"
+        );
         assert!(launched.all(|kernel| kernel.variant == variant), "{kernels:?}");
     }
     Ok(outputs)

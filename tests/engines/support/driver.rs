@@ -31,24 +31,6 @@ pub fn counter(name: &str) -> Option<u64> {
     Some(count)
 }
 
-/// What some work has asked of the driver, from this thread.
-#[derive(Debug)]
-pub struct Traffic {
-    pub calls: u64,
-    pub waits: u64,
-    /// Over the bus, both ways.
-    pub bytes: u64,
-    pub launches: u64,
-}
-
-pub fn traffic(work: impl FnOnce()) -> Option<Traffic> {
-    let names = ["calls", "waits", "bytes_to_device", "bytes_to_host", "launches"];
-    let read = || names.map(|name| counter(&format!("thread_{name}")).unwrap_or(0));
-    let (before, (), after) = (read(), work(), read());
-    let [calls, waits, up, down, launches] = std::array::from_fn(|k| after[k] - before[k]);
-    stand_in().map(|_| Traffic { calls, waits, bytes: up + down, launches })
-}
-
 /// Sets the total memory of a device, which is added if need be. Like the rest below, it acts on the whole process.
 pub fn set_memory(device: u32, bytes: u64) {
     // SAFETY: this is the function's signature.

@@ -6,7 +6,9 @@ mod compare;
 mod driver;
 mod engines;
 pub mod reductions;
+mod traffic;
 
 pub use compare::*;
 pub use driver::*;
 pub use engines::*;
+pub use traffic::*;

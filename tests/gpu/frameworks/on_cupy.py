@@ -113,11 +113,11 @@ class ThroughDlpack(common.Case):
         found = GAUSSIAN.gradient("x", "e")(named)
         self.assert_close(found, common.dense_gradient(*arrays), "float32")
 
-    def test_indices_come_to_the_host(self):
+    def test_indices_stay_on_the_device(self):
         x, y = map(self.lend, on_device(data()[:2]))
         values, indices = NEAREST(x=x, y=y)
-        self.assertIsInstance(indices, np.ndarray)
-        self.assert_close(values, self.assert_nearest(indices, *data()[:2]), "float32")
+        expected = self.assert_nearest(self.to_host(indices), *data()[:2])
+        self.assert_close(values, expected, "float32")
 
     @needs_gpu
     def test_what_is_refused_leaves_the_gpu_usable(self):

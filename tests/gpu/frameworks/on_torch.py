@@ -370,11 +370,12 @@ class Streams(Case):
             self.assert_close(found, expected, "float32")
 
     @needs_gpu
-    def test_any_stream_can_read_a_result_at_once(self):
+    def test_another_stream_follows_a_result_as_it_does_any_of_torchs(self):
         other = torch.cuda.Stream()
 
         def work(*arrays):
             found = gaussian(*arrays)
+            other.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(other):
                 copy = found.clone()
             other.synchronize()
@@ -382,6 +383,27 @@ class Streams(Case):
 
         for found in self.while_busy(tensors(data()), work):
             self.assert_close(found, common.dense(*data()), "float32")
+
+    @needs_gpu
+    def test_a_step_returns_while_the_stream_is_busy(self):
+        def work(x, y, b, s):
+            leaves = [own.detach().requires_grad_() for own in (x, y, s)]
+            x, y, s = leaves
+            loss = gaussian(torch.stack([x, x]), y, b, s).sum()
+            grad(loss + NEAREST(x=x, y=y)[0].sum(), leaves)
+            return torch.cuda.current_stream().query()
+
+        are_idle = [*self.while_busy(tensors(data()), work)]
+        self.assertEqual(are_idle[1::2], [False, False])
+
+    @needs_gpu
+    def test_the_workspace_is_torchs(self):
+        arrays, out = tensors(data()), torch.empty(common.ROWS, 2, device=DEVICE)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        gaussian(*arrays, out=out)
+        self.assertGreater(torch.cuda.max_memory_allocated(), before)
+        self.assertEqual(torch.cuda.memory_allocated(), before)
 
     @needs_gpu
     def test_the_array_interface_alone(self):
@@ -395,6 +417,36 @@ class Streams(Case):
                 torch.as_tensor(found, device=DEVICE),
             ):
                 self.assert_close(taken, common.dense(*data()), "float32")
+
+
+@needs_gpu
+class Graphs(Case):
+    def setUp(self):
+        """A timer's events would be captured too. Only the GPU can replay a graph."""
+
+    def test_a_step_is_captured_and_replayed_on_new_values(self):
+        def step(function, nearest, x, y, b, s):
+            value = function(x, y, b, s)
+            return value, *grad(value.sum() + nearest(x, y).sum(), (x, y, s))
+
+        def plain_nearest(x, y):
+            return squared_distances(x, y).topk(common.NEIGHBOURS, largest=False)[0]
+
+        ours = partial(step, gaussian, lambda x, y: NEAREST(x=x, y=y)[0])
+        arrays = tensors(data(), "float64", requires_grad=True)
+        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            ours(*arrays)
+        with torch.cuda.graph(graph, stream=side):
+            found = ours(*arrays)
+        for seed in 1, 2:
+            new = tensors(data(seed=seed), "float64", "cpu", requires_grad=True)
+            for array, values in zip(arrays, new, strict=True):
+                array.detach().copy_(values.detach())
+            graph.replay()
+            for own, other in zip(found, step(dense, plain_nearest, *new), strict=True):
+                self.assert_close(own, other.detach(), "float64")
 
 
 if __name__ == "__main__":

@@ -11,8 +11,6 @@ const GAUSSIAN: &str = "Exp(-SqDist(x,y)/l)*b";
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     Plain,
-    /// With its inputs and outputs on the GPU.
-    DeviceArrays,
     /// In a part of the memory that it would take.
     Budget,
     Pruned,
@@ -23,6 +21,8 @@ pub struct Check {
     pub reduction: Reduction,
     pub layout: FileLayout,
     pub mode: Mode,
+    /// Whether its inputs and outputs are on the GPU.
+    pub on_device: bool,
     /// What the formulas read from [`Pair::forward`].
     pub forward: Vec<Formula>,
     /// One for each output of values.
@@ -33,7 +33,7 @@ impl Check {
     fn new(name: &str, reduction: Reduction, variables: &'static str, formulas: &[Formula]) -> Self {
         let layout = FileLayout { variables, points: 3, signal: 1, pairs: Pairs::All, bits: 23 };
         let (name, formulas) = (name.to_owned(), formulas.to_vec());
-        Self { name, reduction, layout, mode: Mode::Plain, forward: Vec::new(), formulas }
+        Self { name, reduction, layout, mode: Mode::Plain, on_device: false, forward: Vec::new(), formulas }
     }
 
     fn widths(self, points: usize, signal: usize) -> Self {
@@ -47,6 +47,10 @@ impl Check {
     fn mode(self, mode: Mode) -> Self {
         let pruning = if mode == Mode::Pruned { Pruning::Always } else { Pruning::Auto };
         Self { mode, reduction: self.reduction.pruning(pruning), ..self }
+    }
+
+    fn on_device(self) -> Self {
+        Self { name: format!("{}, device arrays", self.name), on_device: true, ..self }
     }
 
     /// Whether it reads or writes a value for each pair.
@@ -91,7 +95,7 @@ fn sums() -> Result<Vec<Check>, Error> {
         gaussian("Gaussian on ranges", 3, 1)?.pairs(Pairs::Ranges),
         gaussian("Gaussian in batches", 3, 1)?.pairs(Pairs::Batches(3)),
         gaussian("Gaussian in a budget", 3, 1)?.mode(Mode::Budget),
-        gaussian("Gaussian, device arrays", 3, 1)?.mode(Mode::DeviceArrays),
+        gaussian("Gaussian", 3, 1)?.on_device(),
         gaussian("Gaussian, 37-D points", 37, 1)?,
         gaussian("Gaussian, 70-D points", 70, 1)?,
         gaussian("Gaussian, 200-D points", 200, 1)?,
@@ -169,6 +173,7 @@ fn rankings() -> Result<Vec<Check>, Error> {
         nearest("KMin_ArgKMin, K = 5", 5)?,
         nearest("KMin_ArgKMin, 40-D", 10)?.widths(40, 1),
         nearest("KMin_ArgKMin, pruned", 5)?.widths(2, 1).mode(Mode::Pruned),
+        nearest("pruned", 5)?.widths(2, 1).mode(Mode::Pruned).on_device(),
     ])
 }
 
@@ -213,13 +218,14 @@ fn derivatives() -> Result<Vec<Check>, Error> {
     });
     Ok(vec![
         by_all("gradients by x, y, b, l")?,
-        by_all("gradients, device arrays")?.mode(Mode::DeviceArrays),
+        by_all("gradients")?.on_device(),
         wide(64)?,
         wide(128)?,
         Check::new("derivative along x", convolution.directional([("x", "u")])?, "xyblu", &[along_x]),
         log_sum_gradients()?,
         attention_gradients()?,
         minimum_gradients()?,
+        minimum_gradients()?.on_device(),
     ])
 }
 

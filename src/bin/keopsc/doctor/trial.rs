@@ -25,6 +25,11 @@ pub struct Outcome<T> {
     pub kernels: Vec<PairKernel>,
 }
 
+enum OnDevice<T> {
+    Values(DeviceArray<T>),
+    Indices(DeviceArray<i64>),
+}
+
 impl Trial<'_> {
     /// Fills the cache. A failure shows again in the run.
     pub fn compile<T: Float>(&self) {
@@ -35,7 +40,7 @@ impl Trial<'_> {
     /// Gives nothing if the reduction has no kernel of the variant.
     pub fn run<T: Float>(&self) -> Result<Option<Outcome<T>>> {
         let (arrays, engine) = (self.arrays::<T>(), &self.setup.engine);
-        let on_device = self.check.mode == Mode::DeviceArrays;
+        let on_device = self.check.on_device;
         let uploaded: Vec<DeviceArray<T>> = arrays
             .iter()
             .filter(|_| on_device)
@@ -49,16 +54,28 @@ impl Trial<'_> {
         if self.setup.variant.is_some() && self.forced(&plan).is_empty() {
             return Ok(None);
         }
-        let outputs = if on_device {
-            let shapes = plan.output_shapes();
-            let mut outputs: Vec<DeviceArray<T>> =
-                shapes.iter().map(|shape| Ok(engine.zeros(shape)?)).collect::<Result<_>>()?;
-            plan.run_into_all(&args, &mut outputs.iter_mut().map(Destination::from).collect::<Vec<_>>())?;
-            outputs.iter().map(|output| Ok(Output::Values(output.to_host()?))).collect::<Result<_>>()?
-        } else {
-            plan.run(&args)?
-        };
+        let outputs = if on_device { self.run_on_device(&mut plan, &args)? } else { plan.run(&args)? };
         Ok(Some(Outcome { outputs, kernels: self.exercised(&plan)? }))
+    }
+
+    fn run_on_device<T: Float>(&self, plan: &mut Plan<T>, args: &Args<'_, T>) -> Result<Vec<Output<T>>> {
+        let (engine, are_indices) = (&self.setup.engine, self.check.reduction.outputs_are_indices(args)?);
+        let allocate = |(shape, is_indices): (&Vec<usize>, bool)| match is_indices {
+            true => engine.index_zeros(shape).map(OnDevice::Indices),
+            false => engine.zeros(shape).map(OnDevice::Values),
+        };
+        let mut outputs: Vec<_> =
+            plan.output_shapes().iter().zip(are_indices).map(allocate).collect::<keopsc::Result<_>>()?;
+        let destinations = outputs.iter_mut().map(|output| match output {
+            OnDevice::Values(values) => values.into(),
+            OnDevice::Indices(indices) => Destination::device_indices(indices),
+        });
+        plan.run_into_all(args, &mut Vec::from_iter(destinations))?;
+        let fetch = |output: &OnDevice<T>| match output {
+            OnDevice::Values(values) => Ok(Output::Values(values.to_host()?)),
+            OnDevice::Indices(indices) => Ok(Output::Indices(indices.to_host()?)),
+        };
+        outputs.iter().map(fetch).collect()
     }
 
     /// In the order of the check's variables.

@@ -33,7 +33,7 @@ pub fn execute(subjects: &[Subject], options: &DoctorOptions) -> Result<()> {
             let expected = check.formulas.iter().map(|&formula| reference.evaluate(formula)).collect();
             let case = Case { check, data: &data, reference, expected, is_large: size == large };
             for (number, subject) in subjects.iter().enumerate() {
-                if check.mode != Mode::DeviceArrays || subject.kind == EngineKind::Cuda {
+                if !check.on_device || subject.kind == EngineKind::Cuda {
                     case.run::<f32>(number, subject, &mut table);
                     case.run::<f64>(number, subject, &mut table);
                 }
@@ -81,7 +81,7 @@ fn small_sizes(check: &Check) -> Vec<[usize; 2]> {
     let long = if check.layout.points.max(check.layout.signal) > 20 { 7_000 } else { 70_000 };
     match check.mode {
         Mode::Budget | Mode::Pruned => Vec::new(),
-        Mode::Plain | Mode::DeviceArrays => vec![[7, 4], [257, 131], [long + 1, 13], [5, long + 3]],
+        Mode::Plain => vec![[7, 4], [257, 131], [long + 1, 13], [5, long + 3]],
     }
 }
 
