@@ -135,6 +135,8 @@ pub struct Array {
     buffer: Option<Buffer>,
     /// Whether its owner reads, writes and frees it in the order of the stream that the call goes to.
     pub is_in_stream: bool,
+    /// Whether it is a `DeviceArray`. The call's stream must then take turns with keopsc's own.
+    pub is_own: bool,
     _owner: Py<PyAny>,
 }
 
@@ -163,8 +165,8 @@ impl Array {
         } else if object.is_instance_of::<PyCapsule>() {
             Ok(Self { is_in_stream: stream.is_some(), ..Self::from_capsule(name, object)? })
         } else if let Ok(own) = object.cast::<DeviceArray>() {
-            let is_in_stream = stream.is_none() && !own.get().is_shared();
-            Ok(Self { is_in_stream, ..Self::from_capsule(name, &own.get().capsule(py)?)? })
+            let is_in_stream = !own.get().is_shared();
+            Ok(Self { is_in_stream, is_own: true, ..Self::from_capsule(name, &own.get().capsule(py)?)? })
         } else if object.hasattr(intern!(py, "__dlpack__"))?
             && (stream.is_none() || cuda_interface::stream_of(object) != stream)
         {
@@ -208,6 +210,7 @@ impl Array {
             is_writable: interface.flags & WRITEABLE != 0,
             buffer: None,
             is_in_stream: false,
+            is_own: false,
             _owner: capsule.unbind(),
         })
     }
@@ -264,6 +267,7 @@ impl Array {
             is_writable,
             buffer: None,
             is_in_stream: false,
+            is_own: false,
             _owner: capsule.clone().unbind(),
         };
         array.check_address(name, tensor.data.is_null())?;
@@ -314,6 +318,7 @@ impl Array {
             is_writable,
             buffer: None,
             is_in_stream: stream.is_some() && stream == call_stream,
+            is_own: false,
             _owner,
         };
         array.check_address(name, address == 0)?;

@@ -153,7 +153,7 @@ impl Routine {
                 _ => (array::empty(py, shape, element)?, None),
             };
             let mut output = Array::read_for("out", array.as_ref().unwrap_or(&result), inputs.stream)?;
-            // A new array is ordered by the turns that a stream with no allocator takes with keopsc's own.
+            // A new array is from the library of the call's stream, or keopsc's own.
             output.is_in_stream |= given.is_none();
             output.check_destination("out", element)?;
             if given.is_some() && operands().chain(&outputs).any(|other| output.may_overlap(other)) {
@@ -170,7 +170,7 @@ impl Routine {
         let streams = on_gpus().find_map(Array::gpu).map(|gpu| Streams {
             gpu: Arc::clone(gpu),
             stream: inputs.stream,
-            allocate: workspace,
+            allocate: workspace.filter(|_| !on_gpus().any(|array| array.is_own)),
             is_ordered: on_gpus().all(|array| array.is_in_stream),
         });
         let mut destinations =
