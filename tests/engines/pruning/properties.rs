@@ -136,28 +136,44 @@ impl Case {
         reduction.unwrap().over(self.over).pruning(Pruning::Never)
     }
 
-    fn check<T: Float>(&self, kind: EngineKind) -> Outcome {
-        let [x, a, y, b, c] = self.arrays.each_ref().map(|array| array.mapv(T::from_f64));
+    /// Each bit of `on_device` puts one of the arrays on the GPU for the pruned run.
+    fn check<T: Float>(&self, kind: EngineKind, on_device: u64) -> Outcome {
+        let arrays = self.arrays.each_ref().map(|array| array.mapv(T::from_f64));
         let (scales, length) = (self.scales.mapv(T::from_f64), [T::from_f64(self.length)]);
-        let mut args = Args::new().i("x", &x).i("a", &a).j("y", &y).j("b", &b).j("c", &c);
-        args = args.param("s", &scales).param("l", &length);
-        args = if let Some(ranges) = &self.ranges { args.ranges(ranges) } else { args };
+        let uploaded: [_; 5] = std::array::from_fn(|k| {
+            (on_device >> k & 1 == 1).then(|| support::engine(kind).upload(&arrays[k]).unwrap())
+        });
+        let [mut args, mut placed] = [false, true].map(|is_placed| {
+            let [x, a, y, b, c] = std::array::from_fn(|k| match uploaded[k].as_ref().filter(|_| is_placed) {
+                Some(array) => Operand::from(array),
+                None => Operand::from(&arrays[k]),
+            });
+            let args = Args::new()
+                .i("x", x)
+                .i("a", a)
+                .j("y", y)
+                .j("b", b)
+                .j("c", c)
+                .param("s", &scales)
+                .param("l", &length);
+            if let Some(ranges) = &self.ranges { args.ranges(ranges) } else { args }
+        });
         let mut reduction = self.reduction(self.reduce, &self.formula, self.weight.as_deref());
         let forward = args.clone();
         if self.is_gradient {
             reduction = reduction.gradient(["x", "y", "b"], "e").unwrap();
-            args = args.with("e", Operand::from(aview0(&length[0])));
+            [args, placed] = [args, placed].map(|args| args.with("e", Operand::from(aview0(&length[0]))));
         }
 
         let dense = support::run_all(kind, &reduction, &args);
         let reduction = reduction.pruning(Pruning::Always).tolerance(self.tolerance).unwrap();
         let within = |budget| support::settings(kind).memory(budget).build().unwrap();
         let limited: Option<Engine> =
-            self.budget.map(within).filter(|engine| engine.plan(&reduction, &args).is_ok());
+            self.budget.map(within).filter(|engine| engine.plan(&reduction, &placed).is_ok());
         let mut plan =
-            support::plan_on(kind, limited.as_ref().unwrap_or(support::engine(kind)), &reduction, &args)
+            support::plan_on(kind, limited.as_ref().unwrap_or(support::engine(kind)), &reduction, &placed)
                 .unwrap();
-        let pruned = plan.run(&args).unwrap();
+        let pruned = plan.run(&placed).unwrap();
         assert!(plan.report().peak_bytes() <= plan.memory(), "{}", self.describe());
 
         let mut outcome = Outcome { share_visited: plan.report().share_visited(), entries: 0, excused: 0 };
@@ -283,11 +299,18 @@ fn gradient_bound<T: Float>(dense: &f64, exact: &f64, size: &f64) -> f64 {
 }
 
 /// `skipping` is the share of the cases that must skip a third of their pairs, or the test would prove little.
-fn check(seeds: Range<u64>, side: usize, kind: EngineKind, skipping: f64) {
+fn check(seeds: Range<u64>, side: usize, (kind, has_device_arrays): (EngineKind, bool), skipping: f64) {
     let outcome = |seed| {
         let case = Case::new(seed, side);
-        catch_unwind(|| if seed % 3 == 0 { case.check::<f64>(kind) } else { case.check::<f32>(kind) })
-            .map_err(|_| seed)
+        let on_device = [0, if seed % 2 == 0 { 31 } else { seed / 2 }][usize::from(has_device_arrays)];
+        catch_unwind(|| {
+            if seed % 3 == 0 {
+                case.check::<f64>(kind, on_device)
+            } else {
+                case.check::<f32>(kind, on_device)
+            }
+        })
+        .map_err(|_| seed)
     };
     let outcomes: Vec<_> = seeds.map(outcome).collect();
     let failed: Vec<u64> = outcomes.iter().filter_map(|outcome| outcome.as_ref().err().copied()).collect();
@@ -308,15 +331,20 @@ fn check(seeds: Range<u64>, side: usize, kind: EngineKind, skipping: f64) {
 
 #[test]
 fn random_jobs_on_the_interpreter() {
-    check(seeds(0, 250), 1000, EngineKind::Interpreter, 0.25);
+    check(seeds(0, 250), 1000, (EngineKind::Interpreter, false), 0.25);
 }
 
 #[test]
 fn random_jobs_on_native() {
-    check(seeds(100_000, 20), 1000, EngineKind::Native, 0.25);
+    check(seeds(100_000, 20), 1000, (EngineKind::Native, false), 0.25);
 }
 
 #[test]
 fn random_jobs_on_cuda() {
-    check(seeds(200_000, 6), 400, EngineKind::Cuda, 0.17);
+    check(seeds(200_000, 6), 400, (EngineKind::Cuda, false), 0.17);
+}
+
+#[test]
+fn random_jobs_on_device_arrays() {
+    check(seeds(200_000, 6), 400, (EngineKind::Cuda, true), 0.17);
 }
