@@ -60,7 +60,7 @@ def calls(settings: dict[str, str]) -> None:
         "The same on host arrays": (count(gaussian, data, True), {"calls": 30}),
         "The gradient of KMin on device arrays": (
             count(nearest, data | cotangent),
-            {"bytes": 0},
+            {"waits": 0, "bytes": 0},
         ),
     }
     paragraph("A warm call on 1000 points. These are counts, not timings.")

@@ -162,14 +162,17 @@ impl Backend for Loaded {
         let lists = all().fold(Lists::default(), |lists, sizes| lists.max(sizes.lists()));
         let resident_bytes = resident.iter().flatten().copied().map(padded).fold(0, usize::saturating_add);
         let device_bytes = resident_bytes.saturating_add(all().map(Sizes::bytes).max().unwrap_or(0));
+        // Temporaries leave half to panels that have had to shrink.
+        let budget_bytes =
+            device_bytes.max(resident_bytes.saturating_mul(if level.shrink > 0 { 2 } else { 1 }));
         Box::new(Tiling {
             code: self.clone(),
             kernels,
             permuted,
             resident,
             lists,
-            resident_bytes,
             device_bytes,
+            budget_bytes,
         })
     }
 
@@ -186,8 +189,8 @@ struct Tiling {
     /// The bytes of each temporary that stays on the device, and last of the source's scratch memory.
     resident: SmallVec<[Option<usize>; 4]>,
     lists: Lists,
-    resident_bytes: usize,
     device_bytes: usize,
+    budget_bytes: usize,
 }
 
 impl exec::Tiling for Tiling {
@@ -196,9 +199,8 @@ impl exec::Tiling for Tiling {
         Memory::host(self.lists.bytes() + sizes).with(self.code.place(), self.device_bytes)
     }
 
-    /// Temporaries leave half to the panels.
     fn budget(&self) -> Memory {
-        self.memory().with(self.code.place(), self.device_bytes.max(self.resident_bytes.saturating_mul(2)))
+        self.memory().with(self.code.place(), self.budget_bytes)
     }
 
     fn chunking(&self, kernel: usize) -> Chunking {

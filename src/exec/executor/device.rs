@@ -31,14 +31,14 @@ impl<'a> Workload<'a> {
     }
 
     /// Takes the least memory there is if the budget is too small. On the host, it is one of `devices` that have equal parts of
-    /// what the `common` bytes leave.
+    /// what the `common` bytes leave. Those depend on the temporaries that a tiling holds.
     ///
     /// The tiles are chosen for one thread, and the threads last, so that those change no result.
     pub(super) fn plan<S: BlockSource>(
         &self,
         backend: &dyn Backend,
         budget: &Memory,
-        (common, devices): (usize, usize),
+        (common, devices): (&dyn Fn(&dyn Tiling) -> usize, usize),
     ) -> Result<(Box<dyn Tiling>, S)> {
         let search = |levels: &mut dyn Iterator<Item = Level>,
                       needs: &SourceNeeds,
@@ -46,12 +46,12 @@ impl<'a> Workload<'a> {
             let tile = |level| {
                 let tiling = backend.tile(self, needs, level);
                 let mut memory = takes(&*tiling) + Memory::host(needs.reserved_bytes);
-                memory.host = memory.host.saturating_mul(devices).saturating_add(common);
+                memory.host = memory.host.saturating_mul(devices).saturating_add(common(&*tiling));
                 Ok(((level, tiling), memory))
             };
             fit(budget, None, levels.map(tile))
         };
-        let (is_gpu, own_bytes) = (backend.place().is_some(), budget.host.saturating_sub(common) / devices);
+        let is_gpu = backend.place().is_some();
         let may_keep = is_gpu && self.shards.is_empty() && !self.program.temporaries.is_empty();
         let workers = if budget.host == usize::MAX { self.threads } else { 1 };
         let mut levels = [true, false][usize::from(!may_keep)..].iter().flat_map(|&keeps_temporaries| {
@@ -64,6 +64,7 @@ impl<'a> Workload<'a> {
         });
         let (all_levels, dense) = (levels.clone(), S::default());
         let (mut level, mut tiling) = search(&mut levels, dense.needs(), |tiling| tiling.budget())?.plan;
+        let own_bytes = budget.host.saturating_sub(common(&*tiling)) / devices;
         if level.shrink > 0 && !is_gpu {
             let mut shares =
                 (1..32).rev().map(|share| Level { row_bytes: Some(own_bytes / 32 * share), ..level });

@@ -151,8 +151,8 @@ impl<S: BlockSource> ShardPlan<S> {
                 (shared, others.into_iter().fold(Arena::cost(shared), usize::saturating_add))
             };
 
-        let (host, mut device_plans) =
-            ((common(&|_| true).1, devices.len()), SmallVec::<[DevicePlan<S>; 1]>::new());
+        let beside = |tiling: &dyn Tiling| common(&|number| !tiling.holds_temporary(number)).1;
+        let mut device_plans = SmallVec::<[DevicePlan<S>; 1]>::new();
         let lent = placement.holder.map_or(Memory::default(), |holder| {
             Memory::default().with(backends[holder].place(), *extra_bytes)
         });
@@ -160,7 +160,7 @@ impl<S: BlockSource> ShardPlan<S> {
         for (device, shards) in devices.clone().zip(shards.into_iter().chain([Vec::new()])) {
             let work =
                 Workload { program, problem, placement, threads, shard_axes: &shard_axes, shards: &shards };
-            let (tiling, source) = work.plan::<S>(&*backends[device], budget, host)?;
+            let (tiling, source) = work.plan::<S>(&*backends[device], budget, (&beside, devices.len()))?;
             memory = memory.max(&(tiling.memory() + Memory::host(source.needs().bytes)));
             device_plans.push(DevicePlan { device, shards, tiling, source });
         }

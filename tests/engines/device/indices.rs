@@ -55,3 +55,18 @@ fn a_shared_threshold_makes_many_splits_little_more_work_than_one() {
         assert!(many < 2 * one, "{many} instructions against {one}");
     }
 }
+
+/// A plan is first made for outputs on the host, and must keep within that memory.
+#[test]
+fn outputs_on_the_device_take_no_more_launches_than_those_on_the_host() {
+    let engine = plain_engine();
+    let [x, e] =
+        [3, 10].map(|dim| engine.upload(&random((1000, dim), 1).mapv(|value| value as f32)).unwrap());
+    let args = Args::new().i("x", &x).j("y", &x).with("e", &e);
+    let mut plan =
+        engine.plan(&gradient(&reduce(Reduce::KMin(10), "SqDist(x,y)"), &["x", "y"]), &args).unwrap();
+    plan.run(&args).unwrap();
+    let (launches, memory) = (plan.report().launches(), plan.memory());
+    run_on_device(&engine, &mut plan, &args);
+    assert!(plan.report().launches() <= launches && plan.memory() <= memory, "{}", plan.explain());
+}
