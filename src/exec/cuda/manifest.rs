@@ -15,6 +15,7 @@ pub fn slice_bytes(bytes: usize) -> usize {
 }
 
 /// Where an entry point finds an array.
+#[expect(clippy::large_enum_variant, reason = "a box would allocate in every call")]
 enum Place<'a, T> {
     Nowhere,
     Device(&'a Bound<'a, T>, u64),

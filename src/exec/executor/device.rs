@@ -38,7 +38,8 @@ impl<'a> Workload<'a> {
         &self,
         backend: &dyn Backend,
         budget: &Memory,
-        (common, devices): (&dyn Fn(&dyn Tiling) -> usize, usize),
+        common: &dyn Fn(&dyn Tiling) -> usize,
+        devices: usize,
     ) -> Result<(Box<dyn Tiling>, S)> {
         let search = |levels: &mut dyn Iterator<Item = Level>,
                       needs: &SourceNeeds,

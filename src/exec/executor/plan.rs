@@ -160,7 +160,7 @@ impl<S: BlockSource> ShardPlan<S> {
         for (device, shards) in devices.clone().zip(shards.into_iter().chain([Vec::new()])) {
             let work =
                 Workload { program, problem, placement, threads, shard_axes: &shard_axes, shards: &shards };
-            let (tiling, source) = work.plan::<S>(&*backends[device], budget, (&beside, devices.len()))?;
+            let (tiling, source) = work.plan::<S>(&*backends[device], budget, &beside, devices.len())?;
             memory = memory.max(&(tiling.memory() + Memory::host(source.needs().bytes)));
             device_plans.push(DevicePlan { device, shards, tiling, source });
         }
