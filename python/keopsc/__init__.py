@@ -10,11 +10,14 @@ The arrays may be NumPy's, torch's or JAX's. `keopsc.solve` and `keopsc.sklearn`
 import importlib
 from types import ModuleType
 
+from . import _threads
 from ._engine import Costs, Engine, configure
 from ._native import DeviceArray, KeopscWarning, __version__
 from ._reduction import Plan, Reduction
 
 __all__ = ["Costs", "DeviceArray", "Engine", "KeopscWarning", "Plan", "Reduction", "__version__", "configure"]
+
+_threads.register()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import operator
 import os
 import re
+import weakref
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,7 +38,7 @@ class Engine:
 
     Args:
         device: "auto", "cpu", "interpreter", "cuda", "cuda:1", or several GPUs as "cuda:0,1".
-        threads: The most CPU threads for one call. The default is one for each core.
+        threads: The most CPU threads for one call. The default is one for each core, or `OMP_NUM_THREADS` if that is less.
         memory: A budget for the working memory of one call, in bytes or as "512M".
         cache_dir: The folder of compiled kernels.
     """
@@ -47,6 +50,13 @@ class Engine:
 
     def __post_init__(self) -> None:
         self._open()
+        self._describe()
+
+    def _describe(self) -> None:
+        threads = None if self.threads is None else operator.index(self.threads)
+        folder = None if self.cache_dir is None else os.fsdecode(self.cache_dir)
+        self.__dict__["_text"] = text = json.dumps([str(self.device), threads, _bytes(self.memory), folder])
+        _described[text] = self
 
     def _open(self) -> _native.Engine:
         native = self.__dict__.get("_native")
@@ -57,7 +67,11 @@ class Engine:
         return native
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_native"}
+        return {name: value for name, value in self.__dict__.items() if name not in ("_native", "_text")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._describe()
 
 
 def whole_number(name: str, value: Any) -> int:
@@ -81,6 +95,7 @@ def _bytes(size: int | str | None) -> int | None:
 
 _configured: Engine | None = None
 _by_device: dict[str | None, _native.Engine] = {}
+_described: weakref.WeakValueDictionary[str, Engine] = weakref.WeakValueDictionary()
 
 
 def configure(
@@ -97,14 +112,31 @@ def configure(
     global _configured
     _configured = Engine(device, threads, memory, cache_dir)
     _by_device.clear()
+    _native.forget_xla_calls()
+
+
+def text_of(request: Engine | str | None) -> str:
+    """A request as text, for the programs of torch and JAX. It can stand for the request in `resolve`."""
+    if isinstance(request, Engine):
+        return request._text  # type: ignore[attr-defined]
+    if request is not None and not isinstance(request, str):
+        raise TypeError(f"`engine` must be an Engine or the name of a device, not {request!r}")
+    return request or ""
+
+
+@functools.lru_cache(maxsize=8)
+def _rebuilt(text: str) -> Engine:
+    return Engine(*json.loads(text))
 
 
 def resolve(request: Engine | str | None, gpu: int | None = None) -> _native.Engine:
     """The engine that was asked for, itself or by its device, for arrays on this GPU or on the host."""
+    if request is None and gpu is None and None in _by_device:
+        return _by_device[None]
     if isinstance(request, Engine):
         return request._open()
-    if request is not None and not isinstance(request, str):
-        raise TypeError(f"`engine` must be an Engine or the name of a device, not {request!r}")
+    if request is not None and text_of(request).startswith("["):
+        return (_described.get(request) or _rebuilt(request))._open()
     if gpu is not None and request in (None, "cuda"):
         request = f"cuda:{gpu}"
     native = _by_device.get(request)

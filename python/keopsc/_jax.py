@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from . import _native, _routine, _system
-from ._routine import PLAIN, Routine, Setting
+from ._engine import resolve, text_of
+from ._routine import PLAIN, Routine
+from ._setting import WIDTHS, Setting
+from ._shapes import blanks, output_shapes
 
+_TARGET = "keopsc_reduce"
 _reduction = Primitive("keopsc")
 _reduction.multiple_results = True
 
@@ -32,10 +37,11 @@ def run(routine: Routine, setting: Setting, arrays: Sequence[Any], out: Sequence
         if own != dtype:
             first = routine.variables[strong[0]].name
             raise TypeError(f"`{name}` has dtype {own}, and `{first}` has {dtype}: the arrays must have one dtype")
-    arrays = [array.astype(jnp.promote_types(dtype, jnp.float32)) for array in arrays]
+    wide = jnp.promote_types(dtype, jnp.float32)
+    arrays = [array if array.dtype == wide else array.astype(wide) for array in arrays]
     outputs = _reduction.bind(*arrays, routine=routine, setting=setting)
     pairs = zip(outputs, routine.are_indices, strict=True)
-    return tuple(output if is_indices else output.astype(dtype) for output, is_indices in pairs)
+    return tuple(output if is_indices or dtype == wide else output.astype(dtype) for output, is_indices in pairs)
 
 
 def run_plan(
@@ -72,24 +78,49 @@ def _to_jax(output: Any) -> Any:
     return jnp.from_dlpack(output) if isinstance(output, _native.DeviceArray) else jnp.asarray(output)
 
 
+@functools.lru_cache(maxsize=256)
+def _compiled(routine: Routine, engine: str) -> Any:
+    return jax.jit(functools.partial(_reduction.bind, routine=routine, setting=Setting(engine or None)))
+
+
 def _evaluate(*arrays: Any, routine: Routine, setting: Setting) -> list[Any]:
+    """On a GPU, a compiled call stays in XLA's stream. New ranges would compile it again."""
+    if not setting.kept and not jax.config.jax_disable_jit and _routine.gpu_of(arrays) is not None:
+        return _compiled(routine, text_of(setting.engine))(*arrays)
     return [_to_jax(output) for output in _routine.run(routine, setting, arrays)]
 
 
 def _describe(*arrays: Any, routine: Routine, setting: Setting) -> list[Any]:
-    dtype, index = arrays[0].dtype, jax.dtypes.canonicalize_dtype(np.int64)
-    outputs = routine.native.outputs([np.broadcast_to(np.zeros((), dtype), array.shape) for array in arrays])
-    return [jax.core.ShapedArray(tuple(shape), index if is_indices else dtype) for shape, is_indices in outputs]
+    index, first = jax.dtypes.canonicalize_dtype(np.int64), arrays[0]
+    outputs = zip(output_shapes(routine, [array.shape for array in arrays]), routine.are_indices, strict=True)
+    return [jax.core.ShapedArray(shape, index if is_indices else first.dtype) for shape, is_indices in outputs]
 
 
-def _call_back(*arrays: Any, routine: Routine, setting: Setting) -> list[Any]:
+def _call_handler(*arrays: Any, routine: Routine, setting: Setting) -> list[Any]:
     kinds = _describe(*arrays, routine=routine, setting=setting)
+    # An index has 64 bits. Where JAX has no such type, it is the first of two halves.
+    are_split = [kind.dtype == np.int32 for kind in kinds]
+    results = [
+        jax.ShapeDtypeStruct(kind.shape + (2,) * is_split, kind.dtype)
+        for kind, is_split in zip(kinds, are_split, strict=True)
+    ]
+    pairs = zip(("ranges", "blocks"), setting.pairs or (), strict=False)
+    attributes = {name: _checked(name, rows) for name, rows in pairs if rows is not None}
+    text = f"{routine.recipe}\n{text_of(setting.engine)}"
+    outputs = jax.ffi.ffi_call(_TARGET, results)(*arrays, call=text, **attributes)
+    return [output[..., 0] if is_split else output for output, is_split in zip(outputs, are_split, strict=True)]
 
-    def on_host(*values: Any) -> list[Any]:
-        outputs = _routine.run(routine, setting, [np.asarray(value) for value in values])
-        return [output.astype(kind.dtype, copy=False) for output, kind in zip(outputs, kinds, strict=True)]
 
-    return jax.pure_callback(on_host, [jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in kinds], *arrays)
+def _checked(name: str, rows: Any) -> Any:
+    if rows.ndim != 2 or rows.shape[1] != WIDTHS[name] or (rows < 0).any():
+        raise ValueError(f"`{name}` must have {WIDTHS[name]} whole numbers in each row, and none can be negative")
+    return rows.ravel()
+
+
+def _resolve(text: str, gpu: int | None) -> tuple[_native.Routine, _native.Engine]:
+    """The handler asks once for each text."""
+    recipe, engine = text.split("\n", 1)
+    return _routine.from_recipe(recipe).native, resolve(engine or None, gpu)
 
 
 def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, routine: Routine, setting: Setting) -> tuple[Any, Any]:
@@ -100,22 +131,27 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, routine: Routine, se
         moved = [tangents[place] for place in by]
         slopes = list(_reduction.bind(*arrays, *moved, routine=routine.directional(by), setting=setting))
     return outputs, [
-        ad.Zero(jax.typeof(output).to_tangent_aval()) if is_indices or not slopes else slopes.pop(0)
+        ad.Zero(jax.core.ShapedArray(output.shape, jax.dtypes.float0 if is_indices else output.dtype)) if is_indices or not slopes else slopes.pop(0)
         for output, is_indices in zip(outputs, routine.are_indices, strict=True)
     ]
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, routine: Routine, setting: Setting) -> list[Any]:
-    """A derivative is linear in its seeds, and its transpose is the derivative of the other mode."""
-    count = len(routine.origin[0].variables) if routine.origin else len(arrays)
-    if routine.origin is None or any(ad.is_undefined_primal(array) for array in arrays[:count]):
-        raise NotImplementedError("a reduction is not known to be linear, so it cannot be transposed: use jax.vjp")
-    parent, is_reverse, by = routine.origin
     seeds = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
-    other = parent.directional(by) if is_reverse else parent.gradient(by)
-    outputs = _reduction.bind(*arrays[:count], *seeds, routine=other, setting=setting)
-    pairs = zip(outputs, arrays[count:], strict=True)
-    return [None] * count + [output if ad.is_undefined_primal(seed) else None for output, seed in pairs]
+    linear = tuple(place for place, array in enumerate(arrays) if ad.is_undefined_primal(array))
+    if routine.origin is not None and linear[0] >= (count := len(routine.origin[0].variables)):
+        # A derivative is linear in its seeds, and its transpose is the derivative of the other mode.
+        parent, is_reverse, by = routine.origin
+        other = parent.directional(by) if is_reverse else parent.gradient(by)
+        outputs = dict(enumerate(_reduction.bind(*arrays[:count], *seeds, routine=other, setting=setting), count))
+    else:
+        zeros = [jnp.zeros(own.aval.shape, own.aval.dtype) if ad.is_undefined_primal(own) else own for own in arrays]
+        names = [routine.variables[place].name for place in linear]
+        if not routine.native.is_linear_in(names, blanks(array.shape for array in zeros)):
+            raise NotImplementedError(f"the formula is not linear in `{'`, `'.join(names)}`, so it has no transpose: use jax.vjp")
+        gradients = _reduction.bind(*zeros, *seeds, routine=routine.gradient(linear), setting=setting)
+        outputs = dict(zip(linear, gradients, strict=True))
+    return [outputs[place] if place in linear else None for place in range(len(arrays))]
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[Any], *, routine: Routine, setting: Setting) -> tuple[Any, Any]:
@@ -127,9 +163,11 @@ def _batch(arrays: Sequence[Any], axes: Sequence[Any], *, routine: Routine, sett
     return list(outputs), [0] * len(outputs)
 
 
+for _platform, _handler in zip(("cpu", "CUDA"), _native.xla_handlers(_resolve), strict=True):
+    jax.ffi.register_ffi_target(_TARGET, _handler, platform=_platform)
 _reduction.def_impl(_evaluate)
 _reduction.def_abstract_eval(_describe)
-mlir.register_lowering(_reduction, mlir.lower_fun(_call_back, multiple_results=True))
+mlir.register_lowering(_reduction, mlir.lower_fun(_call_handler, multiple_results=True))
 ad.primitive_jvps[_reduction] = _jvp
 ad.primitive_transposes[_reduction] = _transpose
 batching.primitive_batchers[_reduction] = _batch

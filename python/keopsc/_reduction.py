@@ -11,54 +11,59 @@ import numpy as np
 
 from . import _native, _routine, _system
 from ._engine import Costs, Engine, resolve
-from ._routine import DEFAULT, Routine, Setting
+from ._inputs import adopted
+from ._routine import Routine
+from ._setting import DEFAULT, Setting
+from ._tracing import constant, is_compiling, shape_of
 
 Names = str | Iterable[str]
 _SIGNATURES = 64
+_LIBRARIES: dict[type, ModuleType] = {}
+"""By the type of an array. An import statement would take a tenth of a small call."""
 
 
 def _split(names: Names) -> list[str]:
     return names.replace(",", " ").split() if isinstance(names, str) else list(names)
 
 
-def _rows(name: str, rows: Any, width: int) -> Any:
-    if rows is None:
-        return None
-    array = np.asarray(rows)
-    if array.size == 0:
-        return np.empty((0, width), np.int64)
-    if array.dtype.kind not in "iu":
-        raise TypeError(f"`{name}` has dtype {array.dtype}, and must hold whole numbers")
-    return array.astype(np.int64)
-
-
 def _setting(engine: Engine | str | None, ranges: Any, blocks: Any) -> Setting:
     if ranges is None and blocks is None:
         return DEFAULT if engine is None else Setting(engine)
-    return Setting(engine, (_rows("ranges", ranges, 4), _rows("blocks", blocks, 2)))
+    if ranges is not None and blocks is not None:
+        return Setting(engine, "ranges blocks", (ranges, blocks))
+    return Setting(engine, "ranges", (ranges,)) if blocks is None else Setting(engine, "blocks", (blocks,))
 
 
 def _library(arrays: Sequence[Any]) -> ModuleType:
     """The module whose `run` suits these arrays."""
     for array in arrays:
-        if type(array) is np.ndarray or type(array) is float:
+        kind = type(array)
+        if kind is np.ndarray or kind is float:
             continue
-        if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
-            from .torch import _autograd
-
-            return _autograd
-        if "jax" in sys.modules and isinstance(array, (sys.modules["jax"].Array, sys.modules["jax"].core.Tracer)):
-            from . import _jax
-
-            return _jax
+        if not is_compiling() and kind in _LIBRARIES:
+            return _LIBRARIES[kind]
+        if (library := _imported_library(array)) is not None:
+            return library if is_compiling() else _LIBRARIES.setdefault(kind, library)
     return _routine
+
+
+def _imported_library(array: Any) -> ModuleType | None:
+    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+        from .torch import _library
+
+        return _library
+    if "jax" in sys.modules and isinstance(array, (sys.modules["jax"].Array, sys.modules["jax"].core.Tracer)):
+        from . import _jax
+
+        return _jax
+    return None
 
 
 def _check_is_parameter(name: str, shape: _routine.Shape, roles: Mapping[str, str], arrays: Mapping[str, Any]) -> None:
     """Refuses an array that was given no role, and has as many rows as there are points."""
     rows = shape[-min(len(shape), 2)]
     shapes = [
-        (role, tuple(getattr(arrays[other], "shape", None) or np.shape(arrays[other])))
+        (role, shape_of(arrays[other]) if hasattr(arrays[other], "shape") else np.shape(arrays[other]))
         for other, role in roles.items()
         if role != "param"
     ]
@@ -74,6 +79,32 @@ def _check_is_parameter(name: str, shape: _routine.Shape, roles: Mapping[str, st
             f"`{name}` has shape {shape} and no role, so it could have a row for each {' or '.join(indices)}, or be "
             f'{other}: list it in `{"=` or `".join(indices)}=` for the first, or give the alias "{name}=Pm({dim})"'
         )
+
+
+@constant
+def _declared_roles(aliases: tuple[str, ...], formula: str, weight: str | None) -> tuple[tuple[str, str], ...]:
+    return tuple((name, role) for name, role, _ in _routine.declarations(aliases, formula, weight).values())
+
+
+@constant
+def _joined(first: str, second: str) -> Routine:
+    return _routine.from_recipe(first).join(_routine.from_recipe(second))
+
+
+@constant
+def _bound(
+    recipe: str, roles: tuple[tuple[str, str], ...], derivations: tuple[Any, ...], given: tuple[str, ...]
+) -> Routine:
+    """The routine for a call with these names."""
+    seeds, role_of = [seed for _, _, seeds in derivations for seed in seeds], dict(roles)
+    names = sorted(set(given).union(role_of).difference(seeds))
+    routine = _routine.from_recipe(recipe).bind([(name, role_of.get(name, "param")) for name in names])
+    for is_reverse, by, new in derivations:
+        for name in set(by).difference(names):
+            raise ValueError(f"cannot differentiate by `{name}`, which is not a variable")
+        routine = routine.derive(is_reverse, tuple(map(names.index, by)), new)
+        names += new
+    return routine
 
 
 class Reduction:
@@ -116,25 +147,27 @@ class Reduction:
         accuracy: float | None = None,
         precision: str = "exact",
     ) -> None:
-        aliases = [aliases] if isinstance(aliases, str) else list(aliases)
+        aliases = (aliases,) if isinstance(aliases, str) else tuple(aliases)
         self._clauses = [(formula, reduce, k, weight, over, aliases, sum_scheme, tolerance, prune, accuracy, precision)]
         self._derivations: list[tuple[bool, list[str], list[str]]] = []
         self._roles: dict[str, str] = {}
         self._start()
-        declared = _routine.declarations(aliases, formula, weight).values()
-        self._add_roles((variable.name, variable.role) for variable in declared)
-        self._add_roles((name, role) for role, names in (("i", i), ("j", j), ("ij", ij)) for name in _split(names))
+        self._add_roles(_declared_roles(aliases, formula, weight))
+        for role, names in (("i", i), ("j", j), ("ij", ij)):
+            self._add_roles([(name, role) for name in _split(names)])
 
     def _start(self) -> None:
-        self._unbound = Routine.parse(*self._clauses[0])
-        for clause in self._clauses[1:]:
-            self._unbound = self._unbound.join(Routine.parse(*clause))
-        self._bound: dict[tuple[str, ...], tuple[Routine, list[str]]] = {}
+        first, *others = [_routine.parse(*clause[:5], tuple(clause[5]), *clause[6:]) for clause in self._clauses]
+        for other in others:
+            first = _joined(first.recipe, other.recipe)
+        self._recipe = first.recipe
+        self._bound: dict[tuple[str, ...], tuple[Routine, list[str], list[int]]] = {}
 
     def _add_roles(self, roles: Iterable[tuple[str, str]]) -> None:
         for name, role in roles:
-            if self._roles.setdefault(name, role) != role:
+            if self._roles.get(name, role) != role:
                 raise ValueError(f"`{name}` has two roles, {self._roles[name]} and {role}")
+            self._roles[name] = role
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_clauses": self._clauses, "_derivations": self._derivations, "_roles": dict(self._roles)}
@@ -174,37 +207,37 @@ class Reduction:
         """The reduction whose outputs are the derivatives of the values. Each variable maps to its tangent's name."""
         return self._with(_derivations=[*self._derivations, (False, list(tangents), list(tangents.values()))])
 
-    def _routine(self, given: Iterable[str]) -> tuple[Routine, list[str]]:
-        """The routine for a call with these names, and the order in which it takes them."""
-        seeds = [seed for _, _, seeds in self._derivations for seed in seeds]
-        names = sorted(set(given).union(self._roles).difference(seeds))
-        routine = self._unbound.bind([(name, self._roles.get(name, "param")) for name in names])
-        for is_reverse, by, new in self._derivations:
-            for name in set(by).difference(names):
-                raise ValueError(f"cannot differentiate by `{name}`, which is not a variable")
-            routine = routine.derive(is_reverse, tuple(map(names.index, by)), new)
-            names = names + new
-        return routine, names
+    def _routine(self, given: tuple[str, ...]) -> Routine:
+        derivations = [(is_reverse, tuple(by), tuple(seeds)) for is_reverse, by, seeds in self._derivations]
+        return _bound(self._recipe, tuple(self._roles.items()), tuple(derivations), given)
 
-    def _bind(self, mapping: Mapping[str, Any] | None, arrays: dict[str, Any]) -> tuple[Routine, list[Any]]:
+    def _signed(self, given: tuple[str, ...]) -> tuple[Routine, list[str], list[int]]:
+        """The routine, its names in order, and the places of the parameters that were given no role."""
+        routine = self._routine(given)
+        variables = list(enumerate(routine.variables))
+        places = [place for place, own in variables if own.role == "param" and own.name not in self._roles]
+        return routine, [own.name for _, own in variables], places
+
+    def _bind(self, mapping: Mapping[str, Any] | None, arrays: dict[str, Any]) -> tuple[Routine, Sequence[Any]]:
         if mapping is not None:
             if not isinstance(mapping, Mapping):
                 raise TypeError("give the arrays by name, as in `reduction(x=x, y=y)`")
             arrays = {**mapping, **arrays}
         signature = tuple(arrays)
-        bound = self._bound.get(signature)
+        bound = self._signed(signature) if is_compiling() else self._bound.get(signature)
         if bound is None:
             if len(self._bound) >= _SIGNATURES:
                 self._bound.clear()
-            bound = self._bound[signature] = self._routine(signature)
+            bound = self._bound[signature] = self._signed(signature)
+        routine, names, without_role = bound
         try:
-            ordered = [arrays[name] for name in bound[1]]
+            ordered = adopted(routine, [arrays[name] for name in names])
         except KeyError as missing:
             raise ValueError(f"missing variable `{missing.args[0]}`") from None
-        for (name, role, _), array in zip(bound[0].variables, ordered, strict=True):
-            if role == "param" and name not in self._roles and getattr(array, "ndim", 0) > 0:
-                _check_is_parameter(name, tuple(array.shape), self._roles, arrays)
-        return bound[0], ordered
+        for place in without_role:
+            if type(ordered[place]) is not float and getattr(ordered[place], "ndim", 0) > 0:
+                _check_is_parameter(names[place], shape_of(ordered[place]), self._roles, arrays)
+        return routine, ordered
 
     def __call__(
         self,
@@ -258,10 +291,6 @@ class Reduction:
             _system.System(routine, _setting(engine, ranges, blocks), places[0], eps),
             _library([*ordered, alpha]),
         )
-        if library.__name__.endswith("_autograd"):
-            from .torch import _solve
-
-            return _solve.solve(system, ordered, alpha)
         return (_system.solve_in_numpy if library is _routine else library.solve)(system, ordered, alpha)
 
     def plan(
@@ -289,7 +318,7 @@ class Reduction:
         name = np.dtype(dtype).name
         if name not in ("float32", "float64"):
             raise TypeError(f"`dtype` must be float32 or float64, not {name}")
-        return self._routine(())[0].native.precompile(resolve(engine), target, name == "float32")
+        return self._routine(()).native.precompile(resolve(engine), target, name == "float32")
 
 
 class Plan:
@@ -315,7 +344,7 @@ class Plan:
     def __call__(self, mapping: Mapping[str, Any] | None = None, /, *, out: Any = None, **arrays: Any) -> Any:
         """Runs in the plan's own workspace. It records no gradients: plan `Reduction.gradient` for those."""
         routine, ordered = self._reduction._bind(mapping, arrays)
-        if routine.variables != self._routine.variables:
+        if routine.recipe != self._routine.recipe:
             raise ValueError(f"the plan is for {', '.join(variable.name for variable in self._routine.variables)}")
         library, out = _library(ordered), _routine.destinations(out)
         if library is _routine:

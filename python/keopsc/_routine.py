@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _native
-from ._engine import Engine, resolve, whole_number
+from ._engine import resolve, whole_number
+from ._setting import Setting
+from ._tracing import constant
 
 Shape = tuple[int, ...]
 
@@ -69,11 +72,13 @@ def with_names(formula: str, aliases: Sequence[str], spell: Callable[[str], str]
 @dataclass(frozen=True, eq=False, repr=False)
 class Routine:
     native: _native.Routine
+    recipe: str
+    """The steps that make it, as JSON. Saved programs of torch and JAX hold this text, so each step keeps its meaning."""
     are_indices: tuple[bool, ...]
     output_likes: tuple[int | None, ...]
     """As `Variable.like`, for each output."""
     variables: tuple[Variable, ...] = ()
-    differentiated: frozenset[int] = frozenset()
+    differentiated: tuple[int, ...] = ()
     """The places of the variables by which this is a derivative, at any order."""
     origin: tuple[Routine, bool, tuple[int, ...]] | None = None
     """For a derivative: of what, whether in reverse mode, and by which variables."""
@@ -81,45 +86,27 @@ class Routine:
     """Of the variables that have an alias."""
     source: tuple[str, str, tuple[str, ...]] | None = None
     """For a plain sum: its formula, the index that it reduces, and its aliases."""
+    whole: Routine | None = None
+    """For one of `halves`: the routine that it stands for. It has further outputs, or further variables."""
     _derivatives: dict[tuple[bool, tuple[int, ...]], Routine] = field(default_factory=dict, init=False)
     _halves: dict[tuple[int, ...], tuple[Routine, Routine] | None] = field(default_factory=dict, init=False)
-
-    @staticmethod
-    def parse(
-        formula: str,
-        reduce: str = "Sum",
-        k: int | None = None,
-        weight: str | None = None,
-        over: str = "j",
-        aliases: Sequence[str] = (),
-        sum_scheme: str = "block",
-        tolerance: float = 0.0,
-        prune: bool | None = None,
-        accuracy: float | None = None,
-        precision: str = "exact",
-    ) -> Routine:
-        k = None if k is None else whole_number("K", k)
-        native = _native.Routine(formula, reduce, k, weight, over, aliases, (sum_scheme, precision))
-        native = native.tune(tolerance, prune, accuracy or 0.0)
-        name = reduce.lower()
-        are_indices = (False, True) if "_arg" in name else (name.startswith("arg"),)
-        dims = {variable.name: variable.dim for variable in declarations(aliases, formula, weight).values()}
-        source = (formula, over, tuple(aliases)) if name == "sum" else None
-        return Routine(native, are_indices, (None,) * len(are_indices), dims=dims, source=source)
 
     def __repr__(self) -> str:
         return f"Routine({', '.join(variable.name for variable in self.variables)})"
 
+    def _then(self, *step: Any) -> str:
+        return f"{self.recipe[:-1]}, {json.dumps(step)}]"
+
     def bind(self, variables: Sequence[tuple[str, str]]) -> Routine:
         """Sets the names and the roles of its arrays, in order."""
         bound = tuple(Variable(name, role, place) for place, (name, role) in enumerate(variables))
-        return replace(self, native=self.native.bind(variables), variables=bound)
+        native = self.native.bind([(name, role) for name, role in variables])
+        return replace(self, native=native, recipe=self._then("bind", variables), variables=bound)
 
     def join(self, other: Routine) -> Routine:
-        are_indices = self.are_indices + other.are_indices
-        return Routine(
-            self.native.join(other.native), are_indices, (None,) * len(are_indices), dims={**self.dims, **other.dims}
-        )
+        native, are_indices = self.native.join(other.native), self.are_indices + other.are_indices
+        recipe, dims = self._then("join", json.loads(other.recipe)), {**self.dims, **other.dims}
+        return Routine(native, recipe, are_indices, (None,) * len(are_indices), dims=dims)
 
     def gradient(self, by: tuple[int, ...]) -> Routine:
         """It takes the same arrays and a cotangent for each output of values, and gives one gradient for each place."""
@@ -139,9 +126,11 @@ class Routine:
                 forward, backward, saved = found
                 gradient = self.derive(True, by, [cotangent])
                 seeds = tuple(Variable(name, "seed", None) for name in saved)
+                first = replace(self, are_indices=(False,) * 3, output_likes=(None,) * 3)
+                second = replace(gradient, variables=gradient.variables + seeds)
                 self._halves[by] = (
-                    replace(self, native=forward, are_indices=(False,) * 3, output_likes=(None,) * 3),
-                    replace(gradient, native=backward, variables=gradient.variables + seeds),
+                    replace(first, native=forward, recipe=self._then("half", by, 0), whole=self),
+                    replace(second, native=backward, recipe=self._then("half", by, 1), whole=gradient),
                 )
         return self._halves[by]
 
@@ -158,10 +147,11 @@ class Routine:
         names = [self.variables[place].name for place in by]
         return Routine(
             (self.native.gradient if is_reverse else self.native.directional)(names, seeds),
+            self._then("derive", is_reverse, by, seeds),
             (False,) * len(outputs),
             tuple(outputs),
             self.variables + tuple(Variable(name, "seed", like) for name, like in zip(seeds, inputs, strict=True)),
-            self.differentiated.union(by),
+            self.differentiated + by,
             (self, is_reverse, by),
             self.dims,
         )
@@ -170,7 +160,7 @@ class Routine:
     def settled(self) -> Routine:
         """The routine for stacked arrays, whose first axis is a batch whatever else it could be."""
         origin = None if self.origin is None else (self.origin[0].settled, *self.origin[1:])
-        return replace(self, native=self.native.settled(), origin=origin)
+        return replace(self, native=self.native.settled(), recipe=self._then("settle"), origin=origin, whole=self.whole and self.whole.settled)
 
     def own_axes(self, place: int, shape: Shape) -> int:
         """A declared matrix may have two axes of components."""
@@ -200,6 +190,52 @@ class Routine:
         return Stacked(stacked, [None if like is None else (size, *own[like]) for like in self.output_likes])
 
 
+@constant
+def parse(
+    formula: str,
+    reduce: str,
+    k: int | None,
+    weight: str | None,
+    over: str,
+    aliases: tuple[str, ...],
+    sum_scheme: str,
+    tolerance: float,
+    prune: bool | None,
+    accuracy: float | None,
+    precision: str = "exact",
+) -> Routine:
+    k = None if k is None else whole_number("K", k)
+    native = _native.Routine(formula, reduce, k, weight, over, aliases, (sum_scheme, precision))
+    native = native.tune(tolerance, prune, accuracy or 0.0)
+    numerics = sum_scheme, float(tolerance), None if prune is None else bool(prune), float(accuracy or 0), precision
+    recipe = json.dumps([["parse", formula, reduce, k, weight, over, aliases, *numerics]])
+    name = reduce.lower()
+    are_indices = (False, True) if "_arg" in name else (name.startswith("arg"),)
+    dims = {variable.name: variable.dim for variable in declarations(aliases, formula, weight).values()}
+    source = (formula, over, aliases) if name == "sum" else None
+    return Routine(native, recipe, are_indices, (None,) * len(are_indices), dims=dims, source=source)
+
+
+@constant
+def from_recipe(recipe: str) -> Routine:
+    *earlier, step = json.loads(recipe)
+    if step[0] == "parse":
+        return parse(*(tuple(value) if isinstance(value, list) else value for value in step[1:]))
+    routine = from_recipe(json.dumps(earlier))
+    match step:
+        case ["bind", variables]:
+            return routine.bind(variables)
+        case ["join", other]:
+            return routine.join(from_recipe(json.dumps(other)))
+        case ["derive", is_reverse, by, seeds]:
+            return routine.derive(is_reverse, tuple(by), seeds)
+        case ["half", by, number] if halves := routine.halves(tuple(by)):
+            return halves[number]
+        case ["settle"]:
+            return routine.settled
+    raise ValueError(f"the program has a step, {step[0]!r}, that only a later release of keopsc knows")
+
+
 class Stacked(NamedTuple):
     arrays: list[Any]
     shapes: list[Shape | None]
@@ -208,18 +244,6 @@ class Stacked(NamedTuple):
         """Takes out the axes that gradients got from their variables' padding."""
         pairs = zip(outputs, self.shapes, strict=True)
         return tuple(output if shape is None else output.reshape(shape) for output, shape in pairs)
-
-
-@dataclass(frozen=True, eq=False)
-class Setting:
-    """All of a call but its arrays. Derivatives inherit it."""
-
-    engine: Engine | str | None = None
-    pairs: tuple[Any, Any] | None = None
-    """Ranges and blocks."""
-
-
-DEFAULT = Setting()
 
 
 def gpu_of(arrays: Sequence[Any]) -> int | None:

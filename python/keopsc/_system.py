@@ -16,7 +16,10 @@ from numpy.typing import NDArray
 from . import _native
 from ._engine import resolve
 from ._kernel_of_sum import kernel_of_sum
-from ._routine import OWN_AXES, PLAIN, Routine, Setting, Shape
+from ._routine import OWN_AXES, PLAIN, Routine, Shape
+from ._setting import Setting
+from ._shapes import broadcast
+from ._tracing import shape_of
 
 # Exact arithmetic needs one iteration for each unknown; rounding needs more.
 _ITERATIONS_PER_UNKNOWN = 10
@@ -46,15 +49,16 @@ class System:
         name, b = self.routine.variables[self.unknown].name, arrays[self.unknown]
         if getattr(b, "ndim", 0) < 2:
             raise ValueError(f"`{name}` has shape {tuple(np.shape(b))}, and needs (points, dimension)")
-        pairs = zip(arrays, self.routine.variables, strict=True)
         batches = {
-            own: array.shape[: -OWN_AXES[role]] for array, (own, role, _) in pairs if not isinstance(array, PLAIN)
+            variable.name: shape_of(arrays[place])[: -OWN_AXES[variable.role]]
+            for place, variable in enumerate(self.routine.variables)
+            if not isinstance(arrays[place], PLAIN)
         }
-        try:
-            return (*np.broadcast_shapes(*batches.values()), *b.shape[-2:])
-        except ValueError:
-            listing = ", ".join(f"{tuple(batch)} of `{own}`" for own, batch in batches.items())
-            raise ValueError(f"the batch axes do not broadcast: {listing}") from None
+        batch = broadcast(batches.values())
+        if batch is None:
+            listing = ", ".join(f"{batch} of `{own}`" for own, batch in batches.items())
+            raise ValueError(f"the batch axes do not broadcast: {listing}")
+        return (*batch, *b.shape[-2:])
 
 
 def solve(system: System, arrays: Sequence[Any], alpha: Any, gpu: int | None = None) -> NDArray[Any]:

@@ -142,12 +142,13 @@ pub struct Array {
 
 /// # Safety
 /// `first` must point to `len` entries, unless `len` is not positive.
-unsafe fn entries<'a, E>(first: *const E, len: i32) -> &'a [E] {
+pub unsafe fn entries<'a, E>(first: *const E, len: impl TryInto<usize>) -> &'a [E] {
+    let len = len.try_into().unwrap_or(0);
     // SAFETY: the caller's promise.
-    if len > 0 { unsafe { slice::from_raw_parts(first, len as usize) } } else { &[] }
+    if len > 0 { unsafe { slice::from_raw_parts(first, len) } } else { &[] }
 }
 
-fn compact_strides(shape: &[usize]) -> SmallVec<[isize; 4]> {
+pub fn compact_strides(shape: &[usize]) -> SmallVec<[isize; 4]> {
     (1..=shape.len()).map(|axis| shape[axis..].iter().product::<usize>() as isize).collect()
 }
 

@@ -81,20 +81,23 @@ pub fn watched<R: Send>(
     work: impl FnOnce() -> keopsc::Result<R> + Send,
 ) -> Result<R> {
     CURRENT.set(Some(Call { checked: Instant::now(), progress, told: None, raised: None }));
-    let outcome = py.detach(|| {
-        enter();
-        let outcome = catch_unwind(AssertUnwindSafe(work));
-        leave();
-        outcome
-    });
+    let outcome = py.detach(|| gated(work));
     if let Some(raised) = CURRENT.take().and_then(|call| call.raised) {
         return Err(raised.into());
     }
     warnings::flush(py)?;
-    Ok(outcome.map_err(|panic| {
+    Ok(outcome.map_err(|fault| Failure(PyRuntimeError::new_err(fault)))??)
+}
+
+/// Runs `work` on a thread that does not hold the GIL. A panic becomes a message.
+pub fn gated<R>(work: impl FnOnce() -> R) -> std::result::Result<R, String> {
+    enter();
+    let outcome = catch_unwind(AssertUnwindSafe(work));
+    leave();
+    outcome.map_err(|panic| {
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-        Failure(PyRuntimeError::new_err(format!("a fault in keopsc: {}", message.unwrap_or("unknown"))))
-    })??)
+        format!("a fault in keopsc: {}", message.unwrap_or("unknown"))
+    })
 }
 
 pub fn pulse() -> ControlFlow<()> {

@@ -1,5 +1,6 @@
 //! Engines.
 
+use std::ffi::c_int;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -39,6 +40,20 @@ impl Engine {
 #[pyfunction]
 pub fn gpu_count(py: Python<'_>) -> Result<usize> {
     detached(py, || Ok(cuda::device_count().unwrap_or(0)))
+}
+
+/// For threadpoolctl, which finds a library by its symbols.
+#[unsafe(no_mangle)]
+extern "C" fn keopsc_get_num_threads() -> c_int {
+    keopsc::Engine::default_threads() as c_int
+}
+
+/// threadpoolctl lifts a limit by setting the number that it got before.
+#[unsafe(no_mangle)]
+extern "C" fn keopsc_set_num_threads(threads: c_int) {
+    keopsc::Engine::limit_threads(None);
+    let most = usize::try_from(threads).ok().filter(|&most| most < keopsc::Engine::default_threads());
+    keopsc::Engine::limit_threads(most);
 }
 
 /// Times keopsc's kernels on a GPU by events, for the benchmarks.

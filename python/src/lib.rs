@@ -12,6 +12,7 @@ mod routine;
 mod solve;
 mod stream;
 mod warnings;
+mod xla;
 
 use pyo3::prelude::*;
 
@@ -34,6 +35,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(call::before_fork, module)?)?;
     module.add_function(wrap_pyfunction!(cuda_interface::gpu_holding, module)?)?;
     module.add_function(wrap_pyfunction!(engine::gpu_count, module)?)?;
+    module.add_function(wrap_pyfunction!(xla::forget_xla_calls, module)?)?;
+    module.add_function(wrap_pyfunction!(xla::xla_handlers, module)?)?;
     module.add_function(wrap_pyfunction!(solve::learn::estimate, module)?)?;
     module.add_function(wrap_pyfunction!(solve::learn::fit_process, module)?)?;
     module.add_function(wrap_pyfunction!(solve::learn::process_likelihood, module)?)?;

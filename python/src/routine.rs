@@ -1,8 +1,8 @@
 //! A reduction with its variables in a fixed order, and its plans.
 
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 
-use keopsc::{Args, Axis, Destination, Dtype, Float, Pruning, Reduce, Reduction};
+use keopsc::{Args, Axis, Destination, Dtype, Float, Operand, Pruning, Reduce, Reduction};
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -30,9 +30,11 @@ enum Role {
 
 #[pyclass(frozen, module = "keopsc._native")]
 pub struct Routine {
-    reduction: Reduction,
+    pub reduction: Reduction,
     variables: Vec<(String, Role)>,
     is_settled: bool,
+    /// For each output. It is the same for any arrays.
+    are_indices: OnceLock<Vec<bool>>,
 }
 
 /// The arrays of one call.
@@ -98,22 +100,37 @@ impl Routine {
         work(&self.reduction, &self.args(&inputs)?, name)
     }
 
+    /// Binds an operand to each variable, in order.
+    pub fn bound<'a, T: Float, E>(
+        &'a self,
+        operands: impl Iterator<Item = std::result::Result<Operand<'a, T>, E>>,
+    ) -> std::result::Result<Args<'a, T>, E> {
+        let args = Args::new().settled(self.is_settled);
+        self.variables.iter().zip(operands).try_fold(args, |args, ((name, role), operand)| {
+            Ok(match role {
+                Role::I => args.i(name, operand?),
+                Role::J => args.j(name, operand?),
+                Role::Pair => args.ij(name, operand?),
+                Role::Parameter => args.param(name, operand?),
+                Role::Known => args.with(name, operand?),
+            })
+        })
+    }
+
     fn args<'a, T: Float>(&'a self, inputs: &'a Inputs) -> Result<Args<'a, T>> {
-        let mut args = Args::new().settled(self.is_settled);
-        for ((name, role), argument) in self.variables.iter().zip(&inputs.arguments) {
-            let operand = argument.operand()?;
-            args = match role {
-                Role::I => args.i(name, operand),
-                Role::J => args.j(name, operand),
-                Role::Pair => args.ij(name, operand),
-                Role::Parameter => args.param(name, operand),
-                Role::Known => args.with(name, operand),
-            };
-        }
+        let mut args = self.bound(inputs.arguments.iter().map(Argument::operand))?;
         if let Some(ranges) = &inputs.ranges {
             args = args.ranges(ranges);
         }
         Ok(if let Some(blocks) = &inputs.blocks { args.blocks(blocks) } else { args })
+    }
+
+    fn are_indices<T: Float>(&self, args: &Args<'_, T>) -> Result<&[bool]> {
+        if let Some(known) = self.are_indices.get() {
+            return Ok(known);
+        }
+        let found = self.reduction.outputs_are_indices(args)?;
+        Ok(self.are_indices.get_or_init(|| found))
     }
 
     fn execute<'py, T: Float>(
@@ -124,8 +141,7 @@ impl Routine {
         run: impl FnOnce(&Args<'_, T>, &mut [Destination<'_, T>]) -> keopsc::Result<()> + Send,
     ) -> Result<Bound<'py, PyTuple>> {
         let args = self.args::<T>(inputs)?;
-        let (shapes, are_indices) =
-            (self.reduction.output_shapes(&args)?, self.reduction.outputs_are_indices(&args)?);
+        let (shapes, are_indices) = (self.reduction.output_shapes(&args)?, self.are_indices(&args)?);
         let operands = || inputs.arguments.iter().filter_map(Argument::array);
         let gpu = operands().next().and_then(Array::gpu);
         let (allocate, given) =
@@ -140,7 +156,7 @@ impl Routine {
         }
         let (mut results, mut outputs) = (SmallVec::<[Object<'py>; 2]>::new(), SmallVec::<[Array; 2]>::new());
         let mut detours = Vec::new();
-        for (number, (shape, is_indices)) in shapes.iter().zip(are_indices).enumerate() {
+        for (number, (shape, &is_indices)) in shapes.iter().zip(are_indices).enumerate() {
             let element = if is_indices { Element::I64 } else { Element::of::<T>() };
             let (result, array) = match (&given, &allocate, gpu) {
                 (Some(given), ..) => (given.get_item(number)?, None),
@@ -221,6 +237,7 @@ impl Routine {
             reduction,
             variables: self.variables.iter().cloned().chain(seeds).collect(),
             is_settled: self.is_settled,
+            are_indices: OnceLock::new(),
         }
     }
 }
@@ -255,6 +272,7 @@ impl Routine {
                 .precision(numerics.1.parse()?),
             variables: Vec::new(),
             is_settled: false,
+            are_indices: OnceLock::new(),
         })
     }
 
@@ -267,7 +285,7 @@ impl Routine {
             _ => Role::Known,
         };
         let variables = variables.into_iter().map(|(name, text)| (name, role(&text))).collect();
-        Self { reduction: self.reduction.clone(), variables, is_settled: self.is_settled }
+        Self { variables, ..self.with(self.reduction.clone(), Vec::new()) }
     }
 
     fn settled(&self) -> Self {
@@ -313,6 +331,11 @@ impl Routine {
             .into_iter()
             .zip(self.reduction.outputs_are_indices(&args)?)
             .collect())
+    }
+
+    fn is_linear_in(&self, names: Vec<String>, arrays: &Object<'_>) -> Result<bool> {
+        let inputs = self.inputs(arrays, None, None)?;
+        Ok(self.reduction.is_linear_in(names, &self.args::<f64>(&inputs)?)?)
     }
 
     #[pyo3(signature = (engine, arrays, pairs=None, out=None, stream=None, allocate=None, /))]

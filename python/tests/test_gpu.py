@@ -1,8 +1,11 @@
 """Another library's CUDA arrays, on the stand-in driver. Its streams defer their work, so a missing wait shows."""
 
 import ctypes
+import importlib.util
 import os
+import subprocess
 import sys
+import tempfile
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import numpy as np
@@ -18,6 +21,50 @@ class Tensor(ctypes.Structure):
         ("shape", ctypes.POINTER(ctypes.c_int64)),
         ("rest", c_uint64 * 4),
     ]
+
+
+def check_xla_handler(call, made, count, upload, stream, x, y):
+    """It only enqueues, on XLA's stream, and gives back the workspace that it has from XLA."""
+    from keopsc import Reduction, _engine, _native
+
+    include = os.path.join(importlib.util.find_spec("jaxlib").submodule_search_locations[0], "include")
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = os.path.join(os.path.dirname(__file__), "xla_cuda.c"), os.path.join(folder, "xla.so")
+        subprocess.run(["cc", "-shared", "-fPIC", "-I", include, source, "-o", library], check=True)
+        xla = ctypes.CDLL(library)
+    xla.call.restype, ctypes.pythonapi.PyCapsule_GetPointer.restype = ctypes.c_char_p, c_void_p
+    routine = Reduction("SqDist(x,y)", "KMin_ArgKMin", k=2, i="x", j="y")._routine(("x", "y"))
+    capsule = _native.xla_handlers(lambda text, gpu: (routine.native, _engine.resolve(None, gpu)))[1]
+    handler = c_void_p(ctypes.pythonapi.PyCapsule_GetPointer(ctypes.py_object(capsule), None))
+    pool, held, memory = made("cuMemAlloc_v2", c_size_t(1 << 24)).value, [], ctypes.CFUNCTYPE(c_void_p, c_size_t, c_void_p)
+    sizes = []
+
+    def allocate(size, _):
+        sizes.append(-(-size // 256) * 256)
+        held.append(pool + sum(sizes[:-1]))
+        return held[-1]
+
+    def run(allocate):
+        values, indices = np.zeros((len(x), 2), np.float32), np.zeros((len(x), 2, 2), np.int32)
+        arrays = [x, y[::-1].copy(), values, indices]
+        addresses = [upload(array).memory for array in arrays]
+        dims, waits = np.array([(*array.shape, 0)[:3] for array in arrays], np.int64), count("waits")
+        callbacks = memory(allocate), memory(lambda _, address: held.remove(address))
+        error = xla.call(handler, b"", (c_void_p * 4)(*addresses), c_void_p(dims.ctypes.data), stream, *callbacks)
+        waits = count("waits") - waits
+        for array, address in zip(arrays[2:], addresses[2:], strict=True):
+            pinned = made("cuMemHostAlloc", c_size_t(array.nbytes), 0)
+            call("cuMemcpyDtoHAsync_v2", pinned, address, c_size_t(array.nbytes), stream)
+            call("cuStreamSynchronize", stream)
+            ctypes.memmove(array.ctypes.data, pinned, array.nbytes)
+        return error, waits, values, indices[..., 0]
+
+    run(allocate)
+    error, waits, values, indices = run(allocate)
+    squares = ((x[:, None] - y[::-1]) ** 2).sum(-1)
+    assert error is None and waits == 0 and sizes and not held
+    assert (values == np.sort(squares)[:, :2]).all() and (indices == squares.argsort(kind="stable")[:, :2]).all()
+    assert b"memory" in run(lambda size, _: None)[0]
 
 
 def check(path):
@@ -117,6 +164,8 @@ def check(path):
     ]:
         with pytest.raises(ValueError, match=message):
             product(x=Lender(x, **entries), y=Lender(y))
+
+    check_xla_handler(call, made, count, Guest, own_stream, x, y)
 
     if (child := os.fork()) == 0:
         with pytest.raises(RuntimeError, match="fork"):

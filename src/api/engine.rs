@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
@@ -54,7 +55,8 @@ impl EngineBuilder {
         Self { device, ..self }
     }
 
-    /// The most CPU threads for one call. The default is one for each core. Results do not depend on it.
+    /// The most CPU threads for one call. The default is one for each core, or `OMP_NUM_THREADS` if that is
+    /// less. Results do not depend on it.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }
@@ -95,8 +97,7 @@ impl EngineBuilder {
     /// Opens the device. A CPU engine never touches a GPU.
     pub fn build(mut self) -> Result<Engine> {
         self.overrides.exact_allocations |= keopsc_runtime::cuda::is_sanitized()?;
-        let threads =
-            self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+        let threads = self.threads.unwrap_or_else(Pool::default_threads);
         if !(1..=MOST_THREADS).contains(&threads) {
             return Err(bad_input!("the number of threads must be from 1 to {MOST_THREADS}, not {threads}"));
         }
@@ -179,6 +180,16 @@ impl Engine {
     /// Starts from the default settings.
     pub fn builder() -> EngineBuilder {
         EngineBuilder::default()
+    }
+
+    /// The threads of a call on an engine that sets none.
+    pub fn default_threads() -> usize {
+        Pool::default_threads().min(Pool::limit().load(Relaxed))
+    }
+
+    /// Limits the threads of every engine in the process from now on, or lifts that limit. Calls that are running obey it too.
+    pub fn limit_threads(most: Option<usize>) {
+        Pool::limit().store(most.unwrap_or(usize::MAX).max(1), Relaxed);
     }
 
     fn with(gpus: Vec<Arc<Gpu>>, cpu: Cpu, threads: usize, settings: EngineBuilder) -> Self {

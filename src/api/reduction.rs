@@ -9,9 +9,10 @@ use super::binding::{Matched, Signature};
 use super::instance::{Instance, Separated};
 use super::recent::Recent;
 use super::{Args, Engine, Float, Operand, Output};
-use crate::base::{Axis, Error, Precision, Result};
+use crate::base::{Axis, Error, Precision, Result, bad_input};
+use crate::compiler::graph::{VarId, is_linear};
 use crate::compiler::language::{
-    Clause, Declarations, Derivation, Formula, Half, Recipe, Reduce, SAVED, Variable,
+    Clause, Declarations, Derivation, Formula, Half, Meaning, Recipe, Reduce, SAVED, Variable,
 };
 use crate::compiler::lower::{Numerics, SumScheme};
 use crate::compiler::separable::Obstacle;
@@ -261,6 +262,31 @@ impl Reduction {
     /// For each output, whether it holds indices and not values. It takes what [`Self::output_shapes`] takes.
     pub fn outputs_are_indices<T: Float>(&self, args: &Args<'_, T>) -> Result<Vec<bool>> {
         Ok(T::bind(self, args)?.instance().outputs.iter().map(|output| output.is_indices).collect())
+    }
+
+    /// Whether the formulas show that every output is linear in these variables together. A constant term makes it not so.
+    /// It takes what [`Self::output_shapes`] takes.
+    ///
+    /// ```
+    /// # use keopsc::{Args, Reduction};
+    /// let args = Args::new().i("x", &[0.0]).j("y", &[1.0]).j("b", &[1.0]);
+    /// let product = Reduction::sum("Exp(x*y)*b")?;
+    /// assert!(product.is_linear_in(["b"], &args)? && !product.is_linear_in(["y"], &args)?);
+    /// # Ok::<(), keopsc::Error>(())
+    /// ```
+    pub fn is_linear_in<T: Float>(
+        &self,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+        args: &Args<'_, T>,
+    ) -> Result<bool> {
+        let Meaning { graph, roots, variables, .. } =
+            self.recipe().meaning(&T::bind(self, args)?.instance().given())?;
+        let place = |name: &String| {
+            let place = variables.iter().position(|variable| variable.answers_to(name));
+            place.map(VarId).ok_or_else(|| bad_input!("`{name}` is not a variable"))
+        };
+        let places = owned(names).iter().map(place).collect::<Result<Vec<_>>>()?;
+        Ok(is_linear(&graph, &roots.iter().map(|root| root.node).collect::<Vec<_>>(), &places))
     }
 
     /// Runs on the default engine, and returns the one output of values.

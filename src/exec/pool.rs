@@ -1,5 +1,6 @@
 //! Shares tasks among workers. The calling thread is the first of them.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -10,6 +11,9 @@ use crate::base::lock;
 /// The most tasks that a worker takes at once.
 const GRAIN: usize = 16;
 
+/// The most workers in any pool's call.
+static LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
+
 pub struct Pool {
     threads: usize,
     /// Started on first use, with the id of the process that owns it.
@@ -19,6 +23,20 @@ pub struct Pool {
 impl Pool {
     pub fn new(threads: usize) -> Self {
         Self { threads, helpers: Mutex::new(None) }
+    }
+
+    /// One for each core, or fewer if `OMP_NUM_THREADS` says so, as it does in the workers of joblib and of torchrun.
+    pub fn default_threads() -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // It may list a number for each level of nesting. Like OpenMP, we pass over one that is not valid.
+        let asked = std::env::var("OMP_NUM_THREADS")
+            .ok()
+            .and_then(|list| list.split(',').next()?.trim().parse().ok());
+        asked.map_or(cores, |asked: std::num::NonZeroUsize| cores.min(asked.get()))
+    }
+
+    pub fn limit() -> &'static AtomicUsize {
+        &LIMIT
     }
 
     pub fn threads(&self) -> usize {
@@ -62,7 +80,7 @@ impl Pool {
         tasks: impl Iterator<Item = I> + Send,
         work: impl Fn(&mut W, I) + Sync,
     ) {
-        let useful = workers.len().min(count.max(1));
+        let useful = workers.len().min(count.min(LIMIT.load(Relaxed)).max(1));
         let (first, others) = workers[..useful].split_first_mut().expect("there is a worker");
         let Some(helpers) = (useful > 1).then(|| self.helpers()).flatten() else {
             return tasks.for_each(|task| work(first, task));

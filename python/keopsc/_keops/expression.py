@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import numbers
+import operator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from .._inputs import Untyped, is_table, numbers_of
+from .._shapes import broadcast
+from .._tracing import shape_of
 from . import graph
-from .graph import Leaf, Node
+from .graph import Leaf, Node, Operation
 from .library import Library
 
 if TYPE_CHECKING:
-    from .lazy import LazyTensor
+    from .lazy import LazyTensor, Pending
 
 _REALS = ("float16", "bfloat16", "float32", "float64")
 _PARTS = {"complex64": "float32", "complex128": "float64"}
@@ -36,17 +40,17 @@ class Expression:
     """The pairs to keep. Results inherit it."""
     backend: str | None = None
     _dtype: str | None = None
-
-    def __new__(cls, x: Any = None, axis: int | None = None, is_complex: bool = False) -> Any:
-        if isinstance(x, cls._library.ARRAY):
-            is_complex = is_complex or cls._library.dtype_name(x) in _PARTS
-        elif isinstance(x, (list, complex, np.complexfloating)):
-            is_complex = is_complex or np.iscomplexobj(x)
-        return object.__new__(cls._classes[1] if is_complex and not cls.is_complex else cls)
+    _pending: Pending | None = None
 
     def __init__(self, x: Any = None, axis: int | None = None, is_complex: bool = False) -> None:
-        if isinstance(x, self._library.ARRAY):
+        if is_complex:
+            self._make_complex()
+        if x is None:
+            return
+        if self._library.is_array(x):
             self._hold_array(x, axis)
+        elif not isinstance(x, tuple) and is_table(x):
+            self._hold_array(numbers_of("x", x), axis)
         elif isinstance(x, tuple):
             if len(x) != 3 or not all(isinstance(n, numbers.Integral) for n in x) or x[0] < 0 or x[2] not in (0, 1, 2):
                 raise ValueError(f"a symbolic variable is (position, dimension, category from 0 to 2), not {x}")
@@ -57,32 +61,43 @@ class Expression:
             if axis not in (None, 2):
                 raise ValueError("numbers are parameters, so `axis` must be None or 2")
             self._hold_numbers(x)
-        elif x is not None:
-            kinds = f"{self._library.ARRAY.__module__}.{self._library.ARRAY.__name__}"
+        else:
             given = f"{type(x).__module__}.{type(x).__name__}"
-            raise TypeError(f"this LazyTensor is made from a {kinds}, a number or a list, not from a {given}")
+            raise TypeError(f"this LazyTensor is made from a {self._library.ARRAY}, a number or a list, not from a {given}")
+
+    def _make_complex(self) -> None:
+        # `torch.compile` cannot follow a `__new__` that would choose the class.
+        if not self.is_complex:
+            self.__class__ = self._classes[1]
 
     def _hold_numbers(self, x: Any) -> None:
         if isinstance(x, int) and not self.is_complex:
             self._node, self.ndim = graph.number(x), 1
             return
-        values = np.array(x, complex if self.is_complex else float, ndmin=1)
-        if values.ndim != 1 or values.size == 0:
-            raise ValueError(f"a list of parameters must be flat and not empty, and this one has shape {values.shape}")
-        parts = values.view(float).tolist()
-        self._node, self.ndim = Leaf(parts, parts, len(parts), 2), len(parts)
+        values = x if isinstance(x, list) else [x]
+        if not values:
+            raise ValueError("a list of parameters cannot be empty")
+        if any([isinstance(value, (complex, np.complexfloating)) for value in values]):
+            self._make_complex()
+        parts = np.array(values, complex).view(float).tolist() if self.is_complex else [float(own) for own in values]
+        self._node, self.ndim = Leaf(Operation(""), parts, len(parts), 2), len(parts)
 
     def _hold_array(self, x: Any, axis: int | None) -> None:
-        dtype, shape, array = self._library.dtype_name(x), tuple(x.shape), x
+        is_untyped, shape, array = isinstance(x, Untyped), shape_of(x), x
+        dtype = "float64" if is_untyped else self._library.dtype_name(x)
+        if dtype in _PARTS:
+            self._make_complex()
+        if is_untyped and len(shape) == 1 and axis in (0, 1):
+            shape, array = (*shape, 1), x[:, None]
         if dtype not in _REALS and dtype not in _PARTS:
             raise TypeError(f"`x` has dtype {dtype}, and a LazyTensor needs real or complex floats")
         if len(shape) >= 3:
             if axis is not None:
                 raise ValueError(f"`x` has shape {shape}, which says what it varies with, so it takes no `axis`")
-            if 1 not in shape[-3:-1]:
+            if shape[-3] != 1 and shape[-2] != 1:
                 raise ValueError(f"`x` has shape {shape}, and needs (..., N, 1, D), (..., 1, M, D) or (..., 1, 1, D)")
             axis = 0 if shape[-3] != 1 else 1 if shape[-2] != 1 else 2
-            array = x.squeeze((-2, -3, (-3, -2))[axis])
+            array = x.squeeze(-2 - axis) if axis < 2 else x.reshape((*shape[:-3], shape[-1]))
             self.batchdims = shape[:-3] or None
         elif len(shape) == 2:
             if axis not in (0, 1, 2):
@@ -96,16 +111,18 @@ class Expression:
             raise ValueError(f"`x` has shape {shape}, so it is a parameter: a variable of i or j needs (points, D)")
         if self.is_complex:
             array = self._library.as_real(array if dtype in _PARTS else array + 0j)
-        self.ni, self.nj = (array.shape[-2] if axis == 0 else None), (array.shape[-2] if axis == 1 else None)
-        self.ndim, self._dtype = array.shape[-1], _PARTS.get(dtype, dtype)
+        shape = shape_of(array)
+        self.ni, self.nj = (shape[-2] if axis == 0 else None), (shape[-2] if axis == 1 else None)
+        # A tracer may keep the numbers of points open, but the formula has the dimension in its text.
+        self.ndim, self._dtype = operator.index(shape[-1]), None if is_untyped else _PARTS.get(dtype, dtype)
         self._node = Leaf(x, array, self.ndim, axis)
 
     def _wrap(self, value: Any) -> LazyTensor:
         if isinstance(value, self._classes[0]):
             return value
-        if isinstance(value, numbers.Real):
-            constant = object.__new__(self._classes[0])
-            constant._node = graph.number(int(value) if isinstance(value, numbers.Integral) else value)
+        if isinstance(value, (float, int, numbers.Real)):
+            constant = self._classes[0]()
+            constant._node = graph.number(int(value) if isinstance(value, np.integer) else value)
             constant.ndim = 1
             return constant
         if value is None:
@@ -114,21 +131,30 @@ class Expression:
 
     def _make(self, template: str, operands: tuple[Expression, ...], ndim: int, is_complex: bool = False) -> LazyTensor:
         """The result of an operation, with the sizes, the ranges and the backend of its operands."""
-        result = object.__new__(self._classes[is_complex])
-        result._node, result.ndim = (template, *[operand._node for operand in operands]), ndim
+        result = self._classes[int(is_complex)]()
+        result._node, result.ndim = Operation(template, [operand._node for operand in operands]), ndim
         for operand in operands:
             result._inherit(operand)
         return result
 
     def _inherit(self, other: Expression) -> None:
-        for name in ("ni", "nj", "_dtype", "batchdims", "backend", "ranges"):
-            theirs = getattr(other, name)
-            if theirs is not None:
-                ours = getattr(self, name)
-                setattr(self, name, theirs if ours is None or ours is theirs else self._merge(name, ours, theirs))
+        # Written out, since a loop over the names would take most of the time of building an expression.
+        if other.ni is not None:
+            self.ni = other.ni if self.ni is None else self._merge("ni", self.ni, other.ni)
+        if other.nj is not None:
+            self.nj = other.nj if self.nj is None else self._merge("nj", self.nj, other.nj)
+        if other._dtype is not None:
+            self._dtype = other._dtype if self._dtype is None else self._merge("_dtype", self._dtype, other._dtype)
+        if other.batchdims is not None or other.backend is not None or other.ranges is not None:
+            for name in ("batchdims", "backend", "ranges"):
+                ours, theirs = getattr(self, name), getattr(other, name)
+                if theirs is not None:
+                    setattr(self, name, theirs if ours is None else self._merge(name, ours, theirs))
 
     def _merge(self, name: str, ours: Any, theirs: Any) -> Any:
         if name == "ranges":
+            if len(ours) == len(theirs) and all([own is theirs[place] for place, own in enumerate(ours)]):
+                return ours
             arrays = [[self._library.to_numpy(array) for array in ranges] for ranges in (ours, theirs)]
             if len(ours) == len(theirs) and all(map(np.array_equal, *arrays)):
                 return ours
@@ -136,16 +162,17 @@ class Expression:
         if ours == theirs:
             return ours
         if name == "batchdims":
-            try:
-                return np.broadcast_shapes(ours, theirs)
-            except ValueError:
-                raise ValueError(f"the operands' batch axes, {ours} and {theirs}, do not broadcast") from None
+            batch = broadcast([ours, theirs])
+            if batch is None:
+                raise ValueError(f"the operands' batch axes, {ours} and {theirs}, do not broadcast")
+            return batch
         subject = {"ni": "numbers of i points", "nj": "numbers of j points", "_dtype": "dtypes"}.get(name, "backends")
         raise ValueError(f"the operands have different {subject}: {ours} on the left, and {theirs} on the right")
 
     def _copy(self) -> Any:
-        copy = object.__new__(type(self))
-        copy.__dict__.update(self.__dict__)
+        copy = self._classes[int(self.is_complex)]()
+        copy._node, copy.ndim, copy._pending = self._node, self.ndim, self._pending
+        copy._inherit(self)
         return copy
 
     @property
@@ -186,14 +213,17 @@ class Expression:
         """Its text. The variables are x, y and p with their places, and `numbers`."""
         return graph.text_of(self._node).formula
 
+    def _text(self) -> graph.Text:
+        weight = None if self._pending is None else self._pending.weight
+        return graph.text_of(self._node, None if weight is None else weight._node)
+
     @property
     def variables(self) -> tuple[Any, ...]:
-        return tuple(leaf.array for leaf in graph.text_of(self._node).leaves if leaf.position is None)
+        return tuple(leaf.array for leaf in self._text().leaves if leaf.array is not None)
 
     @property
     def symbolic_variables(self) -> tuple[tuple[int, int, int], ...]:
-        leaves = graph.text_of(self._node).leaves
-        return tuple((leaf.position, leaf.dim, leaf.axis) for leaf in leaves if leaf.position is not None)
+        return tuple((leaf.position, leaf.dim, leaf.axis) for leaf in self._text().leaves if leaf.position is not None)
 
     def __repr__(self) -> str:
         text = graph.text_of(self._node)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-
-from .._routine import Declared, Routine, Setting, Shape, declarations, destinations
+from .._inputs import adopted
+from .._routine import Declared, Routine, declarations, destinations, parse
+from .._setting import check_terms
 from .._system import System
+from .._tracing import constant, shape_of
 from . import options
 from .library import Library
 
 
-@functools.lru_cache(maxsize=512)
+@constant
 def routine_of(
     formula: str,
     aliases: tuple[str, ...],
@@ -28,38 +27,24 @@ def routine_of(
     """Programs make their reductions anew at every step, so this is what keeps kernels loaded."""
     if axis not in (0, 1):
         raise ValueError(f"`axis` must be 0 or 1, not {axis!r}")
-    routine = Routine.parse(formula, reduce, k, weight, "ij"[axis], aliases, *numerics)
+    routine = parse(formula, reduce, k, weight, "ij"[axis], aliases, *numerics)
     variables = declarations(aliases, formula, weight)
     for position in set(range(len(variables))).difference(variables):
         raise ValueError(f"no alias declares argument {position}")
     return routine.bind([(variable.name, variable.role) for variable in variables.values()])
 
 
-def _fewest_terms(rectangles: Any, axis: int) -> int:
-    """The fewest pairs that ranges leave to a row that has any."""
-    rows, columns = (rectangles[:, :2], rectangles[:, 2:]) if axis else (rectangles[:, 2:], rectangles[:, :2])
-    edges, places = np.unique(rows.ravel(), return_inverse=True)
-    counts = np.bincount(places, (np.diff(columns) * [1, -1]).ravel(), len(edges)).cumsum()
-    return int(counts.min(initial=sys.maxsize, where=counts > 0))
-
-
-def check_terms(routine: Routine, setting: Setting, arrays: Sequence[Any], axis: int, k: int | None) -> None:
-    """Refuses to ask for more indices than there are points, since pykeops would pad them with 0, which is a point."""
+def needed_terms(routine: Routine, arrays: Sequence[Any], axis: int, k: int | None) -> int:
+    """How many pairs each row must have. It checks that there are so many points."""
     if True not in routine.are_indices:
-        return
-    roles = zip(routine.variables, arrays, strict=True)
-    shapes: list[Shape] = [getattr(array, "shape", ()) for variable, array in roles if variable.role == "ij"[axis]]
-    counts = [shape[-2] for shape in shapes if len(shape) > 1]
-    if setting.pairs is not None and len(setting.pairs[0]):
-        counts.append(_fewest_terms(setting.pairs[0], axis))
-    if counts and min(counts) < (k or 1):
-        raise ValueError(
-            f"K is {k or 1}, and there are only {min(counts)} points to choose from, so an index of 0 could be the "
-            "first point or none: lower K, or use keopsc.Reduction, which pads with -1"
-        )
+        return 0
+    for place, array in enumerate(arrays):
+        if routine.variables[place].role == "ij"[axis] and getattr(array, "ndim", 0) > 1:
+            check_terms(k or 1, shape_of(array)[-2])
+    return k or 1
 
 
-def results(routine: Routine, outputs: tuple[Any, ...]) -> Any:
+def results(routine: Routine, outputs: Sequence[Any]) -> Any:
     """The outputs as pykeops gives them, with 0 for an index that is missing."""
     if True in routine.are_indices:
         indices = outputs[-1]
@@ -82,7 +67,7 @@ class _Compiled:
         self.nargs = len(self._routine.variables)
 
     def _check_count(self, arrays: tuple[Any, ...]) -> None:
-        if len(arrays) != self.nargs:
+        if len(arrays) != len(self._routine.variables):
             names = ", ".join(variable.name for variable in self._routine.variables)
             raise TypeError(f"the reduction takes {self.nargs} arrays ({names}), not {len(arrays)}")
 
@@ -139,10 +124,12 @@ class Genred(_Compiled):
         self, *args: Any, backend: str = "auto", device_id: int = -1, ranges: Any = None, out: Any = None
     ) -> Any:
         """Runs it. `backend` is "auto", "CPU" or "GPU", and `ranges` are as `cluster.from_matrix` gives them."""
-        self._check_count(args)
-        setting = options.setting(self._library, self.axis, backend, device_id, ranges)
-        check_terms(self._routine, setting, args, self.axis, self.opt_arg)
-        return results(self._routine, self._library.run(self._routine, setting, args, destinations(out)))
+        routine = self._routine
+        if len(args) != len(routine.variables):
+            self._check_count(args)
+        arrays = adopted(routine, args)
+        setting = options.setting(self.axis, needed_terms(routine, arrays, self.axis, self.opt_arg), backend, device_id, ranges)
+        return results(routine, type(self)._library.run(routine, setting, arrays, destinations(out)))
 
 
 class KernelSolve(_Compiled):
@@ -195,8 +182,8 @@ class KernelSolve(_Compiled):
         The default solves to 1e-6, and accepts a residual of up to 1e-3 where rounding leaves that.
         """
         self._check_count(args)
-        setting = options.setting(self._library, self.axis, backend, device_id, ranges)
-        return self._library.solve(System(self._routine, setting, self.varinvpos, eps), args, alpha)
+        setting = options.setting(self.axis, 0, backend, device_id, ranges)
+        return self._library.solve(System(self._routine, setting, self.varinvpos, eps), adopted(self._routine, args), alpha)
 
 
 class Shorthands:

@@ -6,18 +6,22 @@ import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from .._inputs import adopted, is_table, numbers_of
 from .._routine import destinations
 from .._system import System
+from .._tracing import shape_of
 from . import graph, options
-from .genred import check_terms, results, routine_of
-from .graph import Leaf
+from .genred import needed_terms, results, routine_of
+from .graph import Leaf, Operation
 from .operations import Operations
 
 _AT_CALL = ("backend", "device_id", "ranges", "out", "alpha", "eps")
 _OF_THE_CODE_GENERATOR = {"init", "join", "promote", "get_tools", "tools", "new_variable_index", "separate_kwargs"}
 
 
-class _Pending(NamedTuple):
+class Pending(NamedTuple):
     """A reduction or a system that waits for its call."""
 
     reduce: str
@@ -69,8 +73,6 @@ class LazyTensor(Operations):
     - (position, dimension, category), as an argument of a later call.
     """
 
-    _pending: _Pending | None = None
-
     sum, min, max, argmin, argmax = map(_along_any_axis, ("Sum", "Min", "Max", "ArgMin", "ArgMax"))
     sum_reduction, min_reduction, max_reduction = map(_reduction, ("Sum", "Min", "Max"))
     argmin_reduction, argmax_reduction = map(_reduction, ("ArgMin", "ArgMax"))
@@ -112,7 +114,7 @@ class LazyTensor(Operations):
         if weight is not None:
             result._inherit(weight)
         axis = axis if dim is None else dim
-        if not isinstance(axis, numbers.Integral) or (axis := int(axis)) - result.nbatchdims not in (0, 1):
+        if not isinstance(axis, (int, numbers.Integral)) or (axis := int(axis)) - result.nbatchdims not in (0, 1):
             if axis not in (-3, -2):
                 first = result.nbatchdims
                 raise ValueError(f"`axis` must be {first} for i or {first + 1} for j, not {axis}")
@@ -120,12 +122,15 @@ class LazyTensor(Operations):
         is_linear = reduction_op == "Sum" or reduction_op == "SumSoftMaxWeight" and not self.is_complex
         if (self.is_complex or weight is not None and weight.is_complex) and not is_linear:
             raise NotImplementedError(f"the `{reduction_op}` reduction is not supported for complex LazyTensors")
-        result._pending = _Pending(reduction_op, axis - result.nbatchdims, opt_arg, weight, kwargs)
+        result._pending = Pending(reduction_op, axis - result.nbatchdims, opt_arg, weight, kwargs)
         return result._finish((), {}, may_wait=True) if call else result
 
     def solve(self, other: Any, var: LazyTensor | None = None, call: bool = True, **kwargs: Any) -> Any:
         """Solves (alpha + self)·a = other, as `KernelSolve` does. With `var`, self is linear in that instead."""
-        is_plain = isinstance(other, self._library.ARRAY) and other.ndim >= 2
+        if is_table(other):
+            other = numbers_of("other", other)
+            other = self._classes[0](other, axis=0 if other.ndim < 3 else None)
+        is_plain = self._library.is_array(other) and other.ndim >= 2
         b = self._classes[0](other[..., None, :]) if is_plain and other.ndim > 2 else other
         b = self._classes[0](other, axis=0) if is_plain and other.ndim == 2 else b
         b = self._wrap(b)
@@ -134,58 +139,81 @@ class LazyTensor(Operations):
         if b.ni is not None and b.nj is not None:
             raise ValueError("the right side must vary with only one of i and j")
         if var is None:
-            var = object.__new__(self._classes[0])
+            var = self._classes[0]()
             axis = 0 if b.nj is not None or b.axis == 1 else 1
-            var._node, var.ndim = Leaf(object(), None, b.ndim, axis), b.ndim
+            var._node, var.ndim = Leaf(Operation(""), None, b.ndim, axis), b.ndim
             result = self * var
         else:
             result = self._copy()
         if not isinstance(var._node, Leaf) or var._node.axis == 2:
             raise ValueError("`var` must be a variable of i or of j")
-        result._pending = _Pending("Sum", var._node.axis, None, None, kwargs, var._node, b)
+        result._pending = Pending("Sum", var._node.axis, None, None, kwargs, var._node, b)
         return result._finish((), {}, may_wait=True) if call else result
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs a reduction or a solve that waits for the arrays of its symbolic variables."""
         return self._finish(args, kwargs, may_wait=False)
 
-    def _finish(self, args: tuple[Any, ...], keywords: dict[str, Any], may_wait: bool) -> Any:
+    @property
+    def callfun(self) -> Callable[..., Any]:
+        """What a call runs. It takes the same arrays, and then others in the place of `variables`."""
+        if self._pending is None:
+            raise AttributeError("callfun")
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return self._finish(args, kwargs, may_wait=False, replaces=True)
+
+        return call
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        """The keywords for `callfun`."""
+        return {} if self._pending is None else dict(self._pending.keywords)
+
+    def _finish(self, args: tuple[Any, ...], keywords: dict[str, Any], may_wait: bool, replaces: bool = False) -> Any:
         if self._pending is None:
             raise ValueError("only the result of a reduction or of `solve` can be called")
         reduce, axis, k, weight, earlier, unknown, b = self._pending
-        text = graph.text_of(self._node, None if weight is None else weight._node)
-        needed = [leaf for leaf in text.leaves if unknown is None or leaf.key != unknown.key]
+        text = self._text()
+        needed = [leaf for leaf in text.leaves if unknown is None or not leaf.is_same(unknown)]
         needed += [] if b is None else graph.text_of(b._node).leaves
-        positions = {leaf.position for leaf in needed if leaf.position is not None}
+        positions = [leaf.position for leaf in needed if leaf.position is not None]
         if positions and may_wait:
             return self
         skipped = unknown.position if unknown is not None and unknown.position not in positions else None
-        places = [place for place in range(max(positions, default=-1) + 1) if place != skipped]
-        if len(args) != len(places):
-            raise TypeError(f"the LazyTensor takes {len(places)} arrays, not {len(args)}")
-        given = dict(zip(places, args, strict=True))
+        places = [place for place in range(max([-1, *positions]) + 1) if place != skipped]
+        # In pykeops's `callfun`, a right side that is an array comes first.
+        has_right_side = replaces and b is not None and not places
+        held = [place for place, leaf in enumerate(text.leaves) if leaf.array is not None] if replaces else []
+        count = len(places) + int(has_right_side)
+        # The expression's own numbers may be left out.
+        least = count + len([place for place in held if not isinstance(text.leaves[place].source, list)])
+        if not least <= len(args) <= count + len(held):
+            raise TypeError(f"the LazyTensor takes {count + len(held)} arrays, not {len(args)}")
+        given = {place: args[number] for number, place in enumerate(places)}
 
         keywords = {"backend": self.backend or "auto", "ranges": self.ranges, **earlier, **keywords}
         at_call = {name: keywords.pop(name) for name in _AT_CALL if name in keywords}
         routine = routine_of(text.formula, text.aliases, reduce, axis, k, text.weight, options.numerics(**keywords))
-        arrays = [given.get(leaf.position, leaf.array) for leaf in text.leaves]  # type: ignore[arg-type]
+        arrays = [leaf.array if leaf.position is None else given.get(leaf.position) for leaf in text.leaves]
+        for number, array in enumerate(args[count:]):
+            arrays[held[number]] = array
         if unknown is None or b is None:
-            out = destinations(at_call.pop("out", None))
-            setting = options.setting(self._library, axis, **at_call)
+            ready, out = adopted(routine, arrays), destinations(at_call.pop("out", None))
+            setting = options.setting(axis, needed_terms(routine, ready, axis, k), **at_call)
             if self.is_complex or weight is not None and weight.is_complex:
                 if out is not None:
                     raise NotImplementedError("`out` is not supported for complex LazyTensors")
-                return self._library.as_complex(self._library.run(routine, setting, arrays, None)[0])
-            check_terms(routine, setting, arrays, axis, k)
-            return results(routine, self._library.run(routine, setting, arrays, out))
+                return self._library.as_complex(self._library.run(routine, setting, ready, None)[0])
+            return results(routine, self._library.run(routine, setting, ready, out))
 
-        keys = [leaf.key for leaf in text.leaves]
-        if unknown.key not in keys:
+        linear = [place for place, leaf in enumerate(text.leaves) if leaf.is_same(unknown)]
+        if not linear:
             raise ValueError("the expression does not depend on `var`")
-        arrays[keys.index(unknown.key)] = b._values(given)
+        arrays[linear[0]] = args[0] if has_right_side else b._values(given)
         alpha, eps = at_call.pop("alpha", 1e-10), at_call.pop("eps", None)
-        system = System(routine, options.setting(self._library, axis, **at_call), keys.index(unknown.key), eps)
-        return self._library.solve(system, arrays, alpha)
+        system = System(routine, options.setting(axis, 0, **at_call), linear[0], eps)
+        return self._library.solve(system, adopted(routine, arrays), alpha)
 
     def _values(self, given: dict[int, Any]) -> Any:
         """The (..., points, D) array of an expression of one index."""
@@ -195,22 +223,24 @@ class LazyTensor(Operations):
             return arrays[0]
         axis = int(all(leaf.axis != 1 for leaf in text.leaves))
         routine = routine_of(text.formula, text.aliases, "Sum", axis, None, None, options.numerics())
-        return self._library.run(routine, options.setting(self._library, axis), arrays, None)[0]
+        return self._library.run(routine, options.setting(axis, 0), adopted(routine, arrays), None)[0]
 
     def __matmul__(self, v: Any, **kwargs: Any) -> Any:
         """The product by an array of shape (M) or (..., M, columns)."""
         if self._width != 1:
             raise ValueError(f"`@` needs a LazyTensor of scalars, and this one has dimension {self._width}")
-        if not isinstance(v, self._library.ARRAY):
+        if is_table(v):
+            v = numbers_of("v", v)
+        elif not self._library.is_array(v):
             raise TypeError(
-                f"`@` multiplies a LazyTensor by a {self._library.ARRAY.__name__}, not a {type(v).__name__}"
+                f"`@` multiplies a LazyTensor by a {self._library.ARRAY}, not a {type(v).__name__}"
             )
-        shape = tuple(v.shape)  # type: ignore[attr-defined]
+        shape = shape_of(v)
         if not shape or self.nj not in (None, shape[max(len(shape) - 2, 0)]):
             raise ValueError(f"`v` has shape {shape}, and the LazyTensor has shape {self.shape}")
         matrix: Any = v[:, None] if len(shape) == 1 else v  # type: ignore[index]
         columns = self._classes[0](matrix, axis=1) if matrix.ndim == 2 else self._classes[0](matrix[..., None, :, :])
-        if columns._dtype != (self._dtype or columns._dtype):
+        if self._dtype and columns._dtype and columns._dtype != self._dtype:
             raise ValueError(f"`v` has dtype {columns.dtype}, and the LazyTensor has {self.dtype}")
         out = kwargs.get("out")
         if out is not None and len(shape) == 1 and out.ndim == self.nbatchdims + 1:
@@ -219,12 +249,17 @@ class LazyTensor(Operations):
         return product[..., 0] if len(shape) == 1 else product
 
     def matvec(self, v: Any) -> Any:
-        """`self @ v`, for SciPy's `aslinearoperator`."""
-        return self @ v
+        """`self @ v`, for SciPy's `aslinearoperator`. NumPy's array gives NumPy's, and takes this tensor's precision."""
+        if not isinstance(v, np.ndarray):
+            return self @ v
+        if np.iscomplexobj(v) and not self.is_complex:
+            return self.matvec(v.real) + 1j * self.matvec(v.imag)
+        like = next((array for array in self.variables if self._library.is_array(array)), None)
+        return self._library.to_numpy(self @ self._library.from_numpy(np.array(v, self.dtype or float), like))
 
     def rmatvec(self, v: Any) -> Any:
         """The product of the adjoint."""
-        return (self.T.conj() if self.is_complex else self.T) @ v
+        return (self.T.conj() if self.is_complex else self.T).matvec(v)
 
     def fixvariables(self) -> LazyTensor:
         """The same expression: variables get their places as it is reduced."""

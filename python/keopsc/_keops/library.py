@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from .._routine import Routine, Setting
+from .._routine import Routine
+from .._setting import Setting
 from .._system import System
 
 
 class Library(Protocol):
-    ARRAY: type[Any]
+    ARRAY: str
+    """The name of its type."""
 
-    def run(self, routine: Routine, setting: Setting, arrays: Sequence[Any], out: Any, /) -> tuple[Any, ...]: ...
+    def is_array(self, value: Any, /) -> bool: ...
+
+    def run(self, routine: Routine, setting: Setting, arrays: Sequence[Any], out: Any, /) -> Sequence[Any]: ...
 
     def solve(self, system: System, arrays: Sequence[Any], alpha: Any, /) -> Any: ...
 

@@ -6,11 +6,14 @@ Call `install()` before they import it, or start them as `python -m keopsc.compa
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from .._keops import options
 
 __all__ = ["install"]
 
@@ -24,6 +27,7 @@ _VIEWS: dict[str, str | None] = {
     "pykeops": _TOP,
     "pykeops.config": _TOP,
     "pykeops.common": None,
+    "pykeops.common.gpu_utils": _TOP,
     "pykeops.common.lazy_tensor": f"{__name__}._generic",
     **{f"pykeops.{lib}.utils": _DENSE for lib in _LIBRARIES},
     **{f"pykeops.{lib}.{inner}": f"keopsc.{lib}" for lib in _LIBRARIES for inner in _INNER},
@@ -31,7 +35,9 @@ _VIEWS: dict[str, str | None] = {
     "keopscore.config": _TOP,
     "keopscore.config.config": _TOP,
 }
-"""The modules that take their names from one of ours. Setting a name in them has no effect on keopsc."""
+"""The modules that take their names from one of ours. Of the names set in them, only `gpu_available` has an effect."""
+_SHIMS = os.path.join(os.path.dirname(__file__), "_shims")
+"""A folder of modules named pykeops and keopscore, which call `install` in another interpreter."""
 
 
 class _View(ModuleType):
@@ -44,6 +50,11 @@ class _View(ModuleType):
             if value is not self:
                 return value
         raise AttributeError(f"`{path}` is not supported by keopsc, which stands in for pykeops")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "gpu_available":
+            options.may_use_gpu = bool(value)
+        super().__setattr__(name, value)
 
 
 class _Importer:
@@ -69,12 +80,19 @@ class _Importer:
 def install() -> None:
     """Makes `import pykeops` give `keopsc.numpy` and `keopsc.torch`, whether or not pykeops is installed.
 
-    It acts on this process and those forked from it. Calling it again does nothing.
+    It acts on this process, and through `sys.path` and `PYTHONPATH` on the workers and interpreters that it starts from
+    now on. Calling it again does nothing.
     """
     for name in ("pykeops", "keopscore"):
         if sys.modules.get(name) is not None and not isinstance(sys.modules[name], _View):
             raise RuntimeError(f"{name} has been imported already: call keopsc.compat.install() before that")
     if _Importer not in sys.meta_path:
         sys.meta_path.insert(0, _Importer)
+    if _SHIMS not in sys.path:
+        # Not first, since `python -m keopsc.compat` and multiprocessing keep that place for the program's folder.
+        sys.path.insert(1, _SHIMS)
+    inherited = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
+    if _SHIMS not in inherited:
+        os.environ["PYTHONPATH"] = os.pathsep.join([_SHIMS, *inherited])
     importlib.import_module("pykeops")
     importlib.import_module("keopscore")

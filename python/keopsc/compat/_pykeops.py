@@ -9,6 +9,7 @@ import os
 from typing import Any
 
 from .. import _engine, _native
+from .._keops import options
 
 __version__ = "2.3"
 verbose = False
@@ -66,10 +67,14 @@ def show_cuda_status() -> None:
     print(f"keopsc sees {_native.gpu_count()} GPUs")
 
 
+def get_gpu_number() -> int:
+    return _native.gpu_count()
+
+
 def __getattr__(name: str) -> Any:
     # Counting GPUs starts the driver, which a program that is about to fork may not want.
     if name in ("gpu_available", "use_cuda"):
-        return _native.gpu_count() > 0
+        return options.may_use_gpu and _native.gpu_count() > 0
     if name in ("numpy_found", "torch_found"):
         return importlib.util.find_spec(name.removesuffix("_found")) is not None
     raise AttributeError(name)

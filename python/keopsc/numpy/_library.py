@@ -8,11 +8,16 @@ from typing import Any
 import numpy as np
 
 from .. import _routine
-from .._routine import Routine, Setting
+from .._routine import Routine
+from .._setting import Setting
 from .._system import solve_in_numpy
 
-ARRAY: type[Any] = np.ndarray
+ARRAY = "numpy.ndarray"
 _NAMES = {np.dtype(name): name for name in ("float16", "float32", "float64", "complex64", "complex128")}
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray)
 
 
 def run(routine: Routine, setting: Setting, arrays: Sequence[Any], out: Any = None) -> tuple[Any, ...]:

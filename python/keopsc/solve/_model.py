@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._engine import Engine, resolve, whole_number
+from .._inputs import for_solver
 
 Progress = Callable[[str, int, int, "float | None"], object]
 """Takes the stage, the steps done, their total, and the residual if there is one. Raising cancels the solver."""
@@ -91,24 +92,29 @@ class Model:
         """A file that is there is replaced all at once, or not at all."""
         self._native.save(path)
 
+    def _points(self, x: Any) -> Any:
+        """A table's columns are found by the names that the model has, if it has all of them."""
+        names = self.features if hasattr(x, "columns") else None
+        return for_solver(x=x[names] if names and set(names) <= set(x.columns) else x)[0]
+
     def predict(self, x: Any, *, engine: Engine | str | None = None) -> NDArray[Any]:
         """A row of outputs for each row of x."""
-        return self._native.predict(resolve(engine), x)
+        return self._native.predict(resolve(engine), self._points(x))
 
     def std(self, x: Any, *, noise: bool = True, engine: Engine | str | None = None) -> NDArray[Any]:
         """A Gaussian process's deviations, with a row for each row of x. `noise` includes that of a new observation."""
-        return self._native.posterior(resolve(engine), x, noise, ("std", 0, 0))
+        return self._native.posterior(resolve(engine), self._points(x), noise, ("std", 0, 0))
 
     def covariance(self, x: Any, *, noise: bool = True, engine: Engine | str | None = None) -> NDArray[Any]:
         """Its covariance between the rows of x, for an output whose scale is 1."""
-        return self._native.posterior(resolve(engine), x, noise, ("covariance", 0, 0))
+        return self._native.posterior(resolve(engine), self._points(x), noise, ("covariance", 0, 0))
 
     def sample(
         self, x: Any, count: int = 1, *, seed: int = 0, noise: bool = True, engine: Engine | str | None = None
     ) -> NDArray[Any]:
         """Its joint samples, of shape (rows, outputs, count)."""
         request = "sample", whole_number("count", count), whole_number("seed", seed)
-        return self._native.posterior(resolve(engine), x, noise, request)
+        return self._native.posterior(resolve(engine), self._points(x), noise, request)
 
     @property
     def kernel(self) -> Kernel:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._engine import Costs, Engine, resolve
-from ._inputs import targets
+from .._inputs import for_solver
 from ._model import Kernel, native_kernel
 
 
@@ -39,7 +39,7 @@ class Operator:
         accuracy: float | None = None,
         engine: Engine | str | None = None,
     ) -> None:
-        x, y = targets(x), targets(x if y is None else y)
+        x, y = for_solver(x=x, y=x if y is None else y)
         self._source = {"kernel": kernel, "x": x, "y": y, "ridge": ridge, "accuracy": accuracy, "engine": engine}
         self._is_transposed = False
         # Shared with its transpose: the columns that the latest plan is for, and that plan.
@@ -89,7 +89,7 @@ class Operator:
             return self @ v.real + 1j * (self @ v.imag)
         if v.size == 0:
             return np.zeros((self.shape[0], 0), self.dtype)
-        v = targets(v)
+        [v] = for_solver(v=v)
         rows = v.reshape(len(v) // self._block, -1)
         product = self._planned(v.size // len(v)).apply(rows, self._is_transposed).reshape(self.shape[0], *v.shape[1:])
         return product + self._source["ridge"] * v if self._source["ridge"] else product

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._engine import Costs, Engine, resolve
-from ._inputs import targets
+from .._inputs import for_solver
 from ._model import Kernel, Model, Outcome, Progress, native_kernel
 
 
@@ -76,9 +76,8 @@ class Falkon(_Regression):
             "tolerance": tolerance,
             "accuracy": accuracy,
         }
-        self._native = _native.Fit.falkon(
-            resolve(engine), native_kernel(kernel), x, targets(y), targets(weights), settings
-        )
+        x, y, weights = for_solver(x=x, y=y, weights=weights)
+        self._native = _native.Fit.falkon(resolve(engine), native_kernel(kernel), x, y, weights, settings)
 
     @property
     def center_rows(self) -> NDArray[np.int64]:
@@ -119,7 +118,8 @@ class Ridge(_Regression):
             tolerance=tolerance,
             accuracy=accuracy,
         )
-        self._native = _native.Fit.ridge(resolve(engine), native_kernel(kernel), x, targets(y), settings)
+        x, y = for_solver(x=x, y=y)
+        self._native = _native.Fit.ridge(resolve(engine), native_kernel(kernel), x, y, settings)
 
 
 class Cholesky:
@@ -137,6 +137,7 @@ class Cholesky:
         progress: Progress | None = None,
         engine: Engine | str | None = None,
     ) -> None:
+        [x] = for_solver(x=x)
         self._source = {"kernel": kernel, "x": x, "ridge": ridge, "engine": engine}
         self._native = _native.Cholesky(resolve(engine), native_kernel(kernel), x, ridge, progress, None)
 
@@ -150,11 +151,11 @@ class Cholesky:
 
     def solve(self, y: Any) -> NDArray[Any]:
         """(K + ridge·I)⁻¹·y, in the shape of y."""
-        y = targets(y)
+        [y] = for_solver(y=y)
         return self._native.solve(y).reshape(np.shape(y))
 
     def fit(self, y: Any) -> Model:
-        return Model(self._native.fit(targets(y)))
+        return Model(self._native.fit(*for_solver(y=y)))
 
     @property
     def log_determinant(self) -> float:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._engine import Costs, Engine, resolve
-from ._inputs import targets
+from .._inputs import for_solver
 from ._model import Outcome, Progress
 
 
@@ -63,6 +63,7 @@ def sinkhorn(
         "truncation": truncation,
         "accuracy": accuracy,
     }
-    facts = _native.sinkhorn(resolve(engine), [(x, targets(a)), (y, targets(b))], blur, settings, progress)
+    x, y, a, b = for_solver(x=x, y=y, a=a, b=b)
+    facts = _native.sinkhorn(resolve(engine), [(x, a), (y, b)], blur, settings, progress)
     facts.update(outcome=Outcome(*facts["outcome"]), costs=Costs(**facts["costs"]))
     return Divergence(**facts)

@@ -7,7 +7,9 @@ from typing import Any, ClassVar
 from .._keops import genred as _genred
 from .._keops import lazy as _lazy
 from .._keops.library import Library as _Library
+from .._tracing import is_compiling as _is_compiling
 from . import _library, cluster
+from ._library import OPERATORS as _OPERATORS
 
 __all__ = [
     "ComplexLazyTensor",
@@ -25,6 +27,7 @@ __all__ = [
 ]
 
 
+
 class Genred(_genred.Genred):
     __doc__ = _genred.Genred.__doc__
     _library: ClassVar[_Library] = _library
@@ -38,6 +41,20 @@ class KernelSolve(_genred.KernelSolve):
 class LazyTensor(_lazy.LazyTensor):
     __doc__ = _lazy.LazyTensor.__doc__
     _library: ClassVar[_Library] = _library
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """`torch.compile` gives every operator that has a tensor on either side to torch, which passes it on to this."""
+        found = [meaning for known, meaning in _OPERATORS if function is known]
+        if not found or len(args) != 2 or kwargs:
+            return NotImplemented
+        method, is_reflected = found[0]
+        # It swaps the operands of `lazy @ tensor`, and does not say so.
+        if is_reflected or method == "__matmul__" and _is_compiling() and not isinstance(args[0], LazyTensor):
+            args = args[1], args[0]
+        if isinstance(args[0], LazyTensor):
+            return getattr(args[0], method)(args[1])
+        return NotImplemented if method == "__matmul__" else getattr(LazyTensor(args[0]), method)(args[1])
 
 
 class ComplexLazyTensor(_lazy.ComplexLazyTensor, LazyTensor):

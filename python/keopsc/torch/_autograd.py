@@ -1,186 +1,142 @@
-"""Routines as one autograd function, whose derivatives and batches are that function again."""
+"""The operator `keopsc::reduce`, whose derivatives and batches are that operator again."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active as _is_transformed
-from torch.autograd import forward_ad
 
-from .. import _native
-from .._routine import Routine, Setting
-from ._tensors import execute
-
-HALVES = (torch.float16, torch.bfloat16)
-
-
-def is_recorded(arrays: Sequence[Any]) -> bool:
-    """Whether any mode of differentiation, or a `vmap`, may have to see a call."""
-    if forward_ad._current_level >= 0 or _is_transformed():
-        return True
-    return torch.is_grad_enabled() and any(isinstance(array, Tensor) and array.requires_grad for array in arrays)
+from .._routine import Routine
+from .._setting import Setting
+from .._shapes import output_shapes
+from ._call import Call, call_of, pack
+from ._operator import Operator
+from ._tensors import check_alike, execute
 
 
-def run(
-    routine: Routine, setting: Setting, arrays: Sequence[Any], out: Sequence[Any] | None = None
-) -> tuple[Tensor, ...]:
-    first = next((array for array in arrays if isinstance(array, Tensor)), None)
-    if first is not None and first.dtype in HALVES:
-        outputs = run(routine, setting, widened(routine, arrays, first.dtype))
-        outputs = tuple(output.to(first.dtype) if output.is_floating_point() else output for output in outputs)
-    elif first is not None and is_recorded(arrays):
-        outputs = apply(routine, setting, as_tensors(routine, arrays, first))
-    elif out is not None and is_recorded(out):
-        outputs = execute(routine, setting, arrays)
-    else:
-        return execute(routine, setting, arrays, out)
-    if out is None:
-        return outputs
-    if [(tensor.shape, tensor.dtype) for tensor in out] != [(output.shape, output.dtype) for output in outputs]:
-        wanted = ", ".join(f"{tuple(output.shape)} of {output.dtype}" for output in outputs)
-        raise ValueError(f"`out` must have shape {wanted}")
-    return tuple(tensor.copy_(output) for tensor, output in zip(out, outputs, strict=True))
+
+def apply(routine: Routine, setting: Setting, arrays: Sequence[Any]) -> Sequence[Tensor]:
+    """The arrays are tensors, floats and lists of floats."""
+    return operator.call(*pack(routine, setting, arrays))
 
 
-def run_plan(
-    plan: _native.Plan, routine: Routine, setting: Setting, arrays: Sequence[Any], out: Any
-) -> tuple[Tensor, ...]:
-    if is_recorded(arrays):
-        raise ValueError("a plan records no gradients: call the reduction itself, or use torch.no_grad()")
-    return execute(routine, setting, arrays, out, plan)
+def _compute(text: str, tensors: Sequence[Tensor], numbers: list[float]) -> Sequence[Tensor]:
+    call = call_of(text)
+    return execute(call.routine, call.setting_with(tensors), call.arrays(tensors, numbers))
 
 
-def widened(routine: Routine, arrays: Sequence[Any], dtype: torch.dtype) -> list[Any]:
-    """Half precision is computed with in float32."""
-    for variable, array in zip(routine.variables, arrays, strict=True):
-        if isinstance(array, Tensor) and array.dtype != dtype:
-            raise TypeError(f"`{variable.name}` has dtype {array.dtype}, and another array has {dtype}")
-    return [array.float() if isinstance(array, Tensor) else array for array in arrays]
+def _fake(text: str, tensors: Sequence[Tensor], numbers: list[float]) -> Sequence[Tensor]:
+    call = call_of(text)
+    arrays = call.arrays(tensors, numbers)
+    check_alike(call.routine, arrays)
+    shapes = [tuple(own.shape) if isinstance(own, Tensor) else (len(own),) if isinstance(own, list) else () for own in arrays]
+    outputs = zip(output_shapes(call.routine, shapes), call.routine.are_indices, strict=True)
+    return [tensors[0].new_empty(shape, dtype=torch.int64 if is_indices else None) for shape, is_indices in outputs]
 
 
-def as_tensors(routine: Routine, arrays: Sequence[Any], like: Tensor) -> list[Any]:
-    """Leaves only those values that a `vmap` need not touch as they are."""
-    tensors = list(arrays)
-    for place, array in enumerate(arrays):
-        if isinstance(array, np.ndarray):
-            tensors[place] = torch.tensor(array)
-        elif place in routine.differentiated and not isinstance(array, Tensor):
-            tensors[place] = torch.tensor(array, dtype=like.dtype, device=like.device)
-    return tensors
-
-
-def apply(routine: Routine, setting: Setting, arrays: Sequence[Any]) -> tuple[Tensor, ...]:
-    if _is_transformed():
-        return _Transformable.apply(routine, setting, *arrays)
-    if any(isinstance(array, Tensor) and torch._C._functorch.is_legacy_batchedtensor(array) for array in arrays):
-        return _apply_to_legacy_batch(routine, setting, arrays)
-    return _Eager.apply(routine, setting, *arrays)
-
-
-def _apply_to_legacy_batch(routine: Routine, setting: Setting, arrays: Sequence[Any]) -> tuple[Tensor, ...]:
-    """`is_grads_batched` and `vectorize=True` use an older `vmap`, which asks no function for its rule."""
-    level = torch._C._vmapmode_increment_nesting() - 1
-    torch._C._vmapmode_decrement_nesting()
-    leading = [torch._remove_batch_dim(array, level, 1, 0) if isinstance(array, Tensor) else array for array in arrays]
-    size = max(array.shape[0] for array in leading if isinstance(array, Tensor))
-    stacked = routine.stack(leading, size, Tensor.expand)
-    outputs = stacked.restore(_Eager.apply(routine.settled, setting, *stacked.arrays))
-    return tuple(torch._add_batch_dim(output, 0, level) for output in outputs)
-
-
-def save(ctx: Any, arrays: Sequence[Any]) -> None:
-    tensors = [array if isinstance(array, Tensor) else None for array in arrays]
-    ctx.constants = [None if isinstance(array, Tensor) else array for array in arrays]
+def save(ctx: Any, call: Call, numbers: list[float], tensors: Sequence[Tensor]) -> None:
+    ctx.call, ctx.numbers = call, numbers
     ctx.save_for_backward(*tensors)
     ctx.save_for_forward(*tensors)
     # Then a variable that does not move has no tangent, and costs nothing.
     ctx.set_materialize_grads(False)
 
 
-def saved(ctx: Any) -> list[Any]:
-    pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
-    return [constant if tensor is None else tensor for tensor, constant in pairs]
+def marked(call: Call, flags: Sequence[Any], count: int) -> tuple[int, ...]:
+    """The places below `count` whose tensors are flagged. The flags are for the inputs of a function."""
+    return tuple([place for place, flag in zip(call.places, flags[2:], strict=False) if flag and place < count])
 
 
-def with_leading_axis(arrays: Sequence[Any], axes: Sequence[Any]) -> list[Any]:
-    return [
-        array if not isinstance(array, Tensor) else array.unsqueeze(0) if axis is None else array.movedim(axis, 0)
-        for array, axis in zip(arrays, axes, strict=True)
-    ]
+def stacked_arrays(call: Call, axes: Sequence[Any], numbers: list[float], tensors: Sequence[Tensor]) -> list[Any]:
+    """The arrays of a `vmap`, each with a first axis."""
+    if any(axis is not None for axis in axes[2 + len(call.places) :]):
+        raise ValueError("ranges and blocks cannot vary under vmap")
+    pairs = zip(tensors, axes[2:], strict=True)
+    return call.arrays([own.unsqueeze(0) if axis is None else own.movedim(axis, 0) for own, axis in pairs], numbers)
 
 
-def _needed(ctx: Any) -> tuple[int, ...]:
-    return tuple(place for place, is_needed in enumerate(ctx.needs_input_grad[2:]) if is_needed)
-
-
-def _remember(ctx: Any, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-    ctx.routine, ctx.setting, *arrays = inputs
+def _remember(ctx: Any, call: Call, numbers: list[float], tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    save(ctx, call, numbers, tensors)
     ctx.second_half = None
     ctx.shapes = [output.shape for output in outputs]
-    save(ctx, arrays)
-    ctx.mark_non_differentiable(*(output for output in outputs if not output.is_floating_point()))
+    if len(outputs) > 1 or call.routine.are_indices[0]:
+        # Only the routine that a half stands for has derivatives.
+        kinds = (call.routine.whole or call.routine).are_indices
+        ctx.mark_non_differentiable(*(own for k, own in enumerate(outputs) if k >= len(kinds) or kinds[k]))
+
+
+def _recalled(ctx: Any) -> tuple[Routine, Setting, list[Any]]:
+    call, tensors = ctx.call, ctx.saved_tensors
+    routine = call.routine.whole or call.routine
+    return routine, call.setting_with(tensors), call.arrays(tensors, ctx.numbers)[: len(routine.variables)]
 
 
 class _Eager(torch.autograd.Function):
     """The older form of a function, whose calls are several times cheaper."""
 
     @staticmethod
-    def forward(ctx: Any, routine: Routine, setting: Setting, *arrays: Any) -> tuple[Tensor, ...]:
-        by = _needed(ctx)
-        halves = routine.halves(by) if by else None
-        outputs = execute(routine if halves is None else halves[0], setting, arrays)
+    def forward(ctx: Any, text: str, numbers: list[float], *tensors: Tensor) -> tuple[Tensor, ...]:
+        call = call_of(text)
+        routine = call.routine
+        by = marked(call, ctx.needs_input_grad, len(routine.variables))
+        halves = routine.halves(by) if by and routine.whole is None else None
+        text = text if halves is None else halves[0].recipe + text[text.index("\n") :]
+        outputs = operator.below_autograd(text, tensors, numbers)
         count = len(routine.are_indices)
-        _remember(ctx, (routine, setting, *arrays), outputs[:count])
+        _remember(ctx, call, numbers, tensors, outputs[:count])
         if halves is not None:
-            ctx.second_half = halves[1], list(outputs[count:])
-        return outputs[:count]
+            ctx.second_half = halves[1], outputs[count:]
+        return tuple(outputs[:count])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        by = _needed(ctx)
+        routine, setting, arrays = _recalled(ctx)
+        by = marked(ctx.call, ctx.needs_input_grad, len(arrays))
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         known = next((cotangent for cotangent in cotangents if cotangent is not None), None)
-        if by and known is not None and not all(ctx.routine.are_indices):
-            seeds = [
+        if by and known is not None and False in routine.are_indices:
+            arrays += [
                 known.new_zeros(()).expand(shape) if cotangent is None else cotangent
-                for cotangent, shape, is_indices in zip(cotangents, ctx.shapes, ctx.routine.are_indices, strict=True)
+                for cotangent, shape, is_indices in zip(cotangents, ctx.shapes, routine.are_indices, strict=False)
                 if not is_indices
             ]
-            arrays = saved(ctx) + seeds
-            # What the forward pass has left has no derivatives of its own.
-            if ctx.second_half is None or is_recorded(arrays):
-                outputs = apply(ctx.routine.gradient(by), ctx.setting, arrays)
-            else:
-                outputs = apply(ctx.second_half[0], ctx.setting, arrays + ctx.second_half[1])
-            for place, gradient in zip(by, outputs, strict=True):
-                gradients[2 + place] = gradient
+            gradient, saved = ctx.second_half or (routine.gradient(by), [])
+            for place, output in zip(by, apply(gradient, setting, [*arrays, *saved]), strict=True):
+                gradients[2 + ctx.call.places.index(place)] = output
         return tuple(gradients)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor | None, ...]:
-        routine, arrays, tangents = ctx.routine, saved(ctx), tangents[2:]
-        by = tuple(place for place, tangent in enumerate(tangents) if isinstance(tangent, Tensor))
-        if all(routine.are_indices):
-            return (None,) * len(routine.are_indices)
-        slopes = iter(apply(routine.directional(by), ctx.setting, arrays + [tangents[place] for place in by]))
-        return tuple(None if is_indices else next(slopes) for is_indices in routine.are_indices)
+        routine, setting, arrays = _recalled(ctx)
+        by = marked(ctx.call, [isinstance(tangent, Tensor) for tangent in tangents], len(arrays))
+        slopes: list[Tensor | None] = [None] * len(ctx.shapes)
+        if by and False in routine.are_indices:
+            arrays += [tangents[2 + ctx.call.places.index(place)] for place in by]
+            of_values = [number for number, is_indices in enumerate(routine.are_indices) if not is_indices]
+            for number, slope in zip(of_values, apply(routine.directional(by), setting, arrays), strict=True):
+                slopes[number] = slope
+        return tuple(slopes)
 
 
 class _Transformable(_Eager):
     """The form that `torch.func` needs."""
 
     @staticmethod
-    def forward(routine: Routine, setting: Setting, *arrays: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return execute(routine, setting, arrays)
-
-    setup_context = staticmethod(_remember)
+    def forward(text: str, numbers: list[float], *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return tuple(operator.call(text, list(tensors), numbers))
 
     @staticmethod
-    def vmap(info: Any, axes: Sequence[Any], routine: Routine, setting: Setting, *arrays: Any) -> tuple[Any, Any]:
-        stacked = routine.stack(with_leading_axis(arrays, axes[2:]), info.batch_size, Tensor.expand)
-        outputs = stacked.restore(apply(routine.settled, setting, stacked.arrays))
+    def setup_context(ctx: Any, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+        _remember(ctx, call_of(inputs[0]), inputs[1], inputs[2:], outputs)
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[Any], text: str, numbers: list[float], *tensors: Tensor) -> tuple[Any, Any]:
+        call = call_of(text)
+        stacked = call.routine.stack(stacked_arrays(call, axes, numbers, tensors), info.batch_size, Tensor.expand)
+        outputs = stacked.restore(apply(call.routine.settled, call.setting_with(tensors), stacked.arrays))
         return outputs, (0,) * len(outputs)
+
+
+operator = Operator("reduce", _compute, _fake, _Transformable, _Eager)

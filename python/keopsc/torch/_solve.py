@@ -1,4 +1,4 @@
-"""Linear systems under autograd. A derivative of the solution is the solution of another system."""
+"""The operator `keopsc::solve`. A derivative of a solution is the solution of another system."""
 
 from __future__ import annotations
 
@@ -13,82 +13,94 @@ from torch.autograd import forward_ad
 from .. import _system
 from .._system import System
 from . import _autograd
-from ._tensors import to_numpy
+from ._call import Call, call_of, pack
+from ._operator import Operator
 
 
-def solve(system: System, arrays: Sequence[Any], alpha: Any) -> Tensor:
-    b = arrays[system.unknown]
-    if not isinstance(b, Tensor):
-        raise TypeError(f"`{system.routine.variables[system.unknown].name}` must be a tensor")
-    if b.dtype in _autograd.HALVES:
-        return solve(system, _autograd.widened(system.routine, arrays, b.dtype), alpha).to(b.dtype)
-    shape = system.shape(arrays)
-    alpha = (alpha if isinstance(alpha, Tensor) else torch.tensor(alpha, dtype=b.dtype)).to(b)
-    arrays = _autograd.as_tensors(system.routine, system.substitute(arrays, b.expand(shape)), b)
-    return _Solve.apply(system, alpha.expand(shape), *arrays)
+def apply(system: System, arrays: Sequence[Any], alpha: Tensor) -> Tensor:
+    """b is in the place of the unknown. It and alpha have the shape of the solution."""
+    options = f"{system.unknown} {system.eps} {system.original}"
+    return operator.call(*pack(system.routine, system.setting, [*arrays, alpha], options))[0]
+
+
+def _system_of(call: Call, tensors: Sequence[Tensor]) -> System:
+    unknown, eps, original = (None if word == "None" else word for word in call.options.split())
+    setting = call.setting_with(tensors)
+    return System(call.routine, setting, int(unknown or 0), eps and float(eps), original and int(original))  # type: ignore[arg-type]
+
+
+def _compute(text: str, tensors: Sequence[Tensor], numbers: list[float]) -> Sequence[Tensor]:
+    call, device = call_of(text), tensors[0].device
+    *arrays, alpha = call.arrays([tensor.numpy(force=True) for tensor in tensors], numbers)
+    solution = _system.solve(_system_of(call, tensors), arrays, alpha, device.index if device.type == "cuda" else None)
+    return [torch.as_tensor(solution, device=device).contiguous()]
+
+
+def _fake(text: str, tensors: Sequence[Tensor], numbers: list[float]) -> Sequence[Tensor]:
+    alpha = tensors[len(call_of(text).places) - 1]
+    return [alpha.new_empty(alpha.shape)]
 
 
 class _Solve(torch.autograd.Function):
-    """Its inputs are the system, alpha in the shape of the solution, and the arrays, with b for the unknown."""
+    @staticmethod
+    def forward(text: str, numbers: list[float], *tensors: Tensor) -> tuple[Tensor]:
+        return (operator.below_autograd(text, tensors, numbers)[0],)
 
     @staticmethod
-    def forward(system: System, alpha: Tensor, *arrays: Any) -> Tensor:
-        b = arrays[system.unknown]
-        on_host = [
-            to_numpy(array.clone() if isinstance(array, Tensor) and array.is_neg() else array) for array in arrays
-        ]
-        solution = _system.solve(system, on_host, to_numpy(alpha), b.device.index if b.is_cuda else None)
-        return torch.as_tensor(solution, device=b.device)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], solution: Tensor) -> None:
-        ctx.system, alpha, *arrays = inputs
-        _autograd.save(ctx, [alpha, *ctx.system.substitute(arrays, solution)])
+    def setup_context(ctx: Any, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+        text, numbers, *tensors = inputs
+        call = call_of(text)
+        tensors[call.places.index(_system_of(call, tensors).unknown)] = outputs[0]
+        _autograd.save(ctx, call, numbers, tensors)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
-        system, (alpha, *arrays) = ctx.system, _autograd.saved(ctx)
-        gradients: list[Tensor | None] = [None] * len(arrays)
+        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if cotangent is None:
-            return None, None, *gradients
+            return tuple(gradients)
+        call, tensors = ctx.call, ctx.saved_tensors
+        system, (*arrays, alpha) = _system_of(call, tensors), call.arrays(tensors, ctx.numbers)
         solution = arrays[system.unknown]
         # K is symmetric, but its derivative by one of its two clouds is not, so higher orders need the true transpose.
         original = system.unknown if system.original is None else system.original
         transposed = replace(
             system, routine=system.routine.gradient((system.unknown,)), unknown=len(arrays), original=original
         )
-        adjoint = _Solve.apply(transposed, alpha, *system.substitute(arrays, solution.detach()), cotangent)
-        gradients[system.unknown] = adjoint
-        by = tuple(place for place, flag in enumerate(ctx.needs_input_grad[2:]) if flag and place != system.unknown)
+        adjoint = apply(transposed, [*system.substitute(arrays, solution.detach()), cotangent], alpha)
+        needed = _autograd.marked(call, ctx.needs_input_grad, len(arrays) + 1)
+        by = tuple(place for place in needed if place not in (system.unknown, len(arrays)))
+        found = {system.unknown: adjoint, len(arrays): -adjoint * solution}
         if by:
             outputs = _autograd.apply(system.routine.gradient(by), system.setting, [*arrays, -adjoint])
-            for place, gradient in zip(by, outputs, strict=True):
-                gradients[place] = gradient
-        return None, -adjoint * solution if ctx.needs_input_grad[1] else None, *gradients
+            found.update(zip(by, outputs, strict=True))
+        for place in needed:
+            gradients[2 + call.places.index(place)] = found[place]
+        return tuple(gradients)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, of_alpha: Tensor | None, *tangents: Any) -> Tensor:
-        # torch turns forward mode off here, which would hide this arithmetic from an outer `jvp`.
+    def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor]:
+        # torch turns forward mode off here, which would hide this arithmetic from an outer `jvp`. No public API undoes that.
         with forward_ad._set_fwd_grad_enabled(True):
-            saved = _autograd.saved(ctx)
-            alpha, *arrays = (forward_ad.unpack_dual(x).primal if isinstance(x, Tensor) else x for x in saved)
-            system, solution = ctx.system, arrays[ctx.system.unknown]
-            right_side = tangents[system.unknown]
-            if right_side is None:
-                right_side = torch.zeros_like(solution)
-            if of_alpha is not None:
-                right_side = right_side - of_alpha * solution
-            by = tuple(k for k, tangent in enumerate(tangents) if isinstance(tangent, Tensor) and k != system.unknown)
-            if by:
-                moved = arrays + [tangents[place] for place in by]
-                right_side = right_side - _autograd.apply(system.routine.directional(by), system.setting, moved)[0]
-            return _Solve.apply(system, alpha, *system.substitute(arrays, right_side))
+            call, tensors = ctx.call, [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
+            system, (*arrays, alpha) = _system_of(call, tensors), call.arrays(tensors, ctx.numbers)
+            solution = arrays[system.unknown]
+            moved = {place: own for place, own in zip(call.places, tangents[2:], strict=False) if own is not None}
+            right_side = moved.pop(system.unknown) if system.unknown in moved else torch.zeros_like(solution)
+            if len(arrays) in moved:
+                right_side = right_side - moved.pop(len(arrays)) * solution
+            if moved:
+                directional = system.routine.directional(tuple(moved))
+                right_side = right_side - _autograd.apply(directional, system.setting, [*arrays, *moved.values()])[0]
+            return (apply(system, system.substitute(arrays, right_side), alpha),)
 
     @staticmethod
-    def vmap(info: Any, axes: Sequence[Any], system: System, *inputs: Any) -> tuple[Tensor, int]:
-        alpha, *arrays = _autograd.with_leading_axis(inputs, axes[1:])
+    def vmap(info: Any, axes: Sequence[Any], text: str, numbers: list[float], *tensors: Tensor) -> tuple[Any, Any]:
+        call = call_of(text)
+        system, (*arrays, alpha) = _system_of(call, tensors), _autograd.stacked_arrays(call, axes, numbers, tensors)
         arrays = system.routine.stack(arrays, info.batch_size, Tensor.expand).arrays
         shape = (info.batch_size, *arrays[system.unknown].shape[1:])
-        return _Solve.apply(
-            system, alpha.expand(shape), *system.substitute(arrays, arrays[system.unknown].expand(shape))
-        ), 0
+        arrays = system.substitute(arrays, arrays[system.unknown].expand(shape))
+        return (apply(system, arrays, alpha.expand(shape)),), (0,)
+
+
+operator = Operator("solve", _compute, _fake, _Solve, _Solve)

@@ -12,13 +12,13 @@ from torch.utils.dlpack import to_dlpack
 
 from .. import _native
 from .._engine import resolve
-from .._routine import Routine, Setting
+from .._routine import Routine
+from .._setting import Setting
 
 
 def _capsule(name: str, tensor: Tensor) -> Any:
     try:
-        # These two kinds do not have their values in memory.
-        return to_dlpack(tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor)
+        return to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
     except (RuntimeError, BufferError) as error:
         reason = str(error).partition("\n")[0]
         raise ValueError(
@@ -44,9 +44,9 @@ def execute(
 ) -> tuple[Tensor, ...]:
     """Runs, and records nothing for autograd."""
     operands, on_gpu = list(arrays), None
-    for place, (variable, array) in enumerate(zip(routine.variables, arrays, strict=True)):
-        if isinstance(array, Tensor):
-            operands[place] = _capsule(variable.name, array)
+    for place, array in enumerate(arrays):
+        if type(array) is not float and isinstance(array, Tensor):
+            operands[place] = _capsule(routine.variables[place].name, array)
             if array.is_cuda:
                 on_gpu = array
     gpu = stream = allocate = None
@@ -63,10 +63,11 @@ def execute(
         if not all(isinstance(tensor, Tensor) and not tensor.is_neg() for tensor in out):
             raise TypeError("`out` must be a tensor")
         delivery = [_capsule("out", tensor) for tensor in out]
+    pairs = setting.pairs if setting.kept else None
     if plan is None:
-        outputs = routine.native.run(resolve(setting.engine, gpu), operands, setting.pairs, delivery, stream, allocate)
+        outputs = routine.native.run(resolve(setting.engine, gpu), operands, pairs, delivery, stream, allocate)
     else:
-        outputs = plan.run(operands, setting.pairs, delivery, stream, allocate)
+        outputs = plan.run(operands, pairs, delivery, stream, allocate)
     if out is not None:
         for tensor in out:
             torch.autograd.graph.increment_version(tensor)
@@ -74,13 +75,14 @@ def execute(
     return tuple(map(torch.from_numpy, outputs)) if on_gpu is None else outputs
 
 
-def to_numpy(array: Any) -> Any:
-    """The values of a tensor on the host, also inside `torch.func.grad` and its kin."""
-    if not isinstance(array, Tensor):
-        return array
-    with torch._C._DisableFuncTorch():
-        while torch._C._functorch.is_gradtrackingtensor(array):
-            array = torch._C._functorch.get_unwrapped(array)
-        if torch._C._functorch.is_batchedtensor(array):
-            raise ValueError("ranges and labels cannot vary under vmap")
-        return array.detach().cpu().numpy()
+def check_alike(routine: Routine, arrays: Sequence[Any]) -> None:
+    """What a run checks, for tensors that have no values."""
+    named = zip(routine.variables, arrays, strict=True)
+    (first_name, first), *others = [(variable.name, own) for variable, own in named if isinstance(own, Tensor)]
+    if first.dtype not in (torch.float32, torch.float64):
+        raise TypeError(f"`{first_name}` has dtype {first.dtype}, and must have float32 or float64")
+    for name, own in others:
+        if own.dtype != first.dtype:
+            raise TypeError(f"`{name}` has dtype {own.dtype}, and `{first_name}` has {first.dtype}: the arrays must have one dtype")
+        if own.device != first.device:
+            raise ValueError(f"`{name}` is on {own.device}, and `{first_name}` is on {first.device}: the arrays must be on one device")

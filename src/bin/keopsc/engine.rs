@@ -1,7 +1,5 @@
 //! Builds the engine that the options describe.
 
-use std::thread;
-
 use keopsc::{Device, Engine};
 use keopsc_runtime::cuda;
 
@@ -18,8 +16,7 @@ pub fn build(options: &EngineOptions) -> Result<Engine> {
     }
     if let ranks @ 2.. = ranks::ranks_on_machine() {
         threads = threads.or_else(|| {
-            let (own, machine) =
-                (thread::available_parallelism().ok()?.get(), keopsc_runtime::cpu::online()?);
+            let (own, machine) = (Engine::default_threads(), keopsc_runtime::cpu::online()?);
             Some(own.min(machine / ranks).max(1))
         });
     }

@@ -12,6 +12,7 @@ mod enclosure;
 mod factors;
 mod flow;
 mod gemms;
+mod linearity;
 mod map;
 mod matrices;
 mod metric;
@@ -35,6 +36,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use derivative::{Sweep, Through};
 pub use dots::special;
 pub use gemms::{GemmStrategy, find_gemms};
+pub use linearity::is_linear;
 pub use map::{Map, MapAxis};
 pub use op::{
     Binary, Compare, Domain, Dot, Guards, Node, NodeId, Op, Part, Reduce, Reducer, TensorTerm, Unary, VarId,
