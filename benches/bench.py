@@ -19,6 +19,7 @@ import far_field
 import formulas
 import memory
 import models
+import operators
 import programs
 import pruning
 import sass
@@ -51,6 +52,7 @@ SECTIONS = (
     "workloads",
     "sinkhorn",
     "python",
+    "operators",
 )
 # What pip installs for each peer. Its version is that of the first.
 PACKAGES = {
@@ -190,6 +192,8 @@ def run_section(section: str, options: argparse.Namespace, level: str) -> None:
             solvers.sinkhorn(version, options.peers, rounds)
         case "python":
             programs.run(version, rounds, seconds)
+        case "operators":
+            operators.run(version)
         case "selections":
             costs.selections(rounds, seconds)
         case "pruning":

@@ -38,7 +38,7 @@ class Engine:
 
     Args:
         device: "auto", "cpu", "interpreter", "cuda", "cuda:1", or several GPUs as "cuda:0,1".
-        threads: The most CPU threads for one call. The default is one for each core, or `OMP_NUM_THREADS` if that is less.
+        threads: The most CPU threads for one call. The default is one for each core, or `OMP_NUM_THREADS` if less.
         memory: A budget for the working memory of one call, in bytes or as "512M".
         cache_dir: The folder of compiled kernels.
     """

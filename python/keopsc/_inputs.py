@@ -24,7 +24,9 @@ def is_table(value: Any) -> bool:
         return len(value) > 0 and isinstance(value[0], (list, tuple, np.ndarray))
     if isinstance(value, (float, int)) or hasattr(type(value), "__dlpack__"):
         return isinstance(value, Untyped)
-    is_array = isinstance(value, np.generic) or hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+    is_array = (
+        isinstance(value, np.generic) or hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+    )
     return hasattr(value, "__array__") and not is_array
 
 
@@ -96,7 +98,11 @@ def adopted(routine: Routine, arrays: Sequence[Any]) -> Sequence[Any]:
     """Gives tables and nested lists the dtype, and the library, of the arrays beside them."""
     for array in arrays:
         kind = type(array)
-        if (array.ndim == 0) if kind is np.ndarray else kind is not float and kind.__name__ != "Tensor" and is_table(array):
+        if (
+            (array.ndim == 0)
+            if kind is np.ndarray
+            else kind is not float and kind.__name__ != "Tensor" and is_table(array)
+        ):
             return _adopted([variable.name for variable in routine.variables], arrays)
     return arrays
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from ._setting import WIDTHS, Setting
 from ._shapes import blanks, output_shapes
 
 _TARGET = "keopsc_reduce"
+_type_of = jax.typeof if hasattr(jax, "typeof") else jax.core.get_aval
 _reduction = Primitive("keopsc")
 _reduction.multiple_results = True
 
@@ -39,6 +41,10 @@ def run(routine: Routine, setting: Setting, arrays: Sequence[Any], out: Sequence
             raise TypeError(f"`{name}` has dtype {own}, and `{first}` has {dtype}: the arrays must have one dtype")
     wide = jnp.promote_types(dtype, jnp.float32)
     arrays = [array if array.dtype == wide else array.astype(wide) for array in arrays]
+    if any(_manual_mesh(_type_of(array)) is not None for array in arrays if isinstance(array, jax.core.Tracer)):
+        # Under `shard_map`, all must vary among the same devices. JAX then adds up the gradients of those that did not.
+        one = math.prod(jnp.ones_like(array, shape=()) for array in arrays)
+        arrays = [array * one for array in arrays]
     outputs = _reduction.bind(*arrays, routine=routine, setting=setting)
     pairs = zip(outputs, routine.are_indices, strict=True)
     return tuple(output if is_indices or dtype == wide else output.astype(dtype) for output, is_indices in pairs)
@@ -74,6 +80,11 @@ def solve(system: _system.System, arrays: Sequence[Any], alpha: Any) -> Any:
     return jax.lax.custom_linear_solve(product, b, inverse, symmetric=True)
 
 
+def _manual_mesh(kind: Any) -> Any:
+    mesh = getattr(getattr(kind, "sharding", None), "mesh", None)
+    return mesh if getattr(mesh, "manual_axes", ()) else None
+
+
 def _to_jax(output: Any) -> Any:
     return jnp.from_dlpack(output) if isinstance(output, _native.DeviceArray) else jnp.asarray(output)
 
@@ -93,11 +104,15 @@ def _evaluate(*arrays: Any, routine: Routine, setting: Setting) -> list[Any]:
 def _describe(*arrays: Any, routine: Routine, setting: Setting) -> list[Any]:
     index, first = jax.dtypes.canonicalize_dtype(np.int64), arrays[0]
     outputs = zip(output_shapes(routine, [array.shape for array in arrays]), routine.are_indices, strict=True)
-    return [jax.core.ShapedArray(shape, index if is_indices else first.dtype) for shape, is_indices in outputs]
+    kinds = [(shape, index if is_indices else first.dtype) for shape, is_indices in outputs]
+    if (mesh := _manual_mesh(first)) is None:
+        return [jax.core.ShapedArray(*kind) for kind in kinds]
+    whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    return [first.update(*kind, weak_type=False, sharding=whole) for kind in kinds]
 
 
 def _call_handler(*arrays: Any, routine: Routine, setting: Setting) -> list[Any]:
-    kinds = _describe(*arrays, routine=routine, setting=setting)
+    kinds = _describe(*map(_type_of, arrays), routine=routine, setting=setting)
     # An index has 64 bits. Where JAX has no such type, it is the first of two halves.
     are_split = [kind.dtype == np.int32 for kind in kinds]
     results = [
@@ -131,7 +146,7 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, routine: Routine, se
         moved = [tangents[place] for place in by]
         slopes = list(_reduction.bind(*arrays, *moved, routine=routine.directional(by), setting=setting))
     return outputs, [
-        ad.Zero(jax.core.ShapedArray(output.shape, jax.dtypes.float0 if is_indices else output.dtype)) if is_indices or not slopes else slopes.pop(0)
+        ad.Zero(_type_of(output).to_tangent_aval()) if is_indices or not slopes else slopes.pop(0)
         for output, is_indices in zip(outputs, routine.are_indices, strict=True)
     ]
 
@@ -145,10 +160,12 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, routine: Routine, settin
         other = parent.directional(by) if is_reverse else parent.gradient(by)
         outputs = dict(enumerate(_reduction.bind(*arrays[:count], *seeds, routine=other, setting=setting), count))
     else:
-        zeros = [jnp.zeros(own.aval.shape, own.aval.dtype) if ad.is_undefined_primal(own) else own for own in arrays]
+        zeros = [ad.instantiate_zeros(ad.Zero(own.aval)) if ad.is_undefined_primal(own) else own for own in arrays]
         names = [routine.variables[place].name for place in linear]
         if not routine.native.is_linear_in(names, blanks(array.shape for array in zeros)):
-            raise NotImplementedError(f"the formula is not linear in `{'`, `'.join(names)}`, so it has no transpose: use jax.vjp")
+            raise NotImplementedError(
+                f"the formula is not linear in `{'`, `'.join(names)}`, so it has no transpose: use jax.vjp"
+            )
         gradients = _reduction.bind(*zeros, *seeds, routine=routine.gradient(linear), setting=setting)
         outputs = dict(zip(linear, gradients, strict=True))
     return [outputs[place] if place in linear else None for place in range(len(arrays))]

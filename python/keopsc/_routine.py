@@ -73,7 +73,7 @@ def with_names(formula: str, aliases: Sequence[str], spell: Callable[[str], str]
 class Routine:
     native: _native.Routine
     recipe: str
-    """The steps that make it, as JSON. Saved programs of torch and JAX hold this text, so each step keeps its meaning."""
+    """The steps that make it, as JSON. Saved programs of torch and JAX hold it, so each step keeps its meaning."""
     are_indices: tuple[bool, ...]
     output_likes: tuple[int | None, ...]
     """As `Variable.like`, for each output."""
@@ -160,7 +160,13 @@ class Routine:
     def settled(self) -> Routine:
         """The routine for stacked arrays, whose first axis is a batch whatever else it could be."""
         origin = None if self.origin is None else (self.origin[0].settled, *self.origin[1:])
-        return replace(self, native=self.native.settled(), recipe=self._then("settle"), origin=origin, whole=self.whole and self.whole.settled)
+        return replace(
+            self,
+            native=self.native.settled(),
+            recipe=self._then("settle"),
+            origin=origin,
+            whole=self.whole and self.whole.settled,
+        )
 
     def own_axes(self, place: int, shape: Shape) -> int:
         """A declared matrix may have two axes of components."""

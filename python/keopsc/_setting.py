@@ -14,12 +14,12 @@ Pairs = tuple[Any, Any] | None
 
 
 class Setting:
-    """Derivatives inherit it. The arrays that say which pairs are kept stay as given, so that a tracer can follow them."""
+    """Derivatives inherit it. The arrays that say which pairs are kept stay as given, for a tracer to follow."""
 
     def __init__(self, engine: Engine | str | None = None, form: str = "", kept: tuple[Any, ...] = ()) -> None:
         self.engine, self.kept = engine, kept
         self.form = form
-        """What `kept` holds: "ranges", "blocks", both, or "keops" with the reduced axis and the terms that a row needs."""
+        """What `kept` holds: "ranges", "blocks", both, or "keops" with the axis and the terms that a row needs."""
         self._pairs: Pairs = None
 
     @property

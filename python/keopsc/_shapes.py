@@ -60,7 +60,7 @@ def _symbolic(routine: Routine, shapes: Sequence[Shape]) -> list[Shape]:
         arrays = blanks((*(lengths[index] for index in indices), *dims) for indices, dims in layouts)
         return [shape for shape, _ in routine.settled.native.outputs(arrays)]
 
-    batch, symbols = broadcast(batches), {(2, 3): counts.get("i"), (3, 2): counts.get("j")}
+    batch, symbols = broadcast(batches), {(2, 3): counts.get("i", 1), (3, 2): counts.get("j", 1)}
     if batch is None:
         raise ValueError(f"the batch axes do not broadcast: {', '.join(map(str, batches))}")
     return [

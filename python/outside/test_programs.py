@@ -1,27 +1,12 @@
-"""GeomLoss and GPyTorch, unchanged, against their own dense paths. `scripts/test-outside` installs and runs them."""
+"""GeomLoss, POT and GPyTorch, unchanged, against their own dense paths. `scripts/test-outside` runs them."""
 
+import gpytorch
+import numpy as np
+import ot
 import pytest
 import torch
+from geomloss import SamplesLoss
 from torch.testing import assert_close
-
-import keopsc.compat
-
-keopsc.compat.install()
-
-import gpytorch  # noqa: E402
-from geomloss import SamplesLoss  # noqa: E402
-
-from keopsc.torch import _autograd  # noqa: E402
-
-
-@pytest.fixture(autouse=True)
-def goes_through_keopsc(monkeypatch):
-    """Both libraries fall back to dense arithmetic in silence."""
-    torch.manual_seed(0)
-    calls, execute = [], _autograd.execute
-    monkeypatch.setattr(_autograd, "execute", lambda *arguments: calls.append(0) or execute(*arguments))
-    yield
-    assert calls
 
 
 def loss_and_gradients(backend, arrays, **settings):
@@ -80,6 +65,25 @@ def test_gpytorch_kernels(name, settings, batch):
     assert_close(product_and_gradients(gpytorch.kernels.keops), product_and_gradients(gpytorch.kernels))
 
 
+@pytest.mark.parametrize("debias", [False, True])
+def test_pot_through_geomloss(debias):
+    a, x, b, y = (array.detach().numpy() for array in clouds())
+
+    def outcome(backend):
+        value, log = ot.bregman.empirical_sinkhorn2_geomloss(x, y, 0.02, a, b, debias=debias, log=True, backend=backend)
+        return np.asarray(value), log["f"], log["g"]
+
+    assert_close(outcome("online"), outcome("tensorized"), rtol=1e-6, atol=1e-9)
+
+
+def test_pots_lazy_solver():
+    a, x, b, y = clouds()
+    lazy = ot.solve_sample(x, y, a, b, reg=0.05, method="geomloss_online", scaling=0.99)
+    dense = ot.solve_sample(x, y, a, b, reg=0.05, method="geomloss_tensorized", scaling=0.99)
+    assert_close(lazy.value, dense.value)
+    assert_close(lazy.potentials, dense.potentials)
+
+
 def test_a_gaussian_process_trains_and_predicts():
     x, test = torch.rand(1000, 2).double(), torch.rand(900, 2).double()
     y = torch.sin(6 * x.sum(1))
@@ -96,9 +100,15 @@ def test_a_gaussian_process_trains_and_predicts():
         torch.manual_seed(1)
         process = Process(kernels).double()
         with gpytorch.settings.cg_tolerance(1e-8), gpytorch.settings.eval_cg_tolerance(1e-8):
-            likelihood = gpytorch.mlls.ExactMarginalLogLikelihood(process.likelihood, process)(process(x), y)
-            gradients = torch.autograd.grad(likelihood, list(process.parameters()))
+            objective = gpytorch.mlls.ExactMarginalLogLikelihood(process.likelihood, process)
+            optimiser, likelihoods = torch.optim.Adam(process.parameters(), 0.1), []
+            for _ in range(8):
+                optimiser.zero_grad()
+                likelihoods.append(objective(process(x), y))
+                (-likelihoods[-1]).backward()
+                optimiser.step()
+            assert likelihoods[-1] > likelihoods[0] + 0.2
             with torch.no_grad(), gpytorch.settings.skip_posterior_variances():
-                return likelihood, *gradients, process.eval()(test).mean
+                return *likelihoods, *process.parameters(), process.eval()(test).mean
 
     assert_close(outcome(gpytorch.kernels.keops), outcome(gpytorch.kernels), rtol=1e-5, atol=1e-6)

@@ -52,7 +52,12 @@ def complex_arrays(random, *shapes):
 
 def assert_same_with_gradients(found, expected, arrays):
     assert_close(found, expected)
-    assert_close(*(torch.autograd.grad((own * own.conj() + own).real.sum(), arrays, retain_graph=True) for own in (found, expected)))
+    assert_close(
+        *(
+            torch.autograd.grad((own * own.conj() + own).real.sum(), arrays, retain_graph=True)
+            for own in (found, expected)
+        )
+    )
 
 
 def test_the_cauchy_kernel_of_a_state_space_model(random):
@@ -77,5 +82,8 @@ def test_the_vandermonde_kernel_of_a_state_space_model(random):
     aliases = ["x=Vj(2)", "l=Vi(1)"]
     forward = Genred("ComplexMult(v,ComplexExp(x*l))", [*aliases, "v=Vj(2)"], axis=1)
     backward = Genred("ComplexMult(u,ComplexExp(x*l))", [*aliases, "u=Vi(2)"], axis=0)
-    found = [own(torch.view_as_real(x), steps[None, :, None], torch.view_as_real(last)) for own, last in [(forward, v), (backward, u)]]
+    found = [
+        own(torch.view_as_real(x), steps[None, :, None], torch.view_as_real(last))
+        for own, last in [(forward, v), (backward, u)]
+    ]
     assert_same_with_gradients(torch.view_as_complex(torch.cat(found, 1)), expected, arrays)

@@ -36,7 +36,11 @@ def check_xla_handler(call, made, count, upload, stream, x, y):
     routine = Reduction("SqDist(x,y)", "KMin_ArgKMin", k=2, i="x", j="y")._routine(("x", "y"))
     capsule = _native.xla_handlers(lambda text, gpu: (routine.native, _engine.resolve(None, gpu)))[1]
     handler = c_void_p(ctypes.pythonapi.PyCapsule_GetPointer(ctypes.py_object(capsule), None))
-    pool, held, memory = made("cuMemAlloc_v2", c_size_t(1 << 24)).value, [], ctypes.CFUNCTYPE(c_void_p, c_size_t, c_void_p)
+    pool, held, memory = (
+        made("cuMemAlloc_v2", c_size_t(1 << 24)).value,
+        [],
+        ctypes.CFUNCTYPE(c_void_p, c_size_t, c_void_p),
+    )
     sizes = []
 
     def allocate(size, _):

@@ -103,7 +103,11 @@ def check_transposes():
         for own, other in zip(found, jax.vjp(function, *arrays)[1](cotangent), strict=True):
             np.testing.assert_allclose(own, other, rtol=1e-12)
 
-    for formula in ["(x|y)*b-c/Norm2(x)", "IfElse(Elem(x,0)<Elem(y,0),b,0)+Concat(c,-b)", "MatVecMult(TensorProd(x,y),Concat(b,c))"]:
+    for formula in [
+        "(x|y)*b-c/Norm2(x)",
+        "IfElse(Elem(x,0)<Elem(y,0),b,0)+Concat(c,-b)",
+        "MatVecMult(TensorProd(x,y),Concat(b,c))",
+    ]:
         sums = Reduction(formula, i="x", j="y b c")
         check_linear(lambda b, c, sums=sums: sums(x=x, y=y, b=b, c=c), b, b + 1)
     attention = Reduction("x|y", "SumSoftMaxWeight", weight="b", i="x", j="y b")

@@ -1,4 +1,4 @@
-"""torch's tracers, compiler and autocast. Each is given new inputs, so a reduction that is taken for a constant shows."""
+"""torch's tracers, compiler and autocast. Each is given new inputs, so a constant in a trace shows."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings(
     "error::torch.jit.TracerWarning",
 )
 
-CONV = Reduction("Exp(-SqDist(x,y)/l)*b  # a \"comment\" \\ é\n", i="x", j="y b")
+CONV = Reduction('Exp(-SqDist(x,y)/l)*b  # a "comment" \\ é\n', i="x", j="y b")
 GENRED = Genred("Exp(-SqDist(x,y)*2)*b", ["x=Vi(2)", "y=Vj(2)", "b=Vj(1)"], axis=1)
 ENGINE = Engine("interpreter", threads=1)
 
@@ -106,7 +106,7 @@ def exported(function, inputs):
 
 def compiled(function, inputs=None, backend="aot_eager", **options):
     torch.compiler.reset()
-    is_whole = torch.__version__ >= "2.7" or function in (by_formula, by_genred, made_inside)
+    is_whole = torch.__version__ >= "2.13" or function in (by_formula, by_genred, made_inside)
     return torch.compile(function, fullgraph=is_whole, backend=backend, **options)
 
 
@@ -176,13 +176,15 @@ def test_inductor_compiles_a_step_once_for_any_size():
     for seed, stance in enumerate([False, True]):
         inputs = arrays(seed, 4 + 3 * seed, 5 + 4 * seed)
         with torch._dynamo.config.patch(error_on_recompile=stance):
-            assert_close(with_gradients(step, inputs), with_gradients(lambda x, *rest: dense(x * 2, *rest).sin(), inputs))
+            assert_close(
+                with_gradients(step, inputs), with_gradients(lambda x, *rest: dense(x * 2, *rest).sin(), inputs)
+            )
 
 
 def test_a_compiled_function_follows_its_numbers():
     x, y, b = arrays(0)
     step = compiled(lambda width: CONV(x=x, y=y, b=b, l=width) + (-Vi(x).sqdist(Vj(y)) / width).exp() @ b)
-    for width in np.linspace(0.3, 2, 12 if torch.__version__ >= "2.7" else 3).tolist():
+    for width in np.linspace(0.3, 2, 12 if torch.__version__ >= "2.13" else 3).tolist():
         assert_close(step(width), 2 * (-distances(x, y) / width).exp() @ b)
 
 
@@ -251,7 +253,8 @@ def test_saved_programs_run_in_another_process(tmp_path, program):
         os.chdir(os.environ["FOLDER"])
         inputs, expected = torch.load("case.pt")
         scripts = [torch.jit.load("script.pt")] if os.path.exists("script.pt") else []
-        print(all(torch.allclose(own(*inputs), expected) for own in [torch.export.load("program.pt2").module(), *scripts]))
+        programs = [torch.export.load("program.pt2").module(), *scripts]
+        print(all(torch.allclose(own(*inputs), expected) for own in programs))
     """
     assert program(source, FOLDER=str(tmp_path)) == "True\n"
 
@@ -271,7 +274,12 @@ def test_autocast_computes_in_float32(function):
     (x, y, b), layer = arrays(0, dtype=torch.float32), torch.nn.Linear(2, 2)
     if function == "grad":
         with torch.autocast("cpu", torch.bfloat16):
-            assert_close(*(grad(lambda x, f=f: f(x).sum())(x) for f in (lambda x: lazy(layer(x), y, b), lambda x: lazy(layer(x).float(), y, b))))
+            assert_close(
+                *(
+                    grad(lambda x, f=f: f(x).sum())(x)
+                    for f in (lambda x: lazy(layer(x), y, b), lambda x: lazy(layer(x).float(), y, b))
+                )
+            )
         return
     special = {"graph": lambda: make_fx(by_formula)(x, y, b), "compiled": lambda: compiled(lazy)}
     function = special[function]() if function in special else function

@@ -46,7 +46,9 @@ HELPERS = """
         keopsc.Reduction("Sin(x*y)", i="x", j="y")(x=np.ones(3000), y=np.ones(3000), engine="interpreter")
         return sum(open(path).read().startswith("keopsc") for path in glob.glob("/proc/self/task/*/comm"))
 """
-needs_cores = pytest.mark.skipif(not os.path.exists("/proc") or len(os.sched_getaffinity(0)) < 2, reason="it has one core")
+needs_cores = pytest.mark.skipif(
+    not os.path.exists("/proc") or len(os.sched_getaffinity(0)) < 2, reason="it has one core"
+)
 
 
 @needs_cores

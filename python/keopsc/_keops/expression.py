@@ -63,7 +63,9 @@ class Expression:
             self._hold_numbers(x)
         else:
             given = f"{type(x).__module__}.{type(x).__name__}"
-            raise TypeError(f"this LazyTensor is made from a {self._library.ARRAY}, a number or a list, not from a {given}")
+            raise TypeError(
+                f"this LazyTensor is made from a {self._library.ARRAY}, a number or a list, not from a {given}"
+            )
 
     def _make_complex(self) -> None:
         # `torch.compile` cannot follow a `__new__` that would choose the class.

@@ -128,7 +128,9 @@ class Genred(_Compiled):
         if len(args) != len(routine.variables):
             self._check_count(args)
         arrays = adopted(routine, args)
-        setting = options.setting(self.axis, needed_terms(routine, arrays, self.axis, self.opt_arg), backend, device_id, ranges)
+        setting = options.setting(
+            self.axis, needed_terms(routine, arrays, self.axis, self.opt_arg), backend, device_id, ranges
+        )
         return results(routine, type(self)._library.run(routine, setting, arrays, destinations(out)))
 
 
@@ -183,7 +185,9 @@ class KernelSolve(_Compiled):
         """
         self._check_count(args)
         setting = options.setting(self.axis, 0, backend, device_id, ranges)
-        return self._library.solve(System(self._routine, setting, self.varinvpos, eps), adopted(self._routine, args), alpha)
+        return self._library.solve(
+            System(self._routine, setting, self.varinvpos, eps), adopted(self._routine, args), alpha
+        )
 
 
 class Shorthands:

@@ -1,7 +1,7 @@
 """Lazy expressions as graphs, and their text.
 
-A node is a `Leaf` or an `Operation`. Each is printed once, as a named intermediate, so the text grows with the graph and
-not with its paths. Nothing here recurses. `torch.compile` reads all but `_printed`.
+A node is a `Leaf` or an `Operation`. Each is printed once, as a named intermediate, so the text grows with the graph
+and not with its paths. Nothing here recurses. `torch.compile` reads all but `_printed`.
 """
 
 from __future__ import annotations
@@ -113,7 +113,9 @@ def text_of(root: Node, weight: Node | None = None) -> Text:
     if numbers:
         aliases.append(f"numbers=Pm({len(numbers)})")
         leaves.append(Leaf(numbers, numbers, len(numbers), 2))
-    return Text(_printed(tuple(statements)) + results[0], None if weight is None else results[1], tuple(aliases), leaves)
+    return Text(
+        _printed(tuple(statements)) + results[0], None if weight is None else results[1], tuple(aliases), leaves
+    )
 
 
 @constant

@@ -232,9 +232,7 @@ class LazyTensor(Operations):
         if is_table(v):
             v = numbers_of("v", v)
         elif not self._library.is_array(v):
-            raise TypeError(
-                f"`@` multiplies a LazyTensor by a {self._library.ARRAY}, not a {type(v).__name__}"
-            )
+            raise TypeError(f"`@` multiplies a LazyTensor by a {self._library.ARRAY}, not a {type(v).__name__}")
         shape = shape_of(v)
         if not shape or self.nj not in (None, shape[max(len(shape) - 2, 0)]):
             raise ValueError(f"`v` has shape {shape}, and the LazyTensor has shape {self.shape}")
@@ -249,7 +247,7 @@ class LazyTensor(Operations):
         return product[..., 0] if len(shape) == 1 else product
 
     def matvec(self, v: Any) -> Any:
-        """`self @ v`, for SciPy's `aslinearoperator`. NumPy's array gives NumPy's, and takes this tensor's precision."""
+        """`self @ v`, for SciPy's `aslinearoperator`. NumPy's array gives NumPy's, in this tensor's precision."""
         if not isinstance(v, np.ndarray):
             return self @ v
         if np.iscomplexobj(v) and not self.is_complex:

@@ -15,8 +15,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import _native
 from .._engine import Costs
-from ..solve import Kernel, Model, Outcome
 from .._inputs import keeping_digits
+from ..solve import Kernel, Model, Outcome
 from ..solve._model import listed
 
 ARRAYS: dict[str, Any] = {"dtype": [np.float64, np.float32], "accept_sparse": "csr"}

@@ -18,8 +18,8 @@ from sklearn.utils.validation import validate_data
 
 from .. import _native
 from .._engine import Engine, resolve
-from ..solve import Kernel, Model
 from .._inputs import keeping_digits
+from ..solve import Kernel, Model
 from ._base import ARRAYS, KernelEstimator, seed_of, stated
 
 # The settings that a pickle of model format 1 lacks, as that release behaved.

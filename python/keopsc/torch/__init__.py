@@ -27,7 +27,6 @@ __all__ = [
 ]
 
 
-
 class Genred(_genred.Genred):
     __doc__ = _genred.Genred.__doc__
     _library: ClassVar[_Library] = _library
@@ -44,7 +43,7 @@ class LazyTensor(_lazy.LazyTensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """`torch.compile` gives every operator that has a tensor on either side to torch, which passes it on to this."""
+        """`torch.compile` gives an operator with a tensor on either side to torch, which passes it on to this."""
         found = [meaning for known, meaning in _OPERATORS if function is known]
         if not found or len(args) != 2 or kwargs:
             return NotImplemented

@@ -16,7 +16,6 @@ from ._operator import Operator
 from ._tensors import check_alike, execute
 
 
-
 def apply(routine: Routine, setting: Setting, arrays: Sequence[Any]) -> Sequence[Tensor]:
     """The arrays are tensors, floats and lists of floats."""
     return operator.call(*pack(routine, setting, arrays))
@@ -31,7 +30,9 @@ def _fake(text: str, tensors: Sequence[Tensor], numbers: list[float]) -> Sequenc
     call = call_of(text)
     arrays = call.arrays(tensors, numbers)
     check_alike(call.routine, arrays)
-    shapes = [tuple(own.shape) if isinstance(own, Tensor) else (len(own),) if isinstance(own, list) else () for own in arrays]
+    shapes = [
+        tuple(own.shape) if isinstance(own, Tensor) else (len(own),) if isinstance(own, list) else () for own in arrays
+    ]
     outputs = zip(output_shapes(call.routine, shapes), call.routine.are_indices, strict=True)
     return [tensors[0].new_empty(shape, dtype=torch.int64 if is_indices else None) for shape, is_indices in outputs]
 

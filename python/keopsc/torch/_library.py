@@ -29,7 +29,7 @@ OPERATORS = [
     for spelling in (stem, f"__{stem}__", f"__r{stem}__", f"bitwise_{stem}")
     if hasattr(owner, spelling)
 ]
-"""For each function that torch has for a binary operator: a lazy tensor's method, and whether the operands are swapped."""
+"""For each function of torch's for a binary operator: a lazy tensor's method, and whether the operands are swapped."""
 
 
 def is_array(value: Any) -> bool:
@@ -48,7 +48,9 @@ def _operands(routine: Routine, arrays: Sequence[Any], like: Tensor) -> tuple[li
         return in_float32(operands), None
     for place, array in enumerate(arrays):
         if isinstance(array, Tensor) and array.dtype != like.dtype:
-            raise TypeError(f"`{routine.variables[place].name}` has dtype {array.dtype}, and another array has {like.dtype}")
+            raise TypeError(
+                f"`{routine.variables[place].name}` has dtype {array.dtype}, and another array has {like.dtype}"
+            )
     return in_float32(operands), like.dtype
 
 
@@ -90,7 +92,9 @@ def _usual_tensors(arrays: Sequence[Any]) -> list[Tensor] | None:
     return tensors
 
 
-def run(routine: Routine, setting: Setting, arrays: Sequence[Any], out: Sequence[Any] | None = None) -> Sequence[Tensor]:
+def run(
+    routine: Routine, setting: Setting, arrays: Sequence[Any], out: Sequence[Any] | None = None
+) -> Sequence[Tensor]:
     if out is None and not routine.differentiated and not is_dynamo_compiling() and (tensors := _usual_tensors(arrays)):
         if setting.kept or _is_observed(tensors):
             return tuple(_autograd.apply(routine, setting, arrays))
@@ -111,7 +115,9 @@ def run(routine: Routine, setting: Setting, arrays: Sequence[Any], out: Sequence
     return tuple([tensor.copy_(outputs[number]) for number, tensor in enumerate(out)])
 
 
-def run_plan(plan: _native.Plan, routine: Routine, setting: Setting, arrays: Sequence[Any], out: Any) -> Sequence[Tensor]:
+def run_plan(
+    plan: _native.Plan, routine: Routine, setting: Setting, arrays: Sequence[Any], out: Any
+) -> Sequence[Tensor]:
     if is_differentiated(_tensors_among(arrays)):
         raise ValueError("a plan records no gradients: call the reduction itself, or use torch.no_grad()")
     if not is_plain(_tensors_among(arrays)):
@@ -125,7 +131,11 @@ def solve(system: System, arrays: Sequence[Any], alpha: Any) -> Tensor:
         raise TypeError(f"`{system.routine.variables[system.unknown].name}` must be a tensor")
     operands, half = _operands(system.routine, arrays, b)
     b, shape = operands[system.unknown], system.shape(operands)
-    alpha = b.new_ones(()) * alpha if isinstance(alpha, (int, float)) else (alpha if isinstance(alpha, Tensor) else torch.tensor(np.array(alpha))).to(b)
+    alpha = (
+        b.new_ones(()) * alpha
+        if isinstance(alpha, (int, float))
+        else (alpha if isinstance(alpha, Tensor) else torch.tensor(np.array(alpha))).to(b)
+    )
     solution = _solve.apply(system, system.substitute(operands, b.expand(shape)), alpha.expand(shape))
     return solution if half is None else solution.to(half)
 
@@ -150,7 +160,9 @@ def to_numpy(array: Any) -> Any:
     if not isinstance(array, Tensor):
         return array
     if is_traced():
-        raise RuntimeError("clusters and their ranges are worked out on the host, which a trace would not repeat: make them outside it")
+        raise RuntimeError(
+            "clusters and their ranges are worked out on the host, which a trace would not repeat: make them outside it"
+        )
     try:
         return array.numpy(force=True)
     except RuntimeError:

@@ -1,10 +1,10 @@
 """Registers an operator with torch's dispatcher, so that every tracer and transform sees its calls.
 
-`torch.library.custom_op` would give it neither forward mode nor `torch.func.grad`. An autograd function has both, so one
-serves as the operator's kernel for autograd, and as its kernel for all of `torch.func`.
+`torch.library.custom_op` would give it neither forward mode nor `torch.func.grad`. An autograd function has both, so
+one serves as the operator's kernel for autograd, and as its kernel for all of `torch.func`.
 
-Three steps have no public API: asking whether anything is listening to the dispatcher, going on below autograd, and opening
-the batches of `is_grads_batched`.
+Three steps have no public API: asking whether anything is listening to the dispatcher, going on below autograd, and
+opening the batches of `is_grads_batched`.
 """
 
 from __future__ import annotations
@@ -26,7 +26,9 @@ _library = torch.library.Library("keopsc", "DEF")
 _Key = torch._C.DispatchKey
 _active_keys = torch._C._dispatch_tls_local_include_set
 # What a thread has with no tracer, transform or mode; and in inference mode.
-_PLAIN_KEYS = [torch._C.DispatchKeySet(_Key.BackendSelect).add(key) for key in (_Key.ADInplaceOrView, _Key.BackendSelect)]
+_PLAIN_KEYS = [
+    torch._C.DispatchKeySet(_Key.BackendSelect).add(key) for key in (_Key.ADInplaceOrView, _Key.BackendSelect)
+]
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 

@@ -79,7 +79,7 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor]:
-        # torch turns forward mode off here, which would hide this arithmetic from an outer `jvp`. No public API undoes that.
+        # torch turns forward mode off here, which would hide this arithmetic from an outer `jvp`.
         with forward_ad._set_fwd_grad_enabled(True):
             call, tensors = ctx.call, [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
             system, (*arrays, alpha) = _system_of(call, tensors), call.arrays(tensors, ctx.numbers)

@@ -83,6 +83,11 @@ def check_alike(routine: Routine, arrays: Sequence[Any]) -> None:
         raise TypeError(f"`{first_name}` has dtype {first.dtype}, and must have float32 or float64")
     for name, own in others:
         if own.dtype != first.dtype:
-            raise TypeError(f"`{name}` has dtype {own.dtype}, and `{first_name}` has {first.dtype}: the arrays must have one dtype")
+            raise TypeError(
+                f"`{name}` has dtype {own.dtype}, and `{first_name}` has {first.dtype}: the arrays must have one dtype"
+            )
         if own.device != first.device:
-            raise ValueError(f"`{name}` is on {own.device}, and `{first_name}` is on {first.device}: the arrays must be on one device")
+            raise ValueError(
+                f"`{name}` is on {own.device}, and `{first_name}` is on {first.device}: "
+                "the arrays must be on one device"
+            )

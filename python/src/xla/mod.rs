@@ -3,6 +3,7 @@
 mod abi;
 mod subnormals;
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::ffi::c_void;
@@ -11,7 +12,7 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use keopsc::ndarray::{ArrayViewD, ArrayViewMutD};
-use keopsc::{Destination, Float, Operand};
+use keopsc::{Destination, Float, Operand, Plan};
 use keopsc_runtime::cuda::{self, Gpu, StreamAllocator};
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -25,11 +26,21 @@ use abi::{Buffer, CallFrame};
 use subnormals::with_subnormals;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
-type Callee = (Py<Routine>, Py<Engine>);
 /// By the call's text, and then by its GPU.
 type Callees = BTreeMap<String, BTreeMap<Option<usize>, Arc<Callee>>>;
 
 const MOST_CALLEES: usize = 512;
+/// A plan of no more bytes is kept, since making it takes a third of its call. A larger one must see what is free.
+const SMALL_PLAN: usize = 1 << 20;
+
+struct Callee {
+    routine: Py<Routine>,
+    engine: Py<Engine>,
+    /// A plan of either precision, after the rank and the shape of each of its arrays.
+    latest: Mutex<Option<(Shapes, Box<dyn Any + Send>)>>,
+}
+
+type Shapes = SmallVec<[usize; 32]>;
 
 /// Python's function from the text of a call, and its GPU, to its routine and its engine. The text says all, so a program
 /// that another process compiled runs too.
@@ -70,9 +81,10 @@ fn callee(text: &str, gpu: Option<usize>) -> Result<Arc<Callee>> {
         if callees().len() >= MOST_CALLEES {
             forget_xla_calls();
         }
-        resolve.call1(py, (text, gpu))?.extract::<Callee>(py)
+        resolve.call1(py, (text, gpu))?.extract(py)
     });
-    let found = Arc::new(found.ok_or("Python is shutting down")??);
+    let (routine, engine) = found.ok_or("Python is shutting down")??;
+    let found = Arc::new(Callee { routine, engine, latest: Mutex::default() });
     callees().entry(text.to_owned()).or_default().insert(gpu, Arc::clone(&found));
     Ok(found)
 }
@@ -157,18 +169,35 @@ impl<'a> Array<'a> {
     }
 }
 
-fn run<T: Float>(frame: &CallFrame, (routine, engine): &Callee, gpu: Option<&Arc<Gpu>>) -> Result<()> {
+fn run<T: Float>(frame: &CallFrame, callee: &Callee, gpu: Option<&Arc<Gpu>>) -> Result<()> {
+    let (routine, engine) = (callee.routine.get(), &callee.engine.get().0);
     let array = |buffer| Array::new::<T>(buffer, gpu);
     let arguments = frame.arguments().map(array).collect::<Result<SmallVec<[_; 8]>>>()?;
     let mut results = frame.results().map(array).collect::<Result<SmallVec<[_; 4]>>>()?;
-    let mut args = routine.get().bound(arguments.iter().map(Array::operand::<T>))?;
-    if let Some(ranges) = frame.integers("ranges") {
+    let mut args = routine.bound(arguments.iter().map(Array::operand::<T>))?;
+    let (ranges, blocks) = (frame.integers("ranges"), frame.integers("blocks"));
+    if let Some(ranges) = ranges {
         args = args.ranges(ranges.as_chunks().0);
     }
-    if let Some(blocks) = frame.integers("blocks") {
+    if let Some(blocks) = blocks {
         args = args.blocks(blocks.as_chunks().0);
     }
     let mut destinations =
         results.iter_mut().map(Array::destination).collect::<Result<SmallVec<[_; 4]>>>()?;
-    Ok(engine.get().0.plan(&routine.get().reduction, &args)?.run_into_all(&args, &mut destinations)?)
+    let shapes: Shapes = arguments
+        .iter()
+        .flat_map(|array| [array.shape.len()].into_iter().chain(array.shape.iter().copied()))
+        .collect();
+    let latest = || callee.latest.try_lock().ok().filter(|_| gpu.is_none() && ranges.or(blocks).is_none());
+    let kept = latest().and_then(|mut latest| latest.take()).filter(|(known, _)| *known == shapes);
+    let mut plan: Box<Plan<T>> = match kept.and_then(|(_, plan)| plan.downcast().ok()) {
+        Some(plan) => plan,
+        None => Box::new(engine.plan(&routine.reduction, &args)?),
+    };
+    plan.run_into_all(&args, &mut destinations)?;
+    if let Some(mut latest) = latest().filter(|_| plan.memory() <= SMALL_PLAN) {
+        plan.release_workspace();
+        *latest = Some((shapes, plan));
+    }
+    Ok(())
 }

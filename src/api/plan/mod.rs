@@ -79,6 +79,13 @@ impl<T> fmt::Debug for Plan<T> {
 
 impl<T> Drop for Plan<T> {
     fn drop(&mut self) {
+        self.release_workspace();
+    }
+}
+
+impl<T> Plan<T> {
+    /// Gives its workspace to the engine's other calls, until it runs again.
+    pub fn release_workspace(&mut self) {
         let reusable = self.workspace.take().filter(|_| !matches!(self.budget, Budget::Part(_)));
         reusable.into_iter().for_each(|workspace| self.engine.keep_workspace(workspace));
     }

@@ -8,7 +8,7 @@ import common
 import numpy as np
 from common import GAUSSIAN, NEAREST, ON_GPU, data, gaussian
 
-# JAX reads these when it is imported. Its callbacks need the CPU too.
+# JAX reads these when it is imported. The expected values need the CPU too.
 os.environ["JAX_PLATFORMS"] = "cuda,cpu" if ON_GPU else "cpu"
 os.environ["JAX_ENABLE_X64"] = "1"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -95,6 +95,27 @@ class Arrays(common.Case):
             values, indices = function(*on_device(data()[:2]))
             expected = self.assert_nearest(self.to_host(indices), *data()[:2])
             self.assert_close(values, expected, "float32")
+
+    def test_a_compiled_call_has_no_callback(self):
+        text = jax.jit(gaussian).lower(*on_device(data())).as_text()
+        self.assertIn("keopsc_reduce", text)
+        self.assertNotIn("callback", text)
+        self.compare_under(jax.jit, data(dim=64, width=10))
+
+    def test_a_product_is_transposed(self):
+        def transposed(function, x, y, b, s):
+            return jax.linear_transpose(lambda b: function(x, y, b, s), b)(x[:, :2])
+
+        self.compare_under(lambda f: jax.jit(partial(transposed, f)))
+
+    def test_a_loop_runs_on_the_stream(self):
+        def powers(function, x, y, b, s):
+            def step(_, b):
+                return function(y, y, b, s) / len(y)
+
+            return jax.lax.fori_loop(0, 3, step, b)
+
+        self.compare_under(lambda f: jax.jit(partial(powers, f)))
 
     def test_out_is_refused(self):
         arrays = on_device(data())

@@ -22,6 +22,7 @@ from common import (
 from keopsc.torch import Genred, LazyTensor, Vi, Vj, cluster
 from torch import func
 from torch.autograd import forward_ad, grad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 DTYPES = ("float32", "float64")
@@ -447,6 +448,43 @@ class Graphs(Case):
             graph.replay()
             for own, other in zip(found, step(dense, plain_nearest, *new), strict=True):
                 self.assert_close(own, other.detach(), "float64")
+
+
+class Operator(Case):
+    def check_trace(self, trace):
+        for function in gaussian, lazy:
+            traced = trace(function, tensors(data(), requires_grad=True))
+            arrays = tensors(data(seed=1), requires_grad=True)
+            exact = tensors(data(seed=1), "float64", "cpu", requires_grad=True)
+            results = traced(*arrays), dense(*exact)
+            slopes = grad(results[0].sum(), arrays), grad(results[1].sum(), exact)
+            for own, other in [results, *zip(*slopes, strict=True)]:
+                self.assert_close(own, other.detach(), "float32")
+
+    def test_compile(self):
+        # Inductor's own kernels would need a C compiler on this machine.
+        options = {"backend": "aot_eager", "fullgraph": torch.__version__ >= "2.13"}
+        self.check_trace(lambda function, _: torch.compile(function, **options))
+
+    def test_make_fx(self):
+        self.check_trace(lambda f, arrays: make_fx(lambda *own: f(*own))(*arrays))
+
+    def test_opcheck(self):
+        arrays = tensors(data(), "float64", requires_grad=True)
+        graph = make_fx(lambda *own: gaussian(*own))(*arrays).graph
+        operator = torch.ops.keopsc.reduce.default
+        [text] = (node.args[0] for node in graph.nodes if node.target is operator)
+        x, y, b, s = arrays
+        torch.library.opcheck(operator, (text, [b, s, x, y], []))
+
+    def test_autocast(self):
+        x, *rest = tensors(data())
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            points = x @ torch.eye(3, device=DEVICE)
+            found = gaussian(points, *rest), lazy(points, *rest)
+        expected = common.dense(self.to_host(points), *data()[1:])
+        for own in found:
+            self.assert_close(own, expected, "float32")
 
 
 if __name__ == "__main__":
