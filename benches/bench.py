@@ -25,6 +25,7 @@ import pruning
 import sass
 import solvers
 import sweep
+import transport
 from cases import CASES
 from peers import CORES
 from processes import SCRATCH, Keopsc, RunnerError
@@ -51,6 +52,7 @@ SECTIONS = (
     "processes",
     "workloads",
     "sinkhorn",
+    "transport",
     "python",
     "operators",
 )
@@ -190,6 +192,8 @@ def run_section(section: str, options: argparse.Namespace, level: str) -> None:
             solvers.workloads(options.quick)
         case "sinkhorn":
             solvers.sinkhorn(version, options.peers, rounds)
+        case "transport":
+            transport.run(version)
         case "python":
             programs.run(version, rounds, seconds)
         case "operators":

@@ -136,9 +136,10 @@ def measure(stand_in: str) -> dict[str, int]:
         "Falkon, linear": fitted(
             Falkon("linear", wide, y[:, :1], centers=CENTERS, **common)
         ),
-        "Sinkhorn": largest(
+        # Larger clouds are also uploaded once for each level.
+        "Transport": largest(
             lambda progress: sinkhorn(
-                x, y[:, :3], 0.05, progress=progress, engine="cuda"
+                x[:500], y[:500, :3], 0.05, progress=progress, engine="cuda"
             )
         ),
     }

@@ -261,7 +261,7 @@ class Session:
 
     def transport(self) -> None:
         size = self.sizes[0]
-        label = f"Sinkhorn with its gradient, N = {size}, blur 0.05, scaling 0.9"
+        label = f"Sinkhorn with its gradient, N = {size}, blur 0.05"
         self.solve("transport", label, size=size)
 
     def run(self) -> None:

@@ -72,8 +72,11 @@ class Server:
         x = np.random.default_rng(0).random((size, 3), np.float32)
 
         def divergence(x: np.ndarray) -> Any:
-            options = {"scaling": 0.9, "gradients": (True, False), "engine": "cuda"}
-            return sinkhorn(x, x + np.float32(SHIFT), 0.05, **options)
+            options = {"gradients": (True, False), "engine": "cuda"}
+            # Under the cost by name, both clouds would be centred, and be one.
+            return sinkhorn(
+                x, x + np.float32(SHIFT), 0.05, 2, "SqDist(x,y)/2", **options
+            )
 
         divergence(x[:WARM_UP_POINTS])
         found, times = timed(lambda: divergence(x))

@@ -196,7 +196,13 @@ def sinkhorn(install: Installer, peers: list[str], rounds: int) -> None:
         np.savetxt(path, points, delimiter=",")
     packages = ("torch==2.13.*", "pykeops==2.3", "geomloss==0.3.1")
     has_peer = "keops" in peers and all(map(install, packages))
-    example = [RELEASE / "examples/sinkhorn", "--device=cpu", "--rate=0", "--clouds"]
+    example = [
+        RELEASE / "examples/sinkhorn",
+        "--device=cpu",
+        "--rate=0",
+        "--scaling=0.5",
+        "--clouds",
+    ]
     pattern = r"divergence (\S+), gradient norm (\S+),.* (\S+) s"
     turns: dict[str, list[list[float]]] = {}
     for _ in range(rounds):

@@ -32,6 +32,9 @@ struct Options {
     /// The share of the way to its target that a point goes in a step
     #[arg(long, default_value_t = 0.6)]
     rate: f32,
+    /// Take a fixed schedule with this ratio between blurs, as GeomLoss does
+    #[arg(long)]
+    scaling: Option<f64>,
     #[arg(long, default_value_t = 4)]
     steps: usize,
     /// Where the picture of 3-D clouds goes
@@ -52,8 +55,8 @@ fn run(options: &Options) -> Result<()> {
         None => (sphere(options.points), torus(options.points)),
     };
     let (engine, target) = (Engine::new(options.device.clone())?, Cloud::new(&y));
-    let mut plan =
-        Sinkhorn::new(options.blur).gradients([true, false]).plan(&engine, &Cloud::new(&x), &target)?;
+    let sinkhorn = options.scaling.into_iter().fold(Sinkhorn::new(options.blur), Sinkhorn::scaling);
+    let mut plan = sinkhorn.gradients([true, false]).plan(&engine, &Cloud::new(&x), &target)?;
     println!("on the {} engine, in {}", plan.costs().engine(), megabytes(plan.costs().planned_bytes()));
 
     // Each point keeps the colour of where it starts.
@@ -67,7 +70,7 @@ fn run(options: &Options) -> Result<()> {
         let (seconds, outcome) = (start.elapsed().as_secs_f64(), result.outcome());
         let gradient = result.point_gradients()[0].ok_or("the gradient was asked for")?;
         println!(
-            "step {step}: divergence {:.7}, gradient norm {:.6e}, {} iterations, residual {:.3}, {seconds:.4} s",
+            "step {step}: divergence {:.7}, gradient norm {:.6e}, {} iterations, residual {:.1e}, {seconds:.4} s",
             result.value(),
             gradient.pow2().sum().sqrt(),
             outcome.iterations(),

@@ -83,6 +83,8 @@ def for_solver(**arrays: Any) -> list[Any]:
     """A solver's arrays may differ in their types, and may hold labels and counts."""
 
     def read(name: str, value: Any) -> Any:
+        if value is None or type(value).__name__ == "Tensor":
+            return value
         is_whole = isinstance(value, np.ndarray) and value.dtype.kind in "biu"
         return numbers_of(name, value) if is_whole or isinstance(value, (list, tuple)) or is_table(value) else value
 

@@ -31,6 +31,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<solve::cholesky::Cholesky>()?;
     module.add_class::<solve::operator::Operator>()?;
     module.add_class::<solve::regression::Fit>()?;
+    module.add_class::<solve::sinkhorn::Coupling>()?;
     module.add_function(wrap_pyfunction!(call::after_fork, module)?)?;
     module.add_function(wrap_pyfunction!(call::before_fork, module)?)?;
     module.add_function(wrap_pyfunction!(cuda_interface::gpu_holding, module)?)?;

@@ -88,8 +88,9 @@ def test_a_program_for_pykeops_runs_unedited(program, tmp_path):
     assert program(None, "-m", "keopsc.compat", str(tmp_path / "old.py"), "one") == "[[6.]] False ['one']\nTrue\n"
 
 
-def test_the_examples_of_the_manual_run(program):
-    manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
+@pytest.mark.parametrize("page", ["python", "transport"])
+def test_the_examples_of_the_manual_run(program, page):
+    manual = (Path(__file__).parents[2] / f"docs/{page}.md").read_text()
     blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    assert len(blocks) > 3
+    assert len(blocks) > 2
     program("\n".join(blocks))

@@ -1,8 +1,8 @@
-//! Solvers: kernel operators, kernel ridge regression, Falkon, estimators, Gaussian processes and the Sinkhorn divergence.
+//! Solvers: kernel operators, kernel ridge regression, Falkon, estimators, Gaussian processes and optimal transport.
 //!
 //! Each states its memory before it starts, keeps to the engine's budget, reports its progress, can be cancelled, and
 //! says why it stopped. Arrays have one row for each point, are on the host or a GPU, and may have any strides or float type.
-//! `docs/models.md` and `docs/solvers.md` are the manual.
+//! `docs/models.md`, `docs/solvers.md` and `docs/transport.md` are the manual.
 
 mod costs;
 mod estimator;
@@ -38,7 +38,7 @@ pub use process::{
 pub use ridge::Reduced;
 pub use ridge::{Cholesky, CholeskyPlan, Ridge, RidgePlan};
 pub use scaling::Scaling;
-pub use sinkhorn::{Cloud, Divergence, Sinkhorn, SinkhornPlan};
+pub use sinkhorn::{Cloud, Coupling, Divergence, Sinkhorn, SinkhornPlan};
 pub use status::{Stage, Status};
 
 pub use crate::linalg::{Outcome, Stop};

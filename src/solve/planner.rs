@@ -8,7 +8,7 @@ use keopsc_runtime::cuda::Gpu;
 
 use super::costs::{Account, Meter};
 use super::status::{Stage, Watch};
-use crate::api::{Args, Destination, Engine, Float, Plan, Reduction};
+use crate::api::{Args, Destination, Engine, Float, Output, Plan, Reduction};
 use crate::base::{ErrorKind, Result, bad_input};
 use crate::exec::cuda::blas::{self, Blas};
 use crate::exec::{Allocator, Budget, Fit, Lease, Memory, Place, fit, system};
@@ -42,7 +42,15 @@ impl<T: Float> Metered<T> {
         self.plan.run_into_all(args, out).map(|()| self.workspace.set(self.plan.used()))
     }
 
-    /// The same, where each of its pairs is an evaluation of the kernel.
+    /// As [`Self::evaluate`], into new arrays.
+    pub fn evaluate_all(&mut self, args: &Args<'_, T>) -> Result<Vec<Output<T>>> {
+        let outputs = self.plan.run(args)?;
+        self.workspace.set(self.plan.used());
+        self.meter.add_pairs(self.plan.report().pairs_evaluated());
+        Ok(outputs)
+    }
+
+    /// As [`Self::run`], where each of its pairs is an evaluation of the kernel.
     pub fn evaluate(&mut self, args: &Args<'_, T>, out: Destination<'_, T>) -> Result<()> {
         self.run(args, out).map(|()| self.meter.add_pairs(self.plan.report().pairs_evaluated()))
     }
@@ -145,6 +153,11 @@ impl<'a> Planner<'a> {
     pub fn allowance(&self, limit: Memory) -> Allowance {
         let (engine, watch, meter) = (self.engine.clone(), self.watch.clone(), self.account.meter.clone());
         Allowance { engine, watch, meter, limit, held: self.held.clone() }
+    }
+
+    /// All of the budget, for parts that state no memory in advance.
+    pub fn whole(&self) -> Allowance {
+        self.allowance(self.limit.clone())
     }
 
     /// The most that its parts hold at once.

@@ -16,3 +16,4 @@ mod ranks;
 mod run;
 mod scale;
 mod support;
+mod transport;

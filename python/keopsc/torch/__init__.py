@@ -8,7 +8,7 @@ from .._keops import genred as _genred
 from .._keops import lazy as _lazy
 from .._keops.library import Library as _Library
 from .._tracing import is_compiling as _is_compiling
-from . import _library, cluster
+from . import _library, _transport, cluster  # noqa: F401
 from ._library import OPERATORS as _OPERATORS
 
 __all__ = [

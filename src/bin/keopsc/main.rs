@@ -68,6 +68,7 @@ fn execute(command: &Command) -> Result<()> {
         Command::Run(options) => run::execute(options),
         Command::Fit(options) => learn::fit::execute(options),
         Command::Predict(options) => learn::predict::execute(options),
+        Command::Transport(options) => learn::transport::execute(options),
         Command::Compile(options) => compile::execute(options),
         Command::Explain(options) => explain::execute(options),
         Command::Cache(action) => cache::execute(action),

@@ -26,6 +26,7 @@ pub fn note_outputs(command: &Command) {
     let (results, is_array) = match command {
         Command::Run(options) => (&options.output[..], true),
         Command::Predict(options) => (options.output.as_slice(), true),
+        Command::Transport(options) => (options.output.as_slice(), true),
         Command::Fit(options) => (std::slice::from_ref(&options.output), false),
         Command::Compile(options) => (&options.output[..], false),
         Command::Explain(options) => (&options.run.output[..], true),
@@ -35,7 +36,9 @@ pub fn note_outputs(command: &Command) {
         .records()
         .into_iter()
         .flat_map(|records| [("--report", &records.report), ("--trace", &records.trace)]);
-    let records = records.filter_map(|(option, path)| Some((option, path.as_ref()?, false)));
+    let plan = if let Command::Transport(options) = command { &options.plan } else { &None };
+    let records =
+        records.chain([("--plan", plan)]).filter_map(|(option, path)| Some((option, path.as_ref()?, false)));
     let all = results.iter().map(|path| ("-o", path, is_array)).chain(records);
     REPLACED.get_or_init(|| {
         all.filter_map(|(option, path, is_array)| {

@@ -16,9 +16,17 @@ pub const WEIGHT: &str = "keopsc_weight";
 /// The ways to write the linear kernel, as they are printed.
 const LINEAR: [&str; 6] = ["x|y", "y|x", "Scalprod(x,y)", "Scalprod(y,x)", "Sum(x*y)", "Sum(y*x)"];
 
+pub type Params<T> = Vec<(String, Vec<T>)>;
+
+/// A formula of another's value, with the other's intermediates in front. That one is on one line, with no comments.
+pub fn within(text: &str, formula: impl FnOnce(&str) -> String) -> String {
+    let (intermediates, result) = text.split_at(text.rfind(';').map_or(0, |place| place + 1));
+    format!("{intermediates}{}", formula(result))
+}
+
 impl Kernel {
-    /// Checks the formula and the parameters, for points of this dimension.
-    pub(in crate::solve) fn check<T: Float>(&self, dim: usize) -> Result<Checked<T>> {
+    /// The formula on one line, with no comments, and its checked parameters, for points of this dimension.
+    pub(in crate::solve) fn parts<T: Float>(&self, dim: usize) -> Result<(String, Params<T>)> {
         let tree = keopsc_grammar::parse(&self.text).map_err(|error| Error::syntax(error, &self.text))?;
         let mut params = Vec::new();
         for (name, value) in self.params() {
@@ -51,7 +59,12 @@ impl Kernel {
                 return Err(bad_input!("the kernel does not use the parameter `{name}`").advise(help));
             }
         }
-        let text = tree.to_string();
+        Ok((tree.to_string(), params))
+    }
+
+    /// Checks the formula and the parameters, for points of this dimension.
+    pub(in crate::solve) fn check<T: Float>(&self, dim: usize) -> Result<Checked<T>> {
+        let (text, params) = self.parts(dim)?;
         let mut checked = Checked {
             entries: shared(Reduce::None, Axis::J, &self.text, None)?,
             is_linear: LINEAR.contains(&text.replace(' ', "").as_str()),
@@ -81,7 +94,7 @@ pub struct Checked<T> {
     pub entries: Reduction,
     /// On one line, with no comments.
     text: String,
-    params: Vec<(String, Vec<T>)>,
+    params: Params<T>,
     pub dim: usize,
     /// The rows of the matrix that a pair gives.
     pub block: usize,
@@ -113,8 +126,7 @@ impl<T: Float> Checked<T> {
 
     /// A formula of the kernel's value, with its intermediates in front.
     pub fn within(&self, formula: impl FnOnce(&str) -> String) -> String {
-        let (intermediates, result) = self.text.split_at(self.text.rfind(';').map_or(0, |place| place + 1));
-        format!("{intermediates}{}", formula(result))
+        within(&self.text, formula)
     }
 
     pub fn with_accuracy(self, accuracy: f64) -> Result<Self> {

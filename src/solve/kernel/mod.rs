@@ -3,7 +3,7 @@
 mod checked;
 mod named;
 
-pub use checked::{COTANGENT, Checked, VECTOR, WEIGHT};
+pub use checked::{COTANGENT, Checked, Params, VECTOR, WEIGHT, within};
 use keopsc_grammar::Expr;
 
 use super::scaling::Scaling;

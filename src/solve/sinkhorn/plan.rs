@@ -1,54 +1,50 @@
-//! Sinkhorn's iterations, on four potentials.
+//! Sizes a divergence, and runs its one or three transports in turn.
 
 use std::fmt;
+use std::marker::PhantomData;
 
-use ndarray::{Array1, Array2};
+use ndarray::{Array1, ArrayView1};
 
-use super::resident::Resident;
-use super::softmin::{Formulas, Softmin, slope_width};
-use super::{Cloud, Divergence, Sinkhorn};
-use crate::api::{Engine, Float};
-use crate::base::{Error, ErrorKind, Result, bad_input};
-use crate::exec::{Buffer, Memory, system};
-use crate::linalg::dense::is_finite;
+use super::clouds::Clouds;
+use super::cost::{COLUMN, Cost, Tuning, Wanted};
+use super::measure::{Measure, NAMES, diameter};
+use super::multiscale::{self, Multiscale};
+use super::once::{self, JOB};
+use super::problem::{self, Setup, Solution, overflow};
+use super::terms::Terms;
+use super::{Cloud, Coupling, Divergence, Sinkhorn, averaged, semidual};
+use crate::api::{Engine, Float, Operand};
+use crate::base::{Dtype, Result, bad_input};
+use crate::exec::{Memory, system};
 use crate::linalg::{Outcome, Stop};
 use crate::solve::costs::{Account, Costs};
-use crate::solve::planner::Planner;
+use crate::solve::kernel::COTANGENT;
+use crate::solve::planner::{Allowance, Planner};
 use crate::solve::points::Points;
+use crate::solve::status::Watch;
 
-/// For each potential: the cloud that it lives on, the cloud that it sums over, and the potential that it reads there.
-pub const ROLES: [[usize; 3]; 4] = [[0, 1, 1], [1, 0, 0], [0, 0, 2], [1, 1, 3]];
-const NAMES: [[&str; 2]; 2] = [["x", "the array of x's weights"], ["y", "the array of y's weights"]];
-/// Without a reach, the clouds' masses may differ by this share, as rounded weights do.
-const MASS_SLACK: f64 = 0.02;
-/// A point's share of the residual is held to the exponential of this.
-pub const LARGEST_EXPONENT: f64 = 100.0;
-
-pub struct Potential<T> {
-    values: Buffer<T>,
-    pub updated: Buffer<T>,
-    /// Empty if no gradient is wanted.
-    pub slopes: Buffer<T>,
-}
-
-enum Softmins<T> {
-    OnHost(Vec<Softmin<T>>),
-    /// With the potentials, which come to the host at the end.
-    Resident(Box<Resident<T>>),
-}
+/// The numbers on the host for each point, beside its coordinates: weights, an order, and the potentials of two transports.
+const KEPT: usize = 16;
+/// The pairs from which the far field is faster than a dense pass: on a CPU, and on a GPU.
+const FAR_PAIRS: [f64; 2] = [4e8, 3e11];
+/// It needs a kernel that is wide: the cost's values may differ by this many ε.
+const FAR_SPREAD: f64 = 200.0;
+const FAR_AXES: usize = 4;
+/// What it takes of the host for each point.
+const FAR_BYTES: usize = 1 << 10;
 
 /// A Sinkhorn divergence, compiled and sized. Made by [`Sinkhorn::plan`].
 ///
 /// It runs on any clouds of the shapes that it was planned for, as the steps of a gradient flow need.
 pub struct SinkhornPlan<T> {
     settings: Sinkhorn,
-    engine: Engine,
-    lens: [usize; 2],
-    dim: usize,
-    potentials: Vec<Potential<T>>,
-    softmins: Softmins<T>,
-    exponents: Buffer<T>,
+    cost: Cost,
+    shapes: [[usize; 2]; 2],
+    /// For one transport at a time, beside what is kept.
+    allowance: Allowance,
+    kept: Memory,
     account: Account,
+    element: PhantomData<T>,
 }
 
 impl<T> fmt::Debug for SinkhornPlan<T> {
@@ -60,50 +56,97 @@ impl<T> fmt::Debug for SinkhornPlan<T> {
     }
 }
 
-/// A cloud that has been checked.
-pub struct Side<'a, T> {
-    pub points: Points<'a, T>,
-    pub weights: Buffer<T>,
-    pub log_weights: Buffer<T>,
-    mass: f64,
+impl Sinkhorn {
+    pub(super) fn cost_between<T: Float>(
+        &self,
+        [x, y]: [&Cloud<'_, T>; 2],
+    ) -> Result<(Cost, [[usize; 2]; 2])> {
+        let points = [Points::like("x", &x.points)?, Points::like("y", &y.points)?];
+        if self.cost.is_none() || self.debias {
+            points[0].check_same_dim(&points[1]).map_err(|error| match self.cost {
+                Some(_) => error.advise("debiasing needs the cost within each cloud too: turn it off"),
+                None => error,
+            })?;
+        }
+        points.iter().try_for_each(Points::check_not_empty)?;
+        let shapes = points.map(|own| [own.len(), own.dim()]);
+        Ok((Cost::new(self.cost.as_ref(), self.p, shapes.map(|shape| shape[1]))?, shapes))
+    }
+
+    /// The clouds of each transport, with its share in the value.
+    fn transports(&self) -> &'static [([usize; 2], f64)] {
+        &[([0, 1], 1.0), ([0, 0], -0.5), ([1, 1], -0.5)][..if self.debias { 3 } else { 1 }]
+    }
+
+    /// What was asked for. A method that converges also skips what is far below its tolerance.
+    pub(super) fn tuning(&self, dtype: Dtype) -> Tuning {
+        let skipped = if self.schedule.is_some() { 0.0 } else { self.goal() / 20.0 };
+        let truncation = self.truncation.unwrap_or(skipped.min(1e-4));
+        Tuning {
+            is_single: dtype == Dtype::F32,
+            truncation,
+            accuracy: self.accuracy.unwrap_or(0.0),
+            interpolated_pairs: 0.0,
+        }
+    }
+
+    /// The pairs from which it takes the far field by itself, if the kernel is wide.
+    fn far_pairs(&self, engine: &Engine, shapes: [[usize; 2]; 2]) -> Option<f64> {
+        let (least, most) =
+            (FAR_PAIRS[usize::from(!engine.gpus().is_empty())], shapes[0][0].max(shapes[1][0]) as f64);
+        let is_free = self.schedule.is_none() && self.accuracy.is_none() && self.goal() >= 1e-4;
+        (is_free && most * most >= least && shapes.iter().all(|shape| shape[1] <= FAR_AXES)).then_some(least)
+    }
 }
 
 impl<T: Float> SinkhornPlan<T> {
-    pub(super) fn new(settings: &Sinkhorn, engine: &Engine, [x, y]: [&Cloud<'_, T>; 2]) -> Result<Self> {
-        let points = [Points::like("x", &x.points)?, Points::like("y", &y.points)?];
-        points[0].check_same_dim(&points[1])?;
-        points.iter().try_for_each(Points::check_not_empty)?;
-        let (lens, dim) = (points.each_ref().map(Points::len), points[0].dim());
-        let slope_width = |side: usize| usize::from(settings.gradients[side]) * slope_width(dim);
-        // A point has a weight and its logarithm, and two potentials with their updates and slopes.
-        let own = |side: usize| Memory::of::<T>(&[lens[side], 6 + 2 * slope_width(side)]);
-        let fixed = own(0) + own(1) + Memory::of::<T>(&[lens[0].max(lens[1])]);
-        system::check_host_has(fixed.host, "the potentials")?;
-
-        let (formulas, mut planner) =
-            (Formulas::new(settings.truncation, settings.accuracy)?, Planner::new(engine, &settings.watch)?);
-        let allocator = planner.account.meter.allocator.clone();
-        let vector = |len| allocator.zeros(&[len], "the potentials");
-        let exponents = vector(lens[0].max(lens[1]))?;
-        let softmins = planner.fit(("the Sinkhorn divergence", ""), |planner| {
-            planner.reserve(fixed.clone());
-            if let Some(blas) = planner.vectors(lens, settings.accuracy == 0.0)?.0 {
-                let resident = Resident::new(planner, (blas, &formulas), (lens, dim), settings.gradients)?;
-                return Ok(Softmins::Resident(Box::new(resident)));
-            }
-            let softmin = |[own, other, _]: [usize; 3]| {
-                let (points, h) = ([&points[own], &points[other]], &exponents[..lens[other]]);
-                Softmin::new(planner, &formulas, points, h, settings.gradients[own])
-            };
-            ROLES.into_iter().map(softmin).collect::<Result<_>>().map(Softmins::OnHost)
-        })?;
-        let potential = |[own, ..]: [usize; 3]| {
-            let (values, updated) = (vector(lens[own])?, vector(lens[own])?);
-            Ok(Potential { values, updated, slopes: vector(lens[own] * slope_width(own))? })
+    pub(super) fn new(settings: &Sinkhorn, engine: &Engine, clouds: [&Cloud<'_, T>; 2]) -> Result<Self> {
+        let ((cost, shapes), tuning) = (settings.cost_between(clouds)?, settings.tuning(T::DTYPE));
+        let own = |side: usize| {
+            // Its copy, the coarser levels, and the gradient's sum, its term, and that term in the pass's precision.
+            let thirds = 4 + 9 * usize::from(settings.gradients[side]);
+            Memory::of::<f64>(&[
+                shapes[side][0],
+                KEPT.saturating_add(shapes[side][1].saturating_mul(thirds).div_ceil(3)),
+            ])
         };
-        let potentials = ROLES.into_iter().map(potential).collect::<Result<_>>()?;
-        let (settings, engine, account) = (settings.clone(), engine.clone(), planner.finish());
-        Ok(Self { settings, engine, lens, dim, potentials, softmins, exponents, account })
+        let kept = own(0) + own(1);
+        system::check_host_has(kept.host, "the clouds and their potentials")?;
+
+        let mut planner = Planner::new(engine, &settings.watch)?;
+        let mut allowance = planner.fit(JOB, |planner| {
+            planner.reserve(kept.clone());
+            planner.defer(engine, |planner| {
+                settings.transports().iter().try_for_each(|(clouds, _)| {
+                    reserve::<T>(
+                        planner,
+                        settings,
+                        (&cost, tuning),
+                        clouds.map(|cloud| (cloud, shapes[cloud])),
+                    )
+                })
+            })
+        })?;
+        // Double precision and the far field are compiled only if a run needs them, and shrink to this.
+        let far_bytes = settings
+            .far_pairs(engine, shapes)
+            .map_or(0, |_| FAR_BYTES.saturating_mul(shapes[0][0] + shapes[1][0]));
+        for place in [None].into_iter().chain(engine.gpus().iter().map(Some)) {
+            let wanted =
+                allowance.limit.on(place).saturating_add(if place.is_none() { far_bytes } else { 0 });
+            let more = Memory::default().with(place, wanted.min(planner.spare(place)));
+            planner.reserve(more.clone());
+            allowance.limit = more + &allowance.limit;
+        }
+        Ok(Self {
+            settings: settings.clone(),
+            cost,
+            shapes,
+            allowance,
+            kept,
+            account: planner.finish(),
+            element: PhantomData,
+        })
     }
 
     /// The memory that it needs, and what it has cost so far.
@@ -113,199 +156,195 @@ impl<T: Float> SinkhornPlan<T> {
 
     /// Computes the divergence.
     pub fn run(&mut self, x: &Cloud<'_, T>, y: &Cloud<'_, T>) -> Result<Divergence<T>> {
-        self.account.start_call();
-        let result = self.side(0, x).and_then(|x| self.iterate(&[x, self.side(1, y)?]));
-        self.engine.ranks().agree(result)
+        self.allowance.engine.ranks().agree(self.divergence([x, y], None))
     }
 
-    fn side<'a>(&self, number: usize, cloud: &Cloud<'a, T>) -> Result<Side<'a, T>> {
-        let [name, weights_name] = NAMES[number];
-        let points = Points::new(name, cloud.points.clone())?;
-        points.check_shape(self.lens[number], self.dim)?;
-        points.check_finite(&self.engine, &self.settings.watch)?;
-        let vector = || self.account.meter.allocator.zeros(&[points.len()], "the weights");
-        let (mut weights, mut log_weights) = (vector()?, vector()?);
-        weights.fill(T::from_f64(1.0 / points.len() as f64));
-        if let Some(given) =
-            cloud.weights.clone().map(|given| Points::new(weights_name, given)).transpose()?
-        {
-            given.check_weights(&points)?;
-            given.gather(0..points.len(), &mut weights);
-        }
-        let mass = weights.iter().map(|weight| weight.to_f64()).sum();
-        if mass == 0.0 {
-            return Err(bad_input!("every weight of {name} is 0"));
-        }
-        log_weights
-            .iter_mut()
-            .zip(weights.iter())
-            .for_each(|(log, weight)| *log = T::from_f64(weight.to_f64().ln()));
-        Ok(Side { points, weights, log_weights, mass })
-    }
-
-    fn iterate(&mut self, sides: &[Side<'_, T>; 2]) -> Result<Divergence<T>> {
-        let Sinkhorn { extra_iterations, tolerance, reach, watch, .. } = self.settings.clone();
-        let [x_mass, y_mass] = sides.each_ref().map(|side| side.mass);
-        if reach.is_none() && (x_mass - y_mass).abs() > MASS_SLACK * x_mass.max(y_mass) {
-            return Err(bad_input!("the weights of x add up to {x_mass}, and those of y to {y_mass}")
-                .advise("scale them to one sum, or set a reach for unbalanced transport"));
-        }
-        let schedule = self.settings.schedule(diameter(sides))?;
-        let (last, most) = (schedule[schedule.len() - 1], schedule.len().saturating_add(extra_iterations));
-        self.potentials.iter_mut().for_each(|potential| potential.values.fill(T::default()));
-        if let Softmins::Resident(resident) = &mut self.softmins {
-            resident.start(sides)?;
-        }
-        watch.iteration(0, most, None)?;
-        self.update(sides, schedule[0], false)?;
-        self.advance(1.0)?;
-
-        // The last update is not averaged in, and is the only one that is differentiated.
-        let mut iterations = 0;
-        let residual = loop {
-            let residual =
-                self.update(sides, schedule.get(iterations).copied().unwrap_or(last), iterations == most)?;
-            watch.iteration(iterations, most, Some(residual))?;
-            if iterations == most {
-                break residual;
-            } else if iterations >= schedule.len() && residual <= tolerance {
-                if self.settings.gradients.contains(&true) {
-                    self.update(sides, last, true)?;
-                }
-                break residual;
-            }
-            self.advance(0.5)?;
-            iterations += 1;
-        };
-        if let Softmins::Resident(resident) = &self.softmins {
-            resident.finish(&mut self.potentials)?;
-        }
-        let stop = if residual <= tolerance { Stop::Converged } else { Stop::IterationLimit };
-        self.divergence(sides, schedule, Outcome { iterations, residual, stop })
-    }
-
-    /// Moves the potentials this share of the way to their updates.
-    fn advance(&mut self, share: f64) -> Result<()> {
-        if let Softmins::Resident(resident) = &self.softmins {
-            return resident.advance(share);
-        }
-        let [kept, share] = [1.0 - share, share].map(T::from_f64);
-        for Potential { values, updated, .. } in &mut self.potentials {
-            values
-                .iter_mut()
-                .zip(updated.iter())
-                .for_each(|(value, &updated)| *value = *value * kept + updated * share);
-        }
-        Ok(())
-    }
-
-    fn damping(&self, eps: f64) -> f64 {
-        self.settings.reach.map_or(1.0, |reach| 1.0 / (1.0 + eps / (reach * reach)))
-    }
-
-    /// Updates every potential from the old values, and returns their residual.
-    fn update(&mut self, sides: &[Side<'_, T>; 2], eps: f64, with_slopes: bool) -> Result<f64> {
-        let (damping, mut residual) = (self.damping(eps), 0.0f64);
-        let softmins = match &mut self.softmins {
-            Softmins::OnHost(softmins) => softmins,
-            Softmins::Resident(resident) => {
-                let missed = resident.update(eps, damping, with_slopes)?;
-                let shares = missed.iter().zip(ROLES).map(|(missed, [own, ..])| missed / sides[own].mass);
-                let has_overflowed = missed.iter().any(|missed| missed.is_nan());
-                return if has_overflowed { Err(overflow::<T>()) } else { Ok(shares.fold(0.0, f64::max)) };
-            }
-        };
-        for (number, [own, other, read]) in ROLES.into_iter().enumerate() {
-            let (own, other, h) = (&sides[own], &sides[other], &mut self.exponents[..self.lens[other]]);
-            for ((h, log_weight), value) in
-                h.iter_mut().zip(other.log_weights.iter()).zip(self.potentials[read].values.iter())
-            {
-                *h = T::from_f64(log_weight.to_f64() + value.to_f64() / eps);
-            }
-            let Potential { values, updated, slopes } = &mut self.potentials[number];
-            let slopes = if with_slopes { &mut slopes[..] } else { &mut [] };
-            softmins[number].run([&own.points, &other.points], h, eps, updated, slopes)?;
-
-            updated.iter_mut().for_each(|value| *value = T::from_f64(-eps * damping * value.to_f64()));
-            if !is_finite(updated) {
-                return Err(overflow::<T>());
-            }
-            let missed =
-                values.iter().zip(updated.iter()).zip(own.weights.iter()).map(|((&old, &new), weight)| {
-                    weight.to_f64() * ((old - new).to_f64() / eps).min(LARGEST_EXPONENT).exp_m1().abs()
-                });
-            residual = residual.max(missed.sum::<f64>() / own.mass);
-        }
-        Ok(residual)
+    /// The same from a warm start: the [potentials](Coupling::potentials) of an earlier plan between clouds like these. If
+    /// they are far off, it starts afresh. A fixed schedule always does.
+    pub fn run_from(
+        &mut self,
+        x: &Cloud<'_, T>,
+        y: &Cloud<'_, T>,
+        potentials: [ArrayView1<'_, f64>; 2],
+    ) -> Result<Divergence<T>> {
+        self.allowance.engine.ranks().agree(self.divergence([x, y], Some(potentials)))
     }
 
     fn divergence(
         &self,
-        sides: &[Side<'_, T>; 2],
-        schedule: Vec<f64>,
-        outcome: Outcome,
+        given: [&Cloud<'_, T>; 2],
+        start: Option<[ArrayView1<'_, f64>; 2]>,
     ) -> Result<Divergence<T>> {
-        let eps = schedule[schedule.len() - 1];
-        // What a potential adds for a unit of mass, and the slope of that.
-        let worth = |potential: T| match self.settings.reach.map(|reach| reach * reach) {
-            None => (potential.to_f64(), 1.0),
-            Some(rho) => {
-                let lost = (-potential.to_f64() / rho).exp_m1();
-                (-(rho + eps / 2.0) * lost, (1.0 + eps / (2.0 * rho)) * (1.0 + lost) * self.damping(eps))
+        let (settings, eps) = (&self.settings, self.settings.last_eps());
+        self.account.start_call();
+        for (side, [len, dim]) in self.shapes.into_iter().enumerate() {
+            Points::like(NAMES[side], &given[side].points)?.check_shape(len, dim)?;
+        }
+        let mut lease = self.account.meter.allocator.lease();
+        lease.set(self.kept.clone());
+        let clouds = Clouds::new(settings, &self.allowance.engine, given)?;
+        let (measures, start) = (clouds.both(), start.map(|start| clouds.scaled(start, eps)).transpose()?);
+        let (setup, schedule) = self.prepare(measures)?;
+
+        // The transports within each cloud come first, so that the progress ends with the one that takes long.
+        let mut terms = Terms::zeros(setup, measures, (settings.gradients, settings.param_gradients))?;
+        let (is_same, mut residual) = (measures[0] == measures[1], 0.0f64);
+        for &(pair, share) in settings.transports()[1..].iter().filter(|_| !is_same) {
+            let solution =
+                self.solve(setup, [measures[pair[0]]; 2], &schedule, None, &settings.watch.quiet())?;
+            terms.add(setup, measures, (pair, share), &solution)?;
+            residual = residual.max(solution.outcome.residual);
+        }
+        let across = if is_same { [measures[0]; 2] } else { measures };
+        let mut solution = self.solve(setup, across, &schedule, start.as_ref(), &settings.watch)?;
+        if settings.reaches == [None; 2] && solution.exact.is_some() {
+            // A constant can move from one potential to the other, so they are given one mean.
+            let moved = (measures[0].mean_of(&solution.potentials[0])
+                - measures[1].mean_of(&solution.potentials[1]))
+                / 2.0;
+            for (potential, sign) in solution.potentials.iter_mut().zip([-1.0, 1.0]) {
+                potential.iter_mut().for_each(|own| *own += sign * moved);
+            }
+        }
+        // Between equal clouds, all three transports are this one. With a symmetric cost they cancel.
+        let cancels = is_same && settings.debias && self.cost.is_distance && setup.rates[0] == setup.rates[1];
+        for &transport in settings.transports().iter().take(if is_same { 3 } else { 1 }).filter(|_| !cancels)
+        {
+            terms.add(setup, measures, transport, &solution)?;
+        }
+        if settings.debias {
+            terms.add_masses(eps, measures);
+        }
+        clouds.restore(&mut terms);
+        if !terms.is_finite() {
+            return Err(overflow());
+        }
+
+        let residual = residual.max(solution.outcome.residual);
+        let stop = if residual <= setup.tolerance { Stop::Converged } else { Stop::IterationLimit };
+        let outcome = Outcome { residual, stop, ..solution.outcome };
+        if !outcome.converged() {
+            keopsc_cache::warn!(
+                "the fixed schedule {outcome}; with no scaling and no extra iterations, it runs until it does"
+            );
+        }
+        let plan = Coupling::new(
+            clouds,
+            (self.cost.clone(), solution.tuning),
+            solution.potentials,
+            eps,
+            settings.watch.clone(),
+        );
+        let narrowed = |values: Vec<f64>| values.into_iter().map(T::from_f64).collect::<Array1<T>>();
+        let names = self.cost.params.iter().map(|(name, _)| name.clone());
+        Ok(Divergence {
+            value: terms.value,
+            outcome,
+            schedule,
+            potentials: terms.potentials.map(narrowed),
+            weight_gradients: terms.by_weights.map(narrowed),
+            point_gradients: terms.by_points.map(|slopes| slopes.map(|slopes| slopes.mapv(T::from_f64))),
+            param_gradients: names.zip(terms.by_params.into_iter().map(narrowed)).collect(),
+            plan,
+        })
+    }
+
+    /// Checks the cost, and chooses the values of ε and how exactly the pairs are added up.
+    fn prepare(&self, measures: [&Measure; 2]) -> Result<(Setup<'_>, Vec<f64>)> {
+        let (Self { settings, cost, allowance, .. }, eps) = (self, self.settings.last_eps());
+        let mut tuning = settings.tuning(T::DTYPE);
+        let spread = if cost.is_distance {
+            diameter(measures).powi(settings.p as i32)
+        } else {
+            for &(pair, _) in settings.transports() {
+                once::check_finite(
+                    (allowance, cost, tuning.is_single),
+                    pair.map(|cloud| measures[cloud]),
+                    pair,
+                )?;
+            }
+            once::spread(allowance, cost, measures)?
+        };
+        if !(spread / eps).is_finite() {
+            return Err(bad_input!(
+                "the cost over ε is not finite: the costs differ by {spread}, and ε is {eps:e}"
+            )
+            .advise("scale the points, or use a larger blur"));
+        }
+        let schedule = match settings.schedule {
+            Some((scaling, _)) => settings.fixed_schedule(spread, scaling)?,
+            None => {
+                tuning.is_single &=
+                    [spread, eps.recip(), spread / eps].iter().all(|own| *own < 1e30) && eps < 1e30;
+                multiscale::schedule(cost.scale * spread, eps)
             }
         };
-        let pair = |side: usize| (&self.potentials[side], &self.potentials[2 + side]);
-        let for_each_point = |side: usize, value: &dyn Fn(T, T) -> f64| -> Array1<T> {
-            let (across, within) = pair(side);
-            across
-                .updated
-                .iter()
-                .zip(within.updated.iter())
-                .map(|(&across, &within)| T::from_f64(value(across, within)))
-                .collect()
-        };
-        let potentials =
-            [0, 1].map(|side| for_each_point(side, &|across, within| (across - within).to_f64()));
-        let weight_gradients =
-            [0, 1].map(|side| for_each_point(side, &|across, within| worth(across).0 - worth(within).0));
-        let terms = sides
-            .iter()
-            .zip(&weight_gradients)
-            .flat_map(|(side, gradient)| side.weights.iter().zip(gradient));
-        let value: f64 = terms.map(|(weight, gradient)| weight.to_f64() * gradient.to_f64()).sum();
-        let point_gradient = |side: usize| {
-            Array2::from_shape_fn((self.lens[side], self.dim), |(row, axis)| {
-                let place = (row + 1) * slope_width(self.dim) - self.dim + axis;
-                let slope = |potential: &Potential<T>| {
-                    worth(potential.updated[row]).1 * potential.slopes[place].to_f64()
-                };
-                T::from_f64(sides[side].weights[row].to_f64() * (slope(pair(side).0) - slope(pair(side).1)))
-            })
-        };
-        let point_gradients = [0, 1].map(|side| self.settings.gradients[side].then(|| point_gradient(side)));
-        if !value.is_finite()
-            || point_gradients.iter().flatten().flatten().any(|slope| !slope.to_f64().is_finite())
+        if let Some(pairs) = settings
+            .far_pairs(&allowance.engine, self.shapes)
+            .filter(|_| cost.scale * spread <= FAR_SPREAD * eps)
         {
-            return Err(overflow::<T>());
+            (tuning.accuracy, tuning.interpolated_pairs) = (settings.goal().min(1e-2) / 10.0, pairs);
         }
-        Ok(Divergence { value, outcome, schedule, potentials, weight_gradients, point_gradients })
+        let rates = settings.reaches.map(|reach| reach.map_or(0.0, |reach| reach.powi(-(settings.p as i32))));
+        Ok((Setup { allowance, cost, tuning, rates, eps, tolerance: settings.goal() }, schedule))
+    }
+
+    fn solve(
+        &self,
+        setup: Setup<'_>,
+        measures: [&Measure; 2],
+        schedule: &[f64],
+        start: Option<&[Vec<f64>; 2]>,
+        watch: &Watch,
+    ) -> Result<Solution> {
+        if let Some((_, extra)) = self.settings.schedule {
+            return averaged::scheduled(setup, measures, (schedule, extra), watch);
+        }
+        let mut method = Multiscale {
+            setup,
+            measures,
+            watch,
+            most: self.settings.max_iterations,
+            iterations: 0,
+            is_careful: false,
+        };
+        let quick = match start {
+            _ if std::ptr::eq(measures[0], measures[1]) => averaged::within(setup, measures[0], watch)?,
+            Some(start) => method.warm(start)?,
+            None => None,
+        };
+        quick.map_or_else(|| method.cold(schedule), Ok)
     }
 }
 
-fn overflow<T: Float>() -> Error {
-    Error::new(ErrorKind::Failed, format!("the potentials overflow in {}", T::DTYPE))
-        .advise("scale the points, or use a larger blur")
-}
-
-/// Of the box around both clouds.
-fn diameter<T: Float>(sides: &[Side<'_, T>; 2]) -> f64 {
-    let dim = sides[0].points.dim();
-    let (mut point, mut bounds) = (vec![T::default(); dim], vec![(f64::INFINITY, f64::NEG_INFINITY); dim]);
-    for (side, row) in sides.iter().flat_map(|side| (0..side.points.len()).map(move |row| (side, row))) {
-        side.points.read(row, 0, &mut point);
-        for ((low, high), value) in bounds.iter_mut().zip(&point) {
-            (*low, *high) = (low.min(value.to_f64()), high.max(value.to_f64()));
+/// Plans the largest parts of one transport, between these of the clouds, and drops them.
+fn reserve<T: Float>(
+    planner: &mut Planner<'_>,
+    settings: &Sinkhorn,
+    (cost, tuning): (&Cost, Tuning),
+    clouds: [(usize, [usize; 2]); 2],
+) -> Result<()> {
+    let (engine, shapes) = (planner.engine, clouds.map(|(_, shape)| shape));
+    planner.temporary(|planner| {
+        let (algebra, _) = problem::reserve(planner, (cost, tuning), shapes)?;
+        if settings.schedule.is_none() {
+            semidual::reserve(planner, &algebra, shapes[0][0].min(shapes[1][0]));
         }
-    }
-    bounds.iter().fold(0.0, |length, (low, high)| (high - low).hypot(length))
+        Ok(())
+    })?;
+    (0..2).try_for_each(|side| {
+        let by = [
+            settings.gradients[clouds[side].0],
+            side == 0 && settings.param_gradients && !cost.params.is_empty(),
+        ];
+        let reduction = match by {
+            [false, false] => cost.reduction(Wanted::LogSum, tuning)?,
+            _ => cost.slopes(side, by, tuning)?,
+        };
+        let [own, other] = [side, 1 - side].map(|side| Operand::<T>::placeholder(None, shapes[side]));
+        let args =
+            cost.args(side, own?, other?, 1.0).j(COLUMN, Operand::placeholder(None, [shapes[1 - side][0]])?);
+        let args = if by == [false; 2] { args } else { args.with(COTANGENT, T::default()) };
+        planner.temporary(|planner| planner.plan(engine, &reduction, &args).map(drop))
+    })
 }

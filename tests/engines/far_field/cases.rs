@@ -294,8 +294,12 @@ fn the_solvers_take_an_accuracy() {
     let clouds = [x.slice(s![..6000, ..]).to_owned(), x.slice(s![..6000, ..]).powi(2)];
     let [found, exact] = [1e-7, 0.0].map(|accuracy| {
         let (x, y) = (solve::Cloud::new(&clouds[0]), solve::Cloud::new(&clouds[1]));
-        let mut plan =
-            Sinkhorn::new(0.6).gradients([true, false]).accuracy(accuracy).plan(engine, &x, &y).unwrap();
+        let mut plan = Sinkhorn::new(0.6)
+            .scaling(0.5)
+            .gradients([true, false])
+            .accuracy(accuracy)
+            .plan(engine, &x, &y)
+            .unwrap();
         (plan.run(&x, &y).unwrap().point_gradients()[0].unwrap().to_owned(), plan.costs().pairs_evaluated())
     });
     assert!(found.1 < exact.1 / 5 && found.0.len_of(Axis(0)) == 6000, "{} of {} pairs", found.1, exact.1);

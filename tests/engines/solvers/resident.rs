@@ -211,6 +211,16 @@ fn sinkhorn_fetches_only_its_residual() {
 }
 
 #[test]
+fn a_converging_transport_fetches_only_scalars() {
+    let (x, y, bus) = (random((70, 3), 1), random((60, 3), 2), Bus::default());
+    let (sinkhorn, clouds) = (Sinkhorn::new(0.1).reach(3.0).debias(false), [Cloud::new(&x), Cloud::new(&y)]);
+    let expected = sinkhorn.run(cpu(), &clouds[0], &clouds[1]).unwrap();
+    let found = sinkhorn.on_progress(bus.callback()).run(gpu(), &clouds[0], &clouds[1]).unwrap();
+    assert!((found.value() / expected.value() - 1.0).abs() < 1e-5 && found.outcome().iterations() > 20);
+    bus.check_iterations(found.outcome().iterations() as u64);
+}
+
+#[test]
 fn device_arrays_give_the_bits_of_host_arrays() {
     let (x, y) = data(100, 2);
     let [x, y] = [&x, &y].map(single);

@@ -15,7 +15,8 @@ fn every_case_matches() {
     let (x, y) = (Cloud::weighted(&x, &a), Cloud::weighted(&y, &b));
     for (kind, engine) in engines() {
         for case in file["cases"].as_array().unwrap() {
-            let balanced = Sinkhorn::new(case["blur"].as_f64().unwrap()).gradients([true, false]);
+            let balanced =
+                Sinkhorn::new(case["blur"].as_f64().unwrap()).scaling(0.5).gradients([true, false]);
             let sinkhorn = case["reach"].as_f64().into_iter().fold(balanced, Sinkhorn::reach);
             let mut plan = sinkhorn.plan(engine, &x, &y).unwrap();
             let result = plan.run(&x, &y).unwrap();

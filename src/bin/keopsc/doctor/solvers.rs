@@ -128,7 +128,9 @@ fn sinkhorn<T: Float>(engine: &Engine, x: &Array2<f64>) -> Result<(f64, EngineKi
     let [own_x, own_y] = [0.0, shift].map(|shift| x.mapv(|value| T::from_f64(value + shift)));
     let (from, to) = (Cloud::new(&own_x), Cloud::new(&own_y));
     let tolerance = TOLERANCES[usize::from(size_of::<T>() == 8)] / 100.0;
-    let solver = Sinkhorn::new(0.5).gradients([true, false]).tolerance(tolerance).extra_iterations(100);
+    // Under the cost by name, both clouds would be centred, and be one.
+    let cost = Kernel::formula("SqDist(x,y)/2")?;
+    let solver = Sinkhorn::new(0.5).cost(cost).gradients([true, false]).tolerance(tolerance);
     let mut plan = solver.plan(engine, &from, &to)?;
     let divergence = plan.run(&from, &to)?;
     let value = x.ncols() as f64 * shift * shift / 2.0;

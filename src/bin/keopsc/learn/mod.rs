@@ -1,4 +1,4 @@
-//! Regression, classification and Gaussian processes: `keopsc fit` and `keopsc predict`.
+//! The commands that run a solver: `keopsc fit`, `keopsc predict` and `keopsc transport`.
 
 mod data;
 pub mod fit;
@@ -6,6 +6,7 @@ pub mod kernel;
 pub mod predict;
 mod score;
 mod summary;
+pub mod transport;
 
 use std::ops::ControlFlow;
 use std::time::Duration;

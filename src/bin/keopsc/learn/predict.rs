@@ -123,7 +123,7 @@ fn width<T: Float>(options: &PredictOptions, model: &Model<T>) -> Result<usize> 
 }
 
 /// A table with its columns in the model's order, if they have the model's names in another.
-fn in_order(x: &Array, features: &[String]) -> Result<Option<Array>> {
+pub fn in_order(x: &Array, features: &[String]) -> Result<Option<Array>> {
     let key = |name: &String| name.to_lowercase();
     if features.is_empty() || x.names.is_empty() || x.names.iter().map(key).eq(features.iter().map(key)) {
         return Ok(None);
@@ -150,7 +150,7 @@ fn in_order(x: &Array, features: &[String]) -> Result<Option<Array>> {
 }
 
 /// The rows and columns of `x`. A vector is a column, but for one point that is typed on the command line.
-fn points_shape(x: &Array, dim: usize) -> Result<[usize; 2]> {
+pub fn points_shape(x: &Array, dim: usize) -> Result<[usize; 2]> {
     let shape = match x.shape[..] {
         [len] if len == dim && x.origin == Origin::CommandLine => [1, dim],
         [len] => [len, 1],

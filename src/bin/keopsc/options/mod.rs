@@ -1,6 +1,7 @@
 //! The commands and their options. The doc comments here are the help text.
 
 mod learn;
+mod transport;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -13,12 +14,15 @@ use keopsc::{Axis, Device, Dtype, Emit, Precision, SumScheme, Target};
 use miette::Diagnostic;
 
 pub use self::learn::{FitOptions, Loss, ModelKind, PredictOptions, PreparedFitOptions};
+pub use self::transport::TransportOptions;
 
 const EXAMPLE: &str = "Example:
   keopsc run 'Exp(-SqDist(x,y)/l)*b' --i x=x.npy --j y=y.csv --j b=b.npy --p l=0.5 -o a.npy";
 const FIT_EXAMPLE: &str = "Example:
   keopsc fit --x X.npy --y Y.npy -o model
   keopsc predict model --x T.npy -o P.npy";
+const TRANSPORT_EXAMPLE: &str = "Example:
+  keopsc transport --x X.npy --y Y.npy --blur 0.05 -o moved.npy";
 const SOURCES: &str =
     "SRC is a .npy file, a text table, - for standard input, or numbers such as 0.5 or 1,2,3.";
 
@@ -45,6 +49,9 @@ pub enum Command {
     /// Apply a fitted model to new points, and score it
     #[command(after_help = format!("{SOURCES}\n\n{FIT_EXAMPLE}"))]
     Predict(PredictOptions),
+    /// Solve an optimal transport between two clouds of points
+    #[command(after_help = format!("{SOURCES}\n\n{TRANSPORT_EXAMPLE}"))]
+    Transport(TransportOptions),
     /// Fill the cache, so that runs of any size need no compiler
     #[command(mut_arg("formula", unless_kernel))]
     Compile(CompileOptions),
@@ -73,6 +80,7 @@ impl Command {
         match self {
             Self::Run(RunOptions { records, .. })
             | Self::Fit(FitOptions { records, .. })
+            | Self::Transport(TransportOptions { records, .. })
             | Self::Predict(PredictOptions { records, .. }) => Some(records),
             _ => None,
         }
@@ -378,16 +386,18 @@ pub struct Binding {
 }
 
 fn binding() -> impl TypedValueParser<Value = Binding> {
-    OsStringValueParser::new().try_map(|text: OsString| {
-        let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=');
-        let name = parts.next().and_then(|name| str::from_utf8(name).ok()).map(str::trim);
-        match (name, parts.next()) {
-            (Some(name), Some(source)) if !name.is_empty() && !source.is_empty() => {
-                Ok(Binding { name: name.to_owned(), source: OsStr::from_bytes(source).into() })
-            }
-            _ => Err("expected NAME=SRC, such as x=points.npy or l=0.5"),
+    OsStringValueParser::new().try_map(|text: OsString| parse_binding(&text))
+}
+
+fn parse_binding(text: &OsStr) -> Result<Binding, &'static str> {
+    let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=');
+    let name = parts.next().and_then(|name| str::from_utf8(name).ok()).map(str::trim);
+    match (name, parts.next()) {
+        (Some(name), Some(source)) if !name.is_empty() && !source.is_empty() => {
+            Ok(Binding { name: name.to_owned(), source: OsStr::from_bytes(source).into() })
         }
-    })
+        _ => Err("expected NAME=SRC, such as x=points.npy or l=0.5"),
+    }
 }
 
 #[derive(Clone)]

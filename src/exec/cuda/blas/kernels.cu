@@ -192,18 +192,19 @@ KERNEL softmax_jacobian(VIEW(x), i64 rows, i64 columns, VIEW(p), VIEW(w)) {
   for (i64 j = 0; j < columns; j++) x.set(i, j, w.get(i, 0) * p.get(i, j) * (x.get(i, j) - mean));
 }
 
-KERNEL add_logarithm(VIEW(out), i64 rows, i64 columns, VIEW(x), VIEW(y)) {
-  OPEN(out); OPEN(x); OPEN(y);
-  ENTRY;
-  out.set(i, j, x.get(i, j) + log(y.get(i, j)));
-}
+// `Entrywise` describes these.
+enum { EXP, MEAN_DECAY, ABS, RECIPROCAL };
 
-// |exp(a·(x - y)) - 1|, with the exponent held to `most`. It is NaN where y is not finite.
-KERNEL relative_change(VIEW(out), i64 rows, i64 columns, double a, VIEW(x), VIEW(y), double most) {
-  OPEN(out); OPEN(x); OPEN(y);
+KERNEL entrywise(VIEW(out), i64 rows, i64 columns, u64 function, double most) {
+  OPEN(out);
   ENTRY;
-  const double next = y.get(i, j), exponent = a * (x.get(i, j) - next);
-  out.set(i, j, fabs(expm1(exponent < most ? exponent : most)) + (next - next));
+  const double x = out.get(i, j), held = x > most ? most : x < -most ? -most : x;
+  double y;
+  if (function == ABS) y = fabs(x);
+  else if (function == RECIPROCAL) y = 1.0 / x;
+  else if (function == EXP) y = exp(held);
+  else y = x == 0.0 ? 1.0 : -expm1(-held) / x;
+  out.set(i, j, y);
 }
 
 // The scalars of conjugate gradients, after each of an iteration's three dot products. `CgState::step` explains them.

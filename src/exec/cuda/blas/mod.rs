@@ -41,15 +41,14 @@ enum Kernel {
     Substitute,
     SparseProduct,
     SoftmaxJacobian,
-    AddLogarithm,
-    RelativeChange,
+    Entrywise,
     AxpbyEntries,
     CgScalars,
     ChoosePivot,
     PivotColumn,
 }
 
-const NAMES: [&str; 15] = [
+const NAMES: [&str; 14] = [
     "axpby",
     "axpby_columns",
     "fold_columns",
@@ -59,13 +58,37 @@ const NAMES: [&str; 15] = [
     "substitute",
     "sparse_product",
     "softmax_jacobian",
-    "add_logarithm",
-    "relative_change",
+    "entrywise",
     "axpby_entries",
     "cg_scalars",
     "choose_pivot",
     "pivot_column",
 ];
+
+/// A function of one number. Exponents are held within ±[`Self::MOST`], so that products of a few stay finite and not 0.
+#[derive(Clone, Copy)]
+pub enum Entrywise {
+    Exp,
+    /// (1 - exp(-x))/x.
+    MeanDecay,
+    Abs,
+    Reciprocal,
+}
+
+impl Entrywise {
+    const MOST: f64 = 200.0;
+
+    pub fn of(self, x: f64) -> f64 {
+        let held = x.clamp(-Self::MOST, Self::MOST);
+        match self {
+            Self::Exp => held.exp(),
+            Self::MeanDecay if x == 0.0 => 1.0,
+            Self::MeanDecay => -(-held).exp_m1() / x,
+            Self::Abs => x.abs(),
+            Self::Reciprocal => x.recip(),
+        }
+    }
+}
 
 /// What conjugate gradients find from each of an iteration's dot products.
 pub enum CgPhase {
@@ -365,14 +388,8 @@ impl Blas {
         self.launch(Kernel::SoftmaxJacobian, [x.shape[0].div_ceil(THREADS), THREADS], &arguments)
     }
 
-    /// out = x + log y.
-    pub fn add_logarithm(&self, out: View, x: View, y: View) -> Result<()> {
-        self.for_each_entry(Kernel::AddLogarithm, out, &[&x.arguments(out.shape), &y.arguments(out.shape)])
-    }
-
-    /// out = |exp(min(a·(x - y), most)) - 1|, or NaN where y is not finite.
-    pub fn relative_change(&self, out: View, a: f64, [x, y]: [View; 2], most: f64) -> Result<()> {
-        let [x, y] = [x, y].map(|view| view.arguments(out.shape));
-        self.for_each_entry(Kernel::RelativeChange, out, &[&[a.to_bits()], &x, &y, &[most.to_bits()]])
+    /// Replaces each entry by a function of it.
+    pub fn entrywise(&self, x: View, function: Entrywise) -> Result<()> {
+        self.for_each_entry(Kernel::Entrywise, x, &[&[function as u64, Entrywise::MOST.to_bits()]])
     }
 }
