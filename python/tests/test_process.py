@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+import pytest
+
 LONG_JOB = """
     import os, signal, threading, time
     import numpy as np
