@@ -17,6 +17,7 @@ import bus
 import costs
 import far_field
 import formulas
+import graphs
 import memory
 import models
 import operators
@@ -53,6 +54,7 @@ SECTIONS = (
     "workloads",
     "sinkhorn",
     "transport",
+    "graphs",
     "python",
     "operators",
 )

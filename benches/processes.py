@@ -6,15 +6,18 @@ import dataclasses
 import json
 import os
 import select
+import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from cases import Arrays, Job
+from report import progress
 
 HERE = Path(__file__).resolve().parent
 SCRATCH = HERE.parent / "target" / "benches"
@@ -98,6 +101,26 @@ def build(*targets: str) -> dict[str, str]:
         for message in messages
         if "filenames" in message and "lib" not in message["target"]["kind"]
     }
+
+
+def package_jobs(
+    script: str, install: Callable[[str], str | None], *peers: str
+) -> Callable[..., Any]:
+    """Builds the Python package. The result runs a job of the script in a new process."""
+    for peer in peers:
+        if not install(peer):
+            raise RunnerError(f"pip cannot install {peer}")
+    package = HERE.parent / "python"
+    shutil.copy(build("--lib")["keopsc_native"], package / "keopsc/_native.abi3.so")
+
+    def ask(*job: str) -> Any:
+        progress(" ".join(job))
+        environment = os.environ | {"PYTHONPATH": str(package)}
+        return json.loads(
+            subprocess.check_output([sys.executable, script, *job], env=environment)
+        )
+
+    return ask
 
 
 class Keopsc(Process):

@@ -6,19 +6,15 @@ Run as a script, it does one job and prints its figures.
 from __future__ import annotations
 
 import json
-import os
-import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from processes import HERE, RunnerError, build
-from report import at_least, at_most, paragraph, progress, table
+from processes import package_jobs
+from report import at_least, at_most, paragraph, table
 
-PACKAGE = HERE.parent / "python"
 TOLERANCE = 1e-3
 Clouds = tuple[np.ndarray, np.ndarray]
 
@@ -135,18 +131,8 @@ def large() -> dict[str, dict[str, float]]:
 
 
 def run(install: Callable[[str], str | None]) -> None:
-    for package in "scikit-learn", "pillow", "torch==2.13.*", "pot", "ott-jax":
-        if not install(package):
-            raise RunnerError(f"pip cannot install {package}")
-    shutil.copy(build("--lib")["keopsc_native"], PACKAGE / "keopsc/_native.abi3.so")
-
-    def ask(*job: str) -> Any:
-        progress(" ".join(job))
-        environment = os.environ | {"PYTHONPATH": str(PACKAGE)}
-        return json.loads(
-            subprocess.check_output([sys.executable, __file__, *job], env=environment)
-        )
-
+    peers = "scikit-learn", "pillow", "torch==2.13.*", "pot", "ott-jax"
+    ask = package_jobs(__file__, install, *peers)
     rows = [
         [name, f"{count:.0f}", at_most(count, 250)]
         for name, count in ask("passes").items()

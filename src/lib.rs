@@ -44,14 +44,14 @@ pub use {half, ndarray};
 
 pub use api::{
     Args, Destination, Device, DeviceArray, Emit, Engine, EngineBuilder, EngineKind, Float, Operand, Output,
-    Plan, Reduce, Reduction, Report, Target, Usage,
+    Plan, Reduce, Reduction, Report, Search, Target, Usage,
 };
 pub use base::Precision;
 pub use base::{Axis, Dtype, Error, ErrorKind, Result};
 pub use compiler::lower::SumScheme;
 #[doc(hidden)]
 pub use exec::diagnostics;
-pub use exec::{Element, Progress, Pruning, Ranks, SparseRows};
+pub use exec::{Element, Integer, PairList, Progress, Pruning, Ranks, SparseRows};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

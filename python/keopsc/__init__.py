@@ -13,9 +13,22 @@ from types import ModuleType
 from . import _threads
 from ._engine import Costs, Engine, configure
 from ._native import DeviceArray, KeopscWarning, __version__
+from ._pairs import Pairs
 from ._reduction import Plan, Reduction
+from ._search import Search
 
-__all__ = ["Costs", "DeviceArray", "Engine", "KeopscWarning", "Plan", "Reduction", "__version__", "configure"]
+__all__ = [
+    "Costs",
+    "DeviceArray",
+    "Engine",
+    "KeopscWarning",
+    "Pairs",
+    "Plan",
+    "Reduction",
+    "Search",
+    "__version__",
+    "configure",
+]
 
 _threads.register()
 

@@ -105,11 +105,11 @@ def adopted(routine: Routine, arrays: Sequence[Any]) -> Sequence[Any]:
             if kind is np.ndarray
             else kind is not float and kind.__name__ != "Tensor" and is_table(array)
         ):
-            return _adopted([variable.name for variable in routine.variables], arrays)
+            return adopted_by_name([variable.name for variable in routine.variables], arrays)
     return arrays
 
 
-def _adopted(names: Sequence[str], arrays: Sequence[Any]) -> list[Any]:
+def adopted_by_name(names: Sequence[str], arrays: Sequence[Any]) -> list[Any]:
     typed = [array for array in arrays if not _is_loose(array) and not isinstance(array, np.generic)]
     like = next((array for array in typed if hasattr(array, "dtype")), None)
     values = in_one_order(

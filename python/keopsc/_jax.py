@@ -17,7 +17,7 @@ from . import _native, _routine, _system
 from ._engine import resolve, text_of
 from ._routine import PLAIN, Routine
 from ._setting import WIDTHS, Setting
-from ._shapes import blanks, output_shapes
+from ._shapes import output_shapes, stand_ins
 
 _TARGET = "keopsc_reduce"
 _type_of = jax.typeof if hasattr(jax, "typeof") else jax.core.get_aval
@@ -28,26 +28,71 @@ _reduction.multiple_results = True
 def run(routine: Routine, setting: Setting, arrays: Sequence[Any], out: Sequence[Any] | None = None) -> tuple[Any, ...]:
     if out is not None:
         raise TypeError("JAX's arrays cannot be written to, so `out` is not supported with them")
+    names = [variable.name for variable in routine.variables]
     is_weak = [isinstance(array, PLAIN) or getattr(array, "weak_type", False) for array in arrays]
-    arrays = [jnp.asarray(array) for array in arrays]
-    strong = [place for place, weak in enumerate(is_weak) if not weak]
+    is_whole = [np.dtype(getattr(array, "dtype", type(array))).kind in "biu" for array in arrays]
+    # A whole number is an integer variable only beside another.
+    if not any(whole and not weak for whole, weak in zip(is_whole, is_weak, strict=True)):
+        is_whole = [False] * len(arrays)
+    arrays = [
+        _integers(*own) if whole else jnp.asarray(own[1]) for *own, whole in zip(names, arrays, is_whole, strict=True)
+    ]
+    strong = [place for place, weak in enumerate(is_weak) if not weak and not is_whole[place]]
     dtype = arrays[strong[0]].dtype if strong else jnp.result_type(float)
     for place in strong:
-        name, own = routine.variables[place].name, arrays[place].dtype
+        name, own = names[place], arrays[place].dtype
         if not jnp.issubdtype(own, jnp.floating):
             raise TypeError(f"`{name}` has dtype {own}, and must have float32 or float64")
         if own != dtype:
-            first = routine.variables[strong[0]].name
-            raise TypeError(f"`{name}` has dtype {own}, and `{first}` has {dtype}: the arrays must have one dtype")
+            raise TypeError(
+                f"`{name}` has dtype {own}, and `{names[strong[0]]}` has {dtype}: the arrays must have one dtype"
+            )
     wide = jnp.promote_types(dtype, jnp.float32)
-    arrays = [array if array.dtype == wide else array.astype(wide) for array in arrays]
+    arrays = [
+        array if array.dtype == wide or whole and array.dtype.itemsize >= 4 else array.astype(wide)
+        for array, whole in zip(arrays, is_whole, strict=True)
+    ]
+    if setting.form == "pairs":
+        # They are operands, so that a trace can compute them.
+        if any(array.size and np.dtype(array.dtype).kind not in "iu" for array in setting.kept):
+            raise TypeError("`pairs` must hold whole numbers")
+        arrays += [_integers("pairs", array).astype(int) for array in setting.kept]
+        setting = _listed(text_of(setting.engine))
     if any(_manual_mesh(_type_of(array)) is not None for array in arrays if isinstance(array, jax.core.Tracer)):
         # Under `shard_map`, all must vary among the same devices. JAX then adds up the gradients of those that did not.
-        one = math.prod(jnp.ones_like(array, shape=()) for array in arrays)
-        arrays = [array * one for array in arrays]
+        one: Any = math.prod(jnp.ones_like(array, wide, shape=()) for array in arrays)
+        arrays = [array * one.astype(array.dtype) for array in arrays]
     outputs = _reduction.bind(*arrays, routine=routine, setting=setting)
     pairs = zip(outputs, routine.are_indices, strict=True)
     return tuple(output if is_indices or dtype == wide else output.astype(dtype) for output, is_indices in pairs)
+
+
+def _integers(name: str, array: Any) -> Any:
+    """Refuses NumPy's integers where JAX would drop their upper halves."""
+    if isinstance(array, (np.ndarray, np.generic, int)):
+        array = np.asarray(array)
+        for value in array[array != array.astype(jax.dtypes.canonicalize_dtype(array.dtype))][:1]:
+            raise ValueError(f"{value} in `{name}` has more than the 32 bits of JAX's integers: set `jax_enable_x64`")
+    return jnp.asarray(array)
+
+
+@functools.lru_cache(maxsize=64)
+def _listed(engine: str) -> Setting:
+    return Setting(engine or None, "pairs")
+
+
+def _parted(routine: Routine, arrays: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The operands of the primitive: the variables, and the arrays that list the pairs."""
+    return arrays[: len(routine.variables)], arrays[len(routine.variables) :]
+
+
+def detached(array: Any) -> Any:
+    """An array whose values can be read now."""
+    if isinstance(array, jax.core.Tracer):
+        raise TypeError(
+            "`ArgWhere` and a search cannot be traced: find the pairs outside jit and grad, or by `ArgKMin`"
+        )
+    return array.astype(jnp.float32) if array.dtype == jnp.bfloat16 else array
 
 
 def run_plan(
@@ -90,21 +135,26 @@ def _to_jax(output: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(routine: Routine, engine: str) -> Any:
-    return jax.jit(functools.partial(_reduction.bind, routine=routine, setting=Setting(engine or None)))
+def _compiled(routine: Routine, engine: str, form: str) -> Any:
+    return jax.jit(functools.partial(_reduction.bind, routine=routine, setting=Setting(engine or None, form)))
 
 
-def _evaluate(*arrays: Any, routine: Routine, setting: Setting) -> list[Any]:
+def _evaluate(*operands: Any, routine: Routine, setting: Setting) -> list[Any]:
     """On a GPU, a compiled call stays in XLA's stream. New ranges would compile it again."""
-    if not setting.kept and not jax.config.jax_disable_jit and _routine.gpu_of(arrays) is not None:
-        return _compiled(routine, text_of(setting.engine))(*arrays)
+    if not setting.kept and not jax.config.jax_disable_jit and _routine.gpu_of(operands) is not None:
+        return _compiled(routine, text_of(setting.engine), setting.form)(*operands)
+    arrays, lists = _parted(routine, operands)
+    setting = Setting(setting.engine, "pairs", tuple(lists)) if lists else setting
     return [_to_jax(output) for output in _routine.run(routine, setting, arrays)]
 
 
 def _describe(*arrays: Any, routine: Routine, setting: Setting) -> list[Any]:
     index, first = jax.dtypes.canonicalize_dtype(np.int64), arrays[0]
-    outputs = zip(output_shapes(routine, [array.shape for array in arrays]), routine.are_indices, strict=True)
-    kinds = [(shape, index if is_indices else first.dtype) for shape, is_indices in outputs]
+    real = next((own.dtype for own in arrays if own.dtype.kind == "f"), jnp.result_type(float))
+    shapes = output_shapes(routine, *_parted(routine, [array.shape for array in arrays]))
+    kinds = [
+        (shape, index if is_indices else real) for shape, is_indices in zip(shapes, routine.are_indices, strict=True)
+    ]
     if (mesh := _manual_mesh(first)) is None:
         return [jax.core.ShapedArray(*kind) for kind in kinds]
     whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
@@ -119,7 +169,7 @@ def _call_handler(*arrays: Any, routine: Routine, setting: Setting) -> list[Any]
         jax.ShapeDtypeStruct(kind.shape + (2,) * is_split, kind.dtype)
         for kind, is_split in zip(kinds, are_split, strict=True)
     ]
-    pairs = zip(("ranges", "blocks"), setting.pairs or (), strict=False)
+    pairs = zip(("ranges", "blocks"), setting.pairs if isinstance(setting.pairs, tuple) else (), strict=False)
     attributes = {name: _checked(name, rows) for name, rows in pairs if rows is not None}
     text = f"{routine.recipe}\n{text_of(setting.engine)}"
     outputs = jax.ffi.ffi_call(_TARGET, results)(*arrays, call=text, **attributes)
@@ -140,44 +190,67 @@ def _resolve(text: str, gpu: int | None) -> tuple[_native.Routine, _native.Engin
 
 def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, routine: Routine, setting: Setting) -> tuple[Any, Any]:
     outputs = _reduction.bind(*arrays, routine=routine, setting=setting)
-    by = tuple(place for place, tangent in enumerate(tangents) if type(tangent) is not ad.Zero)
+    arrays, lists = _parted(routine, arrays)
+    moves = [type(tangent) is not ad.Zero and tangent.dtype != jax.dtypes.float0 for tangent in tangents]
+    by = tuple(place for place in range(len(arrays)) if moves[place])
     slopes = []
     if by and not all(routine.are_indices):
         moved = [tangents[place] for place in by]
-        slopes = list(_reduction.bind(*arrays, *moved, routine=routine.directional(by), setting=setting))
+        slopes = list(_reduction.bind(*arrays, *moved, *lists, routine=routine.directional(by), setting=setting))
     return outputs, [
         ad.Zero(_type_of(output).to_tangent_aval()) if is_indices or not slopes else slopes.pop(0)
         for output, is_indices in zip(outputs, routine.are_indices, strict=True)
     ]
 
 
-def _transpose(cotangents: Sequence[Any], *arrays: Any, routine: Routine, setting: Setting) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *operands: Any, routine: Routine, setting: Setting) -> list[Any]:
     seeds = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
+    arrays, lists = _parted(routine, operands)
     linear = tuple(place for place, array in enumerate(arrays) if ad.is_undefined_primal(array))
     if routine.origin is not None and linear[0] >= (count := len(routine.origin[0].variables)):
         # A derivative is linear in its seeds, and its transpose is the derivative of the other mode.
         parent, is_reverse, by = routine.origin
         other = parent.directional(by) if is_reverse else parent.gradient(by)
-        outputs = dict(enumerate(_reduction.bind(*arrays[:count], *seeds, routine=other, setting=setting), count))
+        outputs = dict(
+            enumerate(_reduction.bind(*arrays[:count], *seeds, *lists, routine=other, setting=setting), count)
+        )
     else:
         zeros = [ad.instantiate_zeros(ad.Zero(own.aval)) if ad.is_undefined_primal(own) else own for own in arrays]
         names = [routine.variables[place].name for place in linear]
-        if not routine.native.is_linear_in(names, blanks(array.shape for array in zeros)):
+        if not routine.native.is_linear_in(
+            names, *stand_ins(routine, [own.shape for own in zeros], [own.shape for own in lists])
+        ):
             raise NotImplementedError(
                 f"the formula is not linear in `{'`, `'.join(names)}`, so it has no transpose: use jax.vjp"
             )
-        gradients = _reduction.bind(*zeros, *seeds, routine=routine.gradient(linear), setting=setting)
+        gradients = _reduction.bind(*zeros, *seeds, *lists, routine=routine.gradient(linear), setting=setting)
         outputs = dict(zip(linear, gradients, strict=True))
-    return [outputs[place] if place in linear else None for place in range(len(arrays))]
+    return [outputs[place] if place in linear else None for place in range(len(operands))]
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[Any], *, routine: Routine, setting: Setting) -> tuple[Any, Any]:
     size = next(array.shape[axis] for array, axis in zip(arrays, axes, strict=True) if axis is not None)
+    (arrays, lists), (axes, of_lists) = _parted(routine, arrays), _parted(routine, axes)
+    if any(axis is not None for axis in of_lists):
+        return _one_by_one([*arrays, *lists], [*axes, *of_lists], routine, setting)
     pairs = zip(arrays, axes, strict=True)
     leading = [jnp.expand_dims(array, 0) if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in pairs]
-    stacked = routine.stack(leading, size, jnp.broadcast_to)
-    outputs = stacked.restore(_reduction.bind(*stacked.arrays, routine=routine.settled, setting=setting))
+    stacked = routine.stack(leading, size, jnp.broadcast_to, [own.shape for own in lists])
+    outputs = stacked.restore(_reduction.bind(*stacked.arrays, *lists, routine=routine.settled, setting=setting))
     return list(outputs), [0] * len(outputs)
+
+
+def _one_by_one(arrays: Sequence[Any], axes: Sequence[Any], routine: Routine, setting: Setting) -> tuple[Any, Any]:
+    """A `vmap` in which each call has a list of its own."""
+    mapped = {place: jnp.moveaxis(arrays[place], axis, 0) for place, axis in enumerate(axes) if axis is not None}
+
+    def call(own: dict[int, Any]) -> Any:
+        return _reduction.bind(
+            *(own.get(place, array) for place, array in enumerate(arrays)), routine=routine, setting=setting
+        )
+
+    outputs = jax.lax.map(call, mapped)
+    return outputs, [0] * len(outputs)
 
 
 for _platform, _handler in zip(("cpu", "CUDA"), _native.xla_handlers(_resolve), strict=True):

@@ -27,7 +27,7 @@ def kernel_of_sum(
     names = {variable.name: f"v{place}" for place, variable in enumerate(routine.variables)}
 
     def rename(match: re.Match[str]) -> str:
-        return names.get(match[0]) or ("pi" if match[0] == "pi" else f"t_{match[0]}")
+        return names.get(match[0]) or (match[0] if match[0] in ("pi", "inf") else f"t_{match[0]}")
 
     # The marks keep a variable that has only a position apart from a number.
     formula = with_names(formula, aliases, lambda name: f"_at_{name}" if name.isdigit() else name)

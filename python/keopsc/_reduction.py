@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import sys
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,51 +11,31 @@ import numpy as np
 from . import _native, _routine, _system
 from ._engine import Costs, Engine, resolve
 from ._inputs import adopted
+from ._libraries import first_foreign, library_of
+from ._pairs import Pairs, arrays_of, in_library_of
 from ._routine import Routine
+from ._search import Search
 from ._setting import DEFAULT, Setting
 from ._tracing import constant, is_compiling, shape_of
 
 Names = str | Iterable[str]
 _SIGNATURES = 64
-_LIBRARIES: dict[type, ModuleType] = {}
-"""By the type of an array. An import statement would take a tenth of a small call."""
 
 
 def _split(names: Names) -> list[str]:
     return names.replace(",", " ").split() if isinstance(names, str) else list(names)
 
 
-def _setting(engine: Engine | str | None, ranges: Any, blocks: Any) -> Setting:
+def _setting(engine: Engine | str | None, ranges: Any, blocks: Any, pairs: Any = None) -> Setting:
+    if pairs is not None:
+        if ranges is not None or blocks is not None:
+            raise ValueError("`pairs` cannot go with `ranges` or `blocks`")
+        return Setting(engine, "pairs", arrays_of(pairs))
     if ranges is None and blocks is None:
         return DEFAULT if engine is None else Setting(engine)
     if ranges is not None and blocks is not None:
         return Setting(engine, "ranges blocks", (ranges, blocks))
     return Setting(engine, "ranges", (ranges,)) if blocks is None else Setting(engine, "blocks", (blocks,))
-
-
-def _library(arrays: Sequence[Any]) -> ModuleType:
-    """The module whose `run` suits these arrays."""
-    for array in arrays:
-        kind = type(array)
-        if kind is np.ndarray or kind is float:
-            continue
-        if not is_compiling() and kind in _LIBRARIES:
-            return _LIBRARIES[kind]
-        if (library := _imported_library(array)) is not None:
-            return library if is_compiling() else _LIBRARIES.setdefault(kind, library)
-    return _routine
-
-
-def _imported_library(array: Any) -> ModuleType | None:
-    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
-        from .torch import _library
-
-        return _library
-    if "jax" in sys.modules and isinstance(array, (sys.modules["jax"].Array, sys.modules["jax"].core.Tracer)):
-        from . import _jax
-
-        return _jax
-    return None
 
 
 def _check_is_parameter(name: str, shape: _routine.Shape, roles: Mapping[str, str], arrays: Mapping[str, Any]) -> None:
@@ -87,6 +66,12 @@ def _declared_roles(aliases: tuple[str, ...], formula: str, weight: str | None) 
 
 
 @constant
+def _tables(recipe: str) -> tuple[str, ...]:
+    """The names that `Lookup` reads, which can only be parameters."""
+    return tuple(re.findall(r"Lookup\(\s*(\w+)\s*,", recipe))
+
+
+@constant
 def _joined(first: str, second: str) -> Routine:
     return _routine.from_recipe(first).join(_routine.from_recipe(second))
 
@@ -107,6 +92,14 @@ def _bound(
     return routine
 
 
+def _list_pairs(routine: Routine, setting: Setting, arrays: Sequence[Any], out: Any) -> Pairs:
+    if out is not None:
+        raise ValueError("the length of the list that `ArgWhere` gives is known only after a run, so it takes no `out`")
+    like, arrays = first_foreign(arrays), [library_of([array]).detached(array) for array in arrays]
+    lists = routine.native.pair_lists(resolve(setting.engine, _routine.gpu_of(arrays)), arrays, setting.pairs)
+    return Pairs(*(in_library_of(like, own) for own in lists))
+
+
 class Reduction:
     """A formula F(i, j), and what is made of its terms. Call it with an array for each variable.
 
@@ -115,11 +108,11 @@ class Reduction:
 
     Args:
         formula: As in "Exp(-SqDist(x,y)/l)*b".
-        reduce: "Sum", "LogSumExp", "ArgKMin", "None" for the terms themselves, and so on.
+        reduce: "Sum", "LogSumExp", "ArgKMin", "ArgWhere", "None" for the terms themselves, and so on.
         i, j, ij: The variables that have a vector for each i, for each j, and for each pair, as "y b" or as a list.
             All others are parameters, but one with a row for each point needs an alias to say so.
         aliases: KeOps declarations such as "x=Vi(3)", which give roles too, and check dimensions.
-        over: The index that is reduced.
+        over: The index that is reduced, or "ij" for both.
         k: The number of terms that the `KMin` and `KMax` families keep.
         weight: The second formula of `LogSumExp` or `SumSoftMaxWeight`.
         sum_scheme: "block", "kahan" or "f64".
@@ -127,6 +120,7 @@ class Reduction:
         prune: Whether to look for pairs to skip. The default is to decide for each run.
         accuracy: Lets a run interpolate far pairs, to this relative error. That takes linear time in up to 4 axes.
         precision: "exact", or "tf32" or "bf16" for fewer bits in wide float32 products on a GPU.
+        exclude_self: Leaves out the pairs with i = j.
     """
 
     def __init__(
@@ -146,9 +140,11 @@ class Reduction:
         prune: bool | None = None,
         accuracy: float | None = None,
         precision: str = "exact",
+        exclude_self: bool = False,
     ) -> None:
         aliases = (aliases,) if isinstance(aliases, str) else tuple(aliases)
-        self._clauses = [(formula, reduce, k, weight, over, aliases, sum_scheme, tolerance, prune, accuracy, precision)]
+        numerics = sum_scheme, tolerance, prune, accuracy, precision
+        self._clauses = [(formula, reduce, k, weight, over, aliases, *numerics, exclude_self)]
         self._derivations: list[tuple[bool, list[str], list[str]]] = []
         self._roles: dict[str, str] = {}
         self._start()
@@ -215,7 +211,8 @@ class Reduction:
         """The routine, its names in order, and the places of the parameters that were given no role."""
         routine = self._routine(given)
         variables = list(enumerate(routine.variables))
-        places = [place for place, own in variables if own.role == "param" and own.name not in self._roles]
+        stated = (*self._roles, *_tables(self._recipe))
+        places = [place for place, own in variables if own.role == "param" and own.name not in stated]
         return routine, [own.name for _, own in variables], places
 
     def _bind(self, mapping: Mapping[str, Any] | None, arrays: dict[str, Any]) -> tuple[Routine, Sequence[Any]]:
@@ -246,6 +243,7 @@ class Reduction:
         *,
         ranges: Any = None,
         blocks: Any = None,
+        pairs: Any = None,
         out: Any = None,
         engine: Engine | str | None = None,
         **arrays: Any,
@@ -256,12 +254,25 @@ class Reduction:
             mapping: Arrays by name, for names that cannot be keywords.
             ranges: Keeps only the pairs in these disjoint rectangles, whose rows are (i0, i1, j0, j1).
             blocks: Keeps only diagonal blocks of these sizes, whose rows are (rows, columns).
+            pairs: Keeps only the listed pairs: an (N, K) array with -1 for none, `(offsets, indices)`, or a sparse
+                matrix of SciPy's. An `ij` variable then has a row for each pair.
             out: An array to write into, or one for each output.
             engine: An engine, or the name of a device.
         """
         routine, ordered = self._bind(mapping, arrays)
-        outputs = _library(ordered).run(routine, _setting(engine, ranges, blocks), ordered, _routine.destinations(out))
+        setting = _setting(engine, ranges, blocks, pairs)
+        if routine.lists_pairs:
+            return _list_pairs(routine, setting, ordered, out)
+        outputs = library_of(ordered).run(routine, setting, ordered, _routine.destinations(out))
         return outputs[0] if len(outputs) == 1 else outputs
+
+    def search(
+        self, mapping: Mapping[str, Any] | None = None, /, *, engine: Engine | str | None = None, **arrays: Any
+    ) -> Search:
+        """Copies the arrays that stay the same from query to query: every variable of j, and any parameters."""
+        if self._derivations:
+            raise ValueError("a derivative keeps no tree: search with the reduction itself")
+        return Search(self._recipe, self._roles, {**(mapping or {}), **arrays}, engine)
 
     def solve(
         self,
@@ -289,7 +300,7 @@ class Reduction:
             raise ValueError(f"only a plain sum can be solved, for one of its variables; `{unknown}` is not such")
         system, library = (
             _system.System(routine, _setting(engine, ranges, blocks), places[0], eps),
-            _library([*ordered, alpha]),
+            library_of([*ordered, alpha]),
         )
         return (_system.solve_in_numpy if library is _routine else library.solve)(system, ordered, alpha)
 
@@ -300,12 +311,15 @@ class Reduction:
         *,
         ranges: Any = None,
         blocks: Any = None,
+        pairs: Any = None,
         engine: Engine | str | None = None,
         **arrays: Any,
     ) -> Plan:
         """Checks the arrays, compiles, and sizes the work. No working memory is allocated yet."""
         routine, ordered = self._bind(mapping, arrays)
-        setting = _setting(engine, ranges, blocks)
+        setting = _setting(engine, ranges, blocks, pairs)
+        if routine.lists_pairs:
+            raise ValueError("the memory of `ArgWhere` is known only once it has counted, so it has no plan")
         ordered = [array.detach() if getattr(array, "requires_grad", False) else array for array in ordered]
         native = routine.native.plan(resolve(engine, _routine.gpu_of(ordered)), ordered, setting.pairs)
         return Plan(self, routine, setting, native)
@@ -346,7 +360,7 @@ class Plan:
         routine, ordered = self._reduction._bind(mapping, arrays)
         if routine.recipe != self._routine.recipe:
             raise ValueError(f"the plan is for {', '.join(variable.name for variable in self._routine.variables)}")
-        library, out = _library(ordered), _routine.destinations(out)
+        library, out = library_of(ordered), _routine.destinations(out)
         if library is _routine:
             outputs = self._native.run(ordered, self._setting.pairs, out)
         else:

@@ -44,6 +44,15 @@ class Declared(NamedTuple):
     dim: int
 
 
+def usual_axes(role: str, is_listed: bool) -> int:
+    return OWN_AXES["i" if is_listed and role == "ij" else role]
+
+
+def batch_of_list(lists: Sequence[Shape]) -> Shape:
+    """Given the shapes of its arrays."""
+    return lists[0][: len(lists) - 3] if lists else ()
+
+
 def declarations(aliases: Sequence[str], *formulas: str | None) -> dict[int, Declared]:
     """The variables of aliases and formulas that the compiler has accepted, by position."""
     found: dict[int, Declared] = {}
@@ -86,6 +95,8 @@ class Routine:
     """Of the variables that have an alias."""
     source: tuple[str, str, tuple[str, ...]] | None = None
     """For a plain sum: its formula, the index that it reduces, and its aliases."""
+    lists_pairs: bool = False
+    """Whether it is "ArgWhere", whose outputs have no shapes before a run."""
     whole: Routine | None = None
     """For one of `halves`: the routine that it stands for. It has further outputs, or further variables."""
     _derivatives: dict[tuple[bool, tuple[int, ...]], Routine] = field(default_factory=dict, init=False)
@@ -168,22 +179,29 @@ class Routine:
             whole=self.whole and self.whole.settled,
         )
 
-    def own_axes(self, place: int, shape: Shape) -> int:
+    def own_axes(self, place: int, shape: Shape, is_listed: bool = False) -> int:
         """A declared matrix may have two axes of components."""
         name, role, _ = self.variables[place]
-        is_matrix = len(shape) > OWN_AXES[role] and shape[-1] != self.dims.get(name, shape[-1])
-        return OWN_AXES[role] + is_matrix
+        own = usual_axes(role, is_listed)
+        return own + (len(shape) > own and shape[-1] != self.dims.get(name, shape[-1]))
 
-    def stack(self, arrays: Sequence[Any], size: int, expand: Callable[[Any, Shape], Any]) -> Stacked:
+    def stack(
+        self, arrays: Sequence[Any], size: int, expand: Callable[[Any, Shape], Any], lists: Sequence[Shape] = ()
+    ) -> Stacked:
         """Makes one call of `size` calls, for a `vmap`. Each array has a first axis of that length, or of 1."""
+        is_listed, of_list = len(lists) > 0, len(batch_of_list(lists))
         own = [() if isinstance(array, PLAIN) else tuple(array.shape[1:]) for array in arrays]
         given = {
-            place: own[place] if len(own[place]) >= OWN_AXES[role] else (*own[place], 1)
+            place: own[place] if len(own[place]) >= usual_axes(role, is_listed) else (*own[place], 1)
             for place, (_, role, _) in enumerate(self.variables)
             if role != "seed"
         }
-        ranks = {place: len(shape) - self.own_axes(place, shape) for place, shape in given.items()}
-        rank = max(ranks.values())
+        # An array of listed pairs has none of the list's own batch axes.
+        ranks = {
+            place: len(shape) - self.own_axes(place, shape, is_listed) + of_list * (self.variables[place].role == "ij")
+            for place, shape in given.items()
+        }
+        rank = max(of_list, *ranks.values())
         stacked = []
         for place, (array, (_, role, like)) in enumerate(zip(arrays, self.variables, strict=True)):
             if not isinstance(array, PLAIN):
@@ -209,17 +227,27 @@ def parse(
     prune: bool | None,
     accuracy: float | None,
     precision: str = "exact",
+    excludes_self: bool = False,
 ) -> Routine:
     k = None if k is None else whole_number("K", k)
     native = _native.Routine(formula, reduce, k, weight, over, aliases, (sum_scheme, precision))
     native = native.tune(tolerance, prune, accuracy or 0.0)
+    native = native.excluding_self() if excludes_self else native
     numerics = sum_scheme, float(tolerance), None if prune is None else bool(prune), float(accuracy or 0), precision
-    recipe = json.dumps([["parse", formula, reduce, k, weight, over, aliases, *numerics]])
+    recipe = json.dumps([["parse", formula, reduce, k, weight, over, aliases, *numerics, bool(excludes_self)]])
     name = reduce.lower()
     are_indices = (False, True) if "_arg" in name else (name.startswith("arg"),)
     dims = {variable.name: variable.dim for variable in declarations(aliases, formula, weight).values()}
-    source = (formula, over, aliases) if name == "sum" else None
-    return Routine(native, recipe, are_indices, (None,) * len(are_indices), dims=dims, source=source)
+    source = (formula, over, aliases) if name == "sum" and len(over) == 1 and not excludes_self else None
+    return Routine(
+        native,
+        recipe,
+        are_indices,
+        (None,) * len(are_indices),
+        dims=dims,
+        source=source,
+        lists_pairs=name == "argwhere",
+    )
 
 
 @constant
@@ -269,6 +297,11 @@ def gpu_of(arrays: Sequence[Any]) -> int | None:
 def run(routine: Routine, setting: Setting, arrays: Sequence[Any], out: Sequence[Any] | None = None) -> tuple[Any, ...]:
     """Runs on NumPy's arrays, or on any with DLPack or CUDA's array interface."""
     return routine.native.run(resolve(setting.engine, gpu_of(arrays)), arrays, setting.pairs, out)
+
+
+def detached(array: Any) -> Any:
+    """An array whose values can be read now."""
+    return array
 
 
 def destinations(out: Any) -> Sequence[Any] | None:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ._engine import Engine
+from ._native import PairList
 
-Pairs = tuple[Any, Any] | None
-"""Ranges and blocks."""
+Kept = tuple[Any, Any] | PairList | None
+"""Ranges and blocks, or a list."""
 
 
 class Setting:
@@ -19,15 +20,17 @@ class Setting:
     def __init__(self, engine: Engine | str | None = None, form: str = "", kept: tuple[Any, ...] = ()) -> None:
         self.engine, self.kept = engine, kept
         self.form = form
-        """What `kept` holds: "ranges", "blocks", both, or "keops" with the axis and the terms that a row needs."""
-        self._pairs: Pairs = None
+        """What `kept` holds: "ranges", "blocks", both, "pairs", or "keops" with the axis and the terms a row needs."""
+        self._pairs: Kept = None
 
     @property
-    def pairs(self) -> Pairs:
+    def pairs(self) -> Kept:
         if self._pairs is None and self.kept:
             words = self.form.split()
             arrays = [np.asarray(array.cpu() if hasattr(array, "cpu") else array) for array in self.kept]
-            if words[0] == "keops":
+            if words[0] == "pairs":
+                self._pairs = PairList(*(_whole("pairs", array) for array in arrays))
+            elif words[0] == "keops":
                 rectangles = _rectangles(arrays[0], arrays[1], arrays[2], int(words[1]))
                 if words[2] != "0":
                     check_terms(int(words[2]), _fewest_terms(rectangles, int(words[1])))
@@ -36,6 +39,11 @@ class Setting:
                 rows = {name: _rows(name, array, WIDTHS[name]) for name, array in zip(words, arrays, strict=True)}
                 self._pairs = rows.get("ranges"), rows.get("blocks")
         return self._pairs
+
+    @property
+    def list_shapes(self) -> list[tuple[int, ...]]:
+        """Of a padded table, or of offsets and indices. With no list there are none."""
+        return [tuple(array.shape) for array in self.kept] if self.form == "pairs" else []
 
 
 DEFAULT = Setting()
@@ -51,12 +59,14 @@ def check_terms(k: int, count: int) -> None:
         )
 
 
-def _rows(name: str, array: Any, width: int) -> Any:
-    if array.size == 0:
-        return np.empty((0, width), np.int64)
-    if array.dtype.kind not in "iu":
+def _whole(name: str, array: Any) -> Any:
+    if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"`{name}` has dtype {array.dtype}, and must hold whole numbers")
-    return array.astype(np.int64)
+    return array.astype(np.int64, copy=False)
+
+
+def _rows(name: str, array: Any, width: int) -> Any:
+    return _whole(name, array) if array.size else np.empty((0, width), np.int64)
 
 
 def _fewest_terms(rectangles: Any, axis: int) -> int:

@@ -5,17 +5,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use keopsc::half::f16;
 use keopsc::ndarray::{
-    ArrayBase, ArrayView, ArrayView1, ArrayViewD, ArrayViewMutD, Axis, Dimension, IxDyn, RawData,
-    ShapeBuilder, StrideShape,
+    ArrayBase, ArrayView, ArrayViewD, ArrayViewMutD, Axis, Dimension, IxDyn, RawData, ShapeBuilder,
+    StrideShape,
 };
-use keopsc::{Destination, Dtype, Float, Operand};
+use keopsc::{Destination, Dtype, Float, Output};
 use keopsc_runtime::cuda::{Buffer, Gpu};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyCapsule, PyDict, PyFloat, PyList, PyTuple};
+use pyo3::types::{PyCapsule, PyDict, PyTuple};
 use pyo3::{ffi, intern};
 use smallvec::SmallVec;
 
@@ -29,6 +28,14 @@ pub enum Element {
     F32,
     F64,
     I64,
+    I32,
+    I16,
+    I8,
+    U64,
+    U32,
+    U16,
+    U8,
+    Bool,
 }
 
 impl Element {
@@ -36,31 +43,49 @@ impl Element {
         if T::DTYPE == Dtype::F32 { Self::F32 } else { Self::F64 }
     }
 
+    const ALL: [(Self, &str); 12] = [
+        (Self::F16, "float16"),
+        (Self::F32, "float32"),
+        (Self::F64, "float64"),
+        (Self::I64, "int64"),
+        (Self::I32, "int32"),
+        (Self::I16, "int16"),
+        (Self::I8, "int8"),
+        (Self::U64, "uint64"),
+        (Self::U32, "uint32"),
+        (Self::U16, "uint16"),
+        (Self::U8, "uint8"),
+        (Self::Bool, "bool"),
+    ];
+
     pub fn name(self) -> &'static str {
-        ["float16", "float32", "float64", "int64"][self as usize]
+        Self::ALL[self as usize].1
     }
 
     pub fn size(self) -> usize {
-        [2, 4, 8, 8][self as usize]
+        [2, 4, 8, 8, 4, 2, 1, 8, 4, 2, 1, 1][self as usize]
+    }
+
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::F32 | Self::F64)
     }
 
     fn named(variable: &str, family: &str, bits: usize) -> Result<Self> {
-        match (family, bits) {
-            ("float", 16) => Ok(Self::F16),
-            ("float", 32) => Ok(Self::F32),
-            ("float", 64) => Ok(Self::F64),
-            ("int", 64) => Ok(Self::I64),
-            ("bool" | "object", _) => Err(not_floats(variable, family)),
-            _ => Err(not_floats(variable, &format!("{family}{bits}"))),
-        }
+        let found = Self::ALL
+            .into_iter()
+            .find(|(element, name)| 8 * element.size() == bits && name.starts_with(family));
+        found.map(|found| found.0).ok_or_else(|| match family {
+            "object" => not_floats(variable, family),
+            _ => not_floats(variable, &format!("{family}{bits}")),
+        })
     }
 }
 
-fn bad_type(message: String) -> Failure {
+pub fn bad_type(message: String) -> Failure {
     Failure(PyTypeError::new_err(message))
 }
 
-fn not_floats(variable: &str, dtype: &str) -> Failure {
+pub fn not_floats(variable: &str, dtype: &str) -> Failure {
     bad_type(format!("`{variable}` has dtype {dtype}, and must have float32 or float64"))
 }
 
@@ -76,9 +101,8 @@ fn numpy(py: Python<'_>) -> PyResult<&Numpy> {
     NUMPY.get_or_try_init(py, || {
         let module = py.import("numpy")?;
         let get = |name| module.getattr(name).map(Bound::unbind);
-        let elements = [Element::F16, Element::F32, Element::F64, Element::I64];
         let dtypes =
-            elements.iter().map(|element| module.call_method1("dtype", (element.name(),)).map(Bound::unbind));
+            Element::ALL.iter().map(|(_, name)| module.call_method1("dtype", (name,)).map(Bound::unbind));
         Ok(Numpy {
             ndarray: get("ndarray")?,
             generic: get("generic")?,
@@ -90,6 +114,10 @@ fn numpy(py: Python<'_>) -> PyResult<&Numpy> {
 
 pub fn is_numpy(object: &Bound<'_, PyAny>) -> bool {
     numpy(object.py()).is_ok_and(|numpy| object.is_exact_instance(numpy.ndarray.bind(object.py())))
+}
+
+pub fn is_numpy_scalar(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    object.get_type().is_subclass(numpy(object.py())?.generic.bind(object.py()))
 }
 
 /// A new NumPy array.
@@ -106,6 +134,18 @@ pub fn to_numpy<'py, T: Float, D: Dimension>(
     let copy = empty(py, values.shape(), Element::of::<T>())?;
     Array::read("the copy", &copy)?.view_mut::<T>().assign(&values);
     Ok(copy)
+}
+
+pub fn outputs_to_numpy<T: Float>(py: Python<'_>, outputs: Vec<Output<T>>) -> Result<Vec<Bound<'_, PyAny>>> {
+    let copy = |output| match output {
+        Output::Indices(indices) => {
+            let copy = empty(py, indices.shape(), Element::I64)?;
+            Array::read("the copy", &copy)?.view_mut::<i64>().assign(&indices);
+            Ok(copy)
+        }
+        values => to_numpy(py, values.into_values().expect("it holds values").view()),
+    };
+    outputs.into_iter().map(copy).collect()
 }
 
 /// What `__array_struct__` points to. It is the same in every version of NumPy.
@@ -129,10 +169,10 @@ pub struct Array {
     address: usize,
     pub shape: SmallVec<[usize; 4]>,
     /// In elements.
-    strides: SmallVec<[isize; 4]>,
+    pub strides: SmallVec<[isize; 4]>,
     pub element: Element,
     is_writable: bool,
-    buffer: Option<Buffer>,
+    pub buffer: Option<Buffer>,
     /// Whether its owner reads, writes and frees it in the order of the stream that the call goes to.
     pub is_in_stream: bool,
     /// Whether it is a `DeviceArray`. The call's stream must then take turns with keopsc's own.
@@ -194,6 +234,8 @@ impl Array {
         let element = match interface.kind as u8 {
             b'f' => Element::named(name, "float", 8 * interface.size as usize),
             b'i' => Element::named(name, "int", 8 * interface.size as usize),
+            b'u' => Element::named(name, "uint", 8 * interface.size as usize),
+            b'b' => Ok(Element::Bool),
             _ => Err(not_floats(name, &object.getattr("dtype")?.to_string())),
         }?;
         // SAFETY: both have an entry for each axis.
@@ -290,7 +332,7 @@ impl Array {
         let cuda_interface::Interface { gpu, address, is_writable, shape, strides, typestr, stream } =
             interface;
         let dtype = object.py().import("numpy")?.call_method1("dtype", (typestr,))?;
-        let known = [Element::F16, Element::F32, Element::F64, Element::I64].into_iter();
+        let known = Element::ALL.into_iter().map(|own| own.0);
         let element = (known.zip(&numpy(object.py())?.dtypes))
             .find_map(|(element, known)| dtype.eq(known).is_ok_and(|is_equal| is_equal).then_some(element))
             .ok_or_else(|| not_floats(name, &dtype.to_string()))?;
@@ -343,6 +385,15 @@ impl Array {
         self.buffer = Some(unsafe { Buffer::borrowed(gpu, self.address as u64, self.extent().len()) });
         self.strides.iter_mut().for_each(|stride| *stride = (*stride).max(0));
         Ok(self)
+    }
+
+    /// A copy on the host of an array on a GPU, with the same strides.
+    pub fn downloaded(self, py: Python<'_>) -> Result<Self> {
+        let Some(buffer) = &self.buffer else { return Ok(self) };
+        let mut copy =
+            Self::read("the copy", &empty(py, &[buffer.bytes().next_multiple_of(8)], Element::U8)?)?;
+        buffer.download(0, &mut copy.view_mut::<u8>().into_slice().expect("it is new")[..buffer.bytes()])?;
+        Ok(Self { shape: self.shape, strides: self.strides, element: self.element, ..copy })
     }
 
     pub fn address(&self) -> usize {
@@ -443,157 +494,6 @@ impl Array {
             None => self.view_mut::<T>().into(),
         })
     }
-}
-
-/// The value of a variable. Python's own numbers take the precision of the arrays.
-pub enum Argument {
-    Number(f64),
-    Numbers(Vec<f64>),
-    Array(Array),
-    Sparse(Box<keopsc::SparseRows>),
-}
-
-impl Argument {
-    pub fn read(name: &str, object: &Bound<'_, PyAny>) -> Result<Self> {
-        Self::read_for(name, object, None)
-    }
-
-    /// As [`Array::read_for`].
-    pub fn read_for(name: &str, object: &Bound<'_, PyAny>, stream: Option<usize>) -> Result<Self> {
-        let py = object.py();
-        if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
-            let numbers = object
-                .extract()
-                .map_err(|_| bad_type(format!("`{name}` must be an array, or a flat list of numbers")))?;
-            return Ok(Self::Numbers(numbers));
-        }
-        let is_number = object.is_instance_of::<PyFloat>()
-            || object.is_instance_of::<pyo3::types::PyInt>()
-            || object.get_type().is_subclass(numpy(py)?.generic.bind(py))?
-                && object.getattr("dtype")?.getattr("kind")?.ne("c")?;
-        if is_number {
-            return Ok(Self::Number(
-                object.extract().map_err(|_| bad_type(format!("`{name}` must be a real number")))?,
-            ));
-        }
-        let array = Array::read_for(name, object, stream)?;
-        match array.element {
-            Element::I64 => Err(not_floats(name, "int64")),
-            Element::F16 if array.buffer.is_some() => Err(not_floats(name, "float16")),
-            _ => Ok(Self::Array(array)),
-        }
-    }
-
-    /// The same for a solver, which also takes SciPy's sparse matrices.
-    pub fn read_points(name: &str, object: &Bound<'_, PyAny>) -> Result<Self> {
-        if !object.hasattr("tocsr")? {
-            return Self::read(name, object);
-        }
-        let rows = object.call_method1("tocsr", (true,))?;
-        rows.call_method0("sum_duplicates")?;
-        let read = |part: &str, dtype: Element| {
-            Array::read(name, &rows.getattr(part)?.call_method1("astype", (dtype.name(),))?)
-        };
-        let indices = |part| {
-            read(part, Element::I64)
-                .map(|own| own.view::<i64>().iter().map(|&index| index as usize).collect())
-        };
-        let (values, (_, width)) = (
-            read("data", Element::F64)?.view::<f64>().iter().copied().collect(),
-            rows.getattr("shape")?.extract::<(usize, _)>()?,
-        );
-        Ok(Self::Sparse(Box::new(keopsc::SparseRows::new(
-            width,
-            indices("indptr")?,
-            indices("indices")?,
-            values,
-        )?)))
-    }
-
-    pub fn rows(&self) -> usize {
-        match self {
-            Self::Number(_) => 0,
-            Self::Numbers(numbers) => numbers.len(),
-            Self::Array(array) => array.shape.first().copied().unwrap_or(0),
-            Self::Sparse(rows) => rows.shape()[0],
-        }
-    }
-
-    pub fn array(&self) -> Option<&Array> {
-        if let Self::Array(array) = self { Some(array) } else { None }
-    }
-
-    /// Whether f32 keeps the digits of all its values.
-    pub fn fits_f32(&self) -> bool {
-        let holds = |&value: &f64| keopsc::Dtype::F32.holds(value);
-        match self {
-            Self::Number(number) => holds(number),
-            Self::Numbers(numbers) => numbers.iter().all(holds),
-            Self::Sparse(_) => false,
-            Self::Array(array) => {
-                array.element != Element::F64 || array.buffer.is_none() && array.view().iter().all(holds)
-            }
-        }
-    }
-
-    /// A list is rounded to the arrays' type, but not so far that it loses digits before the point.
-    pub fn check_list_in_f32(&self, name: &str) -> Result<()> {
-        let is_lost = |value: &&f64| {
-            (2f64.powi(24)..2f64.powi(64)).contains(&value.abs()) && !keopsc::Dtype::F32.holds(**value)
-        };
-        let Self::Numbers(numbers) = self else { return Ok(()) };
-        numbers.iter().find(is_lost).map_or(Ok(()), |value| {
-            Err(bad_value(format!("{value} in `{name}` would lose digits in the arrays' float32: use float64 arrays, or subtract an offset")))
-        })
-    }
-
-    pub fn operand<T: Float>(&self) -> Result<Operand<'_, T>> {
-        Ok(match self {
-            Self::Number(number) => T::from_f64(*number).into(),
-            Self::Numbers(numbers) => Operand::converted(ArrayView1::from(numbers)),
-            Self::Sparse(rows) => (&**rows).into(),
-            Self::Array(Array { buffer: Some(buffer), shape, strides, element, .. }) => match element {
-                _ if *element == Element::of::<T>() => Operand::on_device(buffer, shape, strides)?,
-                // Only a solver's arrays may differ in their types.
-                Element::F32 => Operand::<f32>::on_device(buffer, shape, strides)?.converted_on_host()?,
-                _ => Operand::<f64>::on_device(buffer, shape, strides)?.converted_on_host()?,
-            },
-            Self::Array(array) => match array.element {
-                element if element == Element::of::<T>() => array.view::<T>().into(),
-                Element::F16 => Operand::converted(array.view::<f16>()),
-                Element::F32 => Operand::converted(array.view::<f32>()),
-                Element::F64 => Operand::converted(array.view::<f64>()),
-                Element::I64 => Operand::converted(array.view::<i64>()),
-            },
-        })
-    }
-}
-
-/// The first of the arrays, once it is checked that all have its dtype and its device.
-pub fn check_alike<'a>(arrays: impl IntoIterator<Item = (&'a str, &'a Array)>) -> Result<Option<&'a Array>> {
-    let mut arrays = arrays.into_iter();
-    let Some((first_name, first)) = arrays.next() else { return Ok(None) };
-    for (name, array) in arrays {
-        if array.element != first.element {
-            let (ours, theirs) = (array.element.name(), first.element.name());
-            return Err(bad_type(format!(
-                "`{name}` has dtype {ours}, and `{first_name}` has {theirs}: the arrays must have one dtype"
-            )));
-        }
-        if array.place() != first.place() {
-            let [ours, theirs] = [array, first]
-                .map(|array| array.place().map_or("the host".into(), |ordinal| format!("GPU {ordinal}")));
-            return Err(bad_value(format!(
-                "`{name}` is on {ours}, and `{first_name}` is on {theirs}: the arrays must be on one device"
-            )));
-        }
-    }
-    Ok(Some(first))
-}
-
-/// Whether arrays like this one are computed with in `f32`.
-pub fn is_single(array: Option<&Array>) -> bool {
-    array.is_some_and(|array| array.element != Element::F64)
 }
 
 /// The rows of an array of whole numbers, such as ranges.

@@ -1,5 +1,6 @@
 //! `keopsc._native`, the bridge from the Python package to the keopsc crate. `keopsc/_native.pyi` describes it.
 
+mod argument;
 mod array;
 mod call;
 mod cuda_interface;
@@ -8,7 +9,9 @@ mod dlpack;
 mod engine;
 mod error;
 mod model;
+mod pairs;
 mod routine;
+mod search;
 mod solve;
 mod stream;
 mod warnings;
@@ -26,6 +29,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<engine::KernelTimer>()?;
     module.add_class::<model::Kernel>()?;
     module.add_class::<model::Model>()?;
+    module.add_class::<pairs::PairList>()?;
+    module.add_class::<search::Search>()?;
     module.add_class::<routine::Plan>()?;
     module.add_class::<routine::Routine>()?;
     module.add_class::<solve::cholesky::Cholesky>()?;

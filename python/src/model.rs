@@ -9,7 +9,8 @@ use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 
-use crate::array::{self, Argument, Array, Element};
+use crate::argument::Argument;
+use crate::array::{self, Array, Element};
 use crate::call::{detached, report};
 use crate::engine::Engine;
 use crate::error::{Result, bad_value};

@@ -8,12 +8,14 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use smallvec::SmallVec;
 
-use crate::array::{self, Argument, Array, Element};
+use crate::argument::{self, Argument};
+use crate::array::{self, Array, Element};
 use crate::call::{detached, pulse};
 use crate::cuda_interface::stream_of;
 use crate::device_array::DeviceArray;
 use crate::engine::Engine;
 use crate::error::{Result, bad_value};
+use crate::pairs::{Kept, Pairs};
 use crate::stream::Streams;
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -38,17 +40,19 @@ pub struct Routine {
 }
 
 /// The arrays of one call.
-struct Inputs {
+pub struct Inputs {
     arguments: SmallVec<[Argument; 6]>,
-    ranges: Option<Vec<[usize; 4]>>,
-    blocks: Option<Vec<[usize; 2]>>,
-    is_single: bool,
+    kept: Kept,
+    pub is_single: bool,
     /// That of the library whose arrays they are.
     stream: Option<usize>,
 }
 
-/// Ranges and blocks.
-pub type Pairs<'py> = Option<(Option<Object<'py>>, Option<Object<'py>>)>;
+impl Inputs {
+    pub fn has_floats(&self) -> bool {
+        self.arguments.iter().any(|argument| argument.array().is_some())
+    }
+}
 
 /// Where the outputs and the workspace come from.
 struct Delivery<'py> {
@@ -58,7 +62,7 @@ struct Delivery<'py> {
 }
 
 impl Routine {
-    fn inputs(&self, arrays: &Object<'_>, pairs: Pairs<'_>, stream: Option<usize>) -> Result<Inputs> {
+    pub fn inputs(&self, arrays: &Object<'_>, pairs: Pairs<'_>, stream: Option<usize>) -> Result<Inputs> {
         let (given, expected) = (arrays.len()?, self.variables.len());
         let names = || self.variables.iter().map(|(name, _)| name.as_str());
         if given != expected {
@@ -79,14 +83,22 @@ impl Routine {
             arguments.push(Argument::read_for(name, &array, stream)?);
         }
         let named = names().zip(&arguments).filter_map(|(name, argument)| Some((name, argument.array()?)));
-        let is_single = array::is_single(array::check_alike(named)?);
+        let is_single = argument::is_single(argument::check_alike(named)?);
         if is_single {
             names().zip(&arguments).try_for_each(|(name, argument)| argument.check_list_in_f32(name))?;
         }
-        let (ranges, blocks) = pairs.unwrap_or_default();
-        let ranges = ranges.map(|ranges| array::rows("ranges", &ranges)).transpose()?;
-        let blocks = blocks.map(|blocks| array::rows("blocks", &blocks)).transpose()?;
-        Ok(Inputs { arguments, ranges, blocks, is_single, stream })
+        if arguments.iter().any(Argument::holds_integers) {
+            for (place, argument) in
+                arguments.iter_mut().enumerate().filter(|own| matches!(own.1, Argument::Number(_)))
+            {
+                arrays
+                    .get_item(place)?
+                    .extract()
+                    .into_iter()
+                    .for_each(|whole| *argument = Argument::Whole(whole));
+            }
+        }
+        Ok(Inputs { arguments, kept: Kept::read(pairs)?, is_single, stream })
     }
 
     /// Gives `work` the reduction, its arrays in `f64`, and the name of one of its variables.
@@ -98,6 +110,10 @@ impl Routine {
         let inputs = self.inputs(arrays, pairs, None)?;
         let (name, _) = self.variables.get(place).ok_or_else(|| bad_value("there is no such variable"))?;
         work(&self.reduction, &self.args(&inputs)?, name)
+    }
+
+    pub fn arity(&self) -> usize {
+        self.variables.len()
     }
 
     /// Binds an operand to each variable, in order.
@@ -117,12 +133,8 @@ impl Routine {
         })
     }
 
-    fn args<'a, T: Float>(&'a self, inputs: &'a Inputs) -> Result<Args<'a, T>> {
-        let mut args = self.bound(inputs.arguments.iter().map(Argument::operand))?;
-        if let Some(ranges) = &inputs.ranges {
-            args = args.ranges(ranges);
-        }
-        Ok(if let Some(blocks) = &inputs.blocks { args.blocks(blocks) } else { args })
+    pub fn args<'a, T: Float>(&'a self, inputs: &'a Inputs) -> Result<Args<'a, T>> {
+        Ok(inputs.kept.apply(self.bound(inputs.arguments.iter().map(Argument::operand))?))
     }
 
     fn are_indices<T: Float>(&self, args: &Args<'_, T>) -> Result<&[bool]> {
@@ -259,14 +271,14 @@ impl Routine {
             Some(weight) => Reduction::weighted(reduce, formula, weight)?,
             None => Reduction::new(reduce, formula)?,
         };
-        let axis = match over {
-            "i" => Axis::I,
-            "j" => Axis::J,
-            _ => return Err(bad_value(format!("`over` must be \"i\" or \"j\", not {over:?}"))),
+        let reduction = match over {
+            "i" => reduction.over(Axis::I),
+            "j" => reduction,
+            "ij" | "ji" => reduction.over_both()?,
+            _ => return Err(bad_value(format!("`over` must be \"i\", \"j\" or \"ij\", not {over:?}"))),
         };
         Ok(Self {
             reduction: reduction
-                .over(axis)
                 .declare(aliases)?
                 .sum_scheme(numerics.0.parse()?)
                 .precision(numerics.1.parse()?),
@@ -301,6 +313,10 @@ impl Routine {
         ))
     }
 
+    fn excluding_self(&self) -> Self {
+        self.with(self.reduction.clone().excluding_self(), Vec::new())
+    }
+
     fn join(&self, other: &Self) -> Result<Self> {
         Ok(self.with(self.reduction.clone().and(other.reduction.clone())?, Vec::new()))
     }
@@ -322,8 +338,9 @@ impl Routine {
         Ok(self.with(self.reduction.directional(by.iter().zip(&tangents))?, tangents))
     }
 
-    fn outputs(&self, arrays: &Object<'_>) -> Result<Vec<(Vec<usize>, bool)>> {
-        let inputs = self.inputs(arrays, None, None)?;
+    #[pyo3(signature = (arrays, pairs=None, /))]
+    fn outputs(&self, arrays: &Object<'_>, pairs: Pairs<'_>) -> Result<Vec<(Vec<usize>, bool)>> {
+        let inputs = self.inputs(arrays, pairs, None)?;
         let args = self.args::<f64>(&inputs)?;
         Ok(self
             .reduction
@@ -333,8 +350,8 @@ impl Routine {
             .collect())
     }
 
-    fn is_linear_in(&self, names: Vec<String>, arrays: &Object<'_>) -> Result<bool> {
-        let inputs = self.inputs(arrays, None, None)?;
+    fn is_linear_in(&self, names: Vec<String>, arrays: &Object<'_>, pairs: Pairs<'_>) -> Result<bool> {
+        let inputs = self.inputs(arrays, pairs, None)?;
         Ok(self.reduction.is_linear_in(names, &self.args::<f64>(&inputs)?)?)
     }
 
@@ -353,6 +370,33 @@ impl Routine {
             self.run_once::<f32>(engine, &inputs, delivery)
         } else {
             self.run_once::<f64>(engine, &inputs, delivery)
+        }
+    }
+
+    /// The offsets and the indices of an `ArgWhere`.
+    fn pair_lists<'py>(
+        &self,
+        engine: &Engine,
+        arrays: &Object<'py>,
+        pairs: Pairs<'py>,
+    ) -> Result<Vec<Object<'py>>> {
+        fn run<'py, T: Float>(
+            py: Python<'py>,
+            routine: &Routine,
+            engine: &Engine,
+            inputs: &Inputs,
+        ) -> Result<Vec<Object<'py>>> {
+            let args = routine.args::<T>(inputs)?;
+            array::outputs_to_numpy(
+                py,
+                detached(py, || routine.planned(&engine.0, &args, inputs)?.run(&args))?,
+            )
+        }
+        let (py, inputs) = (arrays.py(), self.inputs(arrays, pairs, None)?);
+        if inputs.is_single {
+            run::<f32>(py, self, engine, &inputs)
+        } else {
+            run::<f64>(py, self, engine, &inputs)
         }
     }
 

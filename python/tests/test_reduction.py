@@ -145,7 +145,7 @@ def test_threads_share_a_reduction(arrays):
         ({"b": np.ones((4, 2))}, ValueError, "`b` has shape"),
         ({"y": np.ones((5, 2))}, ValueError, "dimension"),
         ({"y": np.ones((5, 3), np.float32)}, TypeError, "`y` has dtype float32"),
-        ({"y": np.ones((5, 3), int)}, TypeError, "`y` has dtype int64"),
+        ({"y": np.ones((5, 3), complex)}, TypeError, "`y` has dtype complex128"),
         ({"y": np.ones((5, 3), complex)}, TypeError, "`y` has dtype complex"),
         ({"y": np.full((5, 3), None)}, TypeError, "`y` has dtype object"),
         ({"y": np.ma.masked_less(np.ones((5, 3)), 2)}, TypeError, "`y` is a masked array"),

@@ -13,7 +13,8 @@ use crate::base::{Dtype, Error, Result};
 use crate::compiler::graph::Varies;
 use crate::exec::cuda::{blas::View, download};
 use crate::exec::{
-    Buffer, Data, Dims, Element, Foreign, Place, SparseRows, Strides, compact_strides, system,
+    Buffer, Data, Dims, Element, Foreign, Integer, PairList, Place, SparseRows, Strides, compact_strides,
+    for_each_line, system,
 };
 
 /// A borrowed array, or a number.
@@ -39,11 +40,79 @@ enum Storage<'a, T> {
     /// A copy of a GPU's array.
     Single(Arc<Vec<f32>>),
     Double(Arc<Vec<f64>>),
+    /// A copy to keep.
+    Own(Arc<Vec<T>>),
+    Integers(Arc<Vec<Whole>>),
     /// No memory, on a GPU.
     Absent(Arc<cuda::Buffer>),
 }
 
+#[derive(Clone, Copy, Debug)]
+struct Whole(i128);
+
+impl Integer for Whole {
+    fn whole(self) -> i128 {
+        self.0
+    }
+}
+
 impl<'a, T: Float> Operand<'a, T> {
+    /// An integer variable. Its comparisons, sums and differences are exact in 64 bits, and its other arithmetic is in `f64`.
+    ///
+    /// ```
+    /// # use keopsc::{Args, Operand, Reduction, ndarray::array};
+    /// let ids = array![1 << 60, (1 << 60) + 1, 1_i64 << 60];
+    /// let args = Args::<f32>::new().i("a", Operand::integers(ids.view())).j("b", Operand::integers(ids.view()));
+    /// assert_eq!(Reduction::sum("a==b")?.run(&args)?, array![[2.0], [1.0], [2.0]].into_dyn());
+    /// # Ok::<(), keopsc::Error>(())
+    /// ```
+    pub fn integers<E: Integer, D: Dimension>(view: ArrayView<'a, E, D>) -> Self {
+        let storage = Storage::Borrowed(Data::Foreign(Foreign::of_integers(&view)));
+        Self { storage, shape: view.shape().into(), strides: view.strides().into(), is_flat: false }
+    }
+
+    pub(crate) fn holds_integers(&self) -> bool {
+        matches!(self.storage, Storage::Integers(_) | Storage::Borrowed(Data::Foreign(Foreign::Integers(..))))
+    }
+
+    /// A row-major copy on the host, which borrows nothing. It is not part of the stable API.
+    #[doc(hidden)]
+    pub fn copied(&self) -> Result<Operand<'static, T>> {
+        if let Some(on_host) = self.downloaded()? {
+            return on_host.copied();
+        }
+        fn all<E: Clone>(
+            shape: &[usize],
+            strides: &[isize],
+            zero: E,
+            read: impl Fn(isize, isize, &mut [E]),
+        ) -> Result<Arc<Vec<E>>> {
+            let len = checked_len(shape, "an array")?;
+            system::check_host_has(len.saturating_mul(size_of::<E>()), "a copy of an array")?;
+            let mut values = vec![zero; len];
+            let mut rest = &mut values[..];
+            for_each_line(shape, strides, |offset, stride, len| {
+                read(offset, stride, rest.split_off_mut(..len).expect("it has room"));
+                Ok(())
+            })
+            .map(|()| values.into())
+        }
+        let (shape, strides) = (&self.shape, &self.strides);
+        let storage = match self.data() {
+            Data::Foreign(Foreign::Integers(array, read, _)) => {
+                Storage::Integers(all(shape, strides, Whole(0), |offset, stride, out| {
+                    for (place, out) in (0..).zip(out) {
+                        read(array, offset + place * stride, 0, std::slice::from_mut(&mut out.0));
+                    }
+                })?)
+            }
+            data => Storage::Own(all(shape, strides, T::default(), |offset, stride, out| {
+                data.read(offset, stride, out)
+            })?),
+        };
+        Ok(Operand { storage, shape: shape.clone(), strides: compact_strides(shape), is_flat: self.is_flat })
+    }
+
     /// An array of another type. It is converted piece by piece as it is read, and the arithmetic is in `T`.
     ///
     /// ```
@@ -150,6 +219,10 @@ impl<'a, T: Float> Operand<'a, T> {
             Storage::Shared(buffer) => Storage::Shared(buffer.clone()),
             Storage::Single(values) => Storage::Single(values.clone()),
             Storage::Double(values) => Storage::Double(values.clone()),
+            Storage::Own(values) => {
+                Storage::Double(Arc::new(values.iter().map(|value| value.to_f64()).collect()))
+            }
+            Storage::Integers(values) => Storage::Integers(values.clone()),
             Storage::Borrowed(_) | Storage::Absent(_) => unreachable!("these are not values on the host"),
         };
         Operand { storage, shape: self.shape.clone(), strides: self.strides.clone(), is_flat: self.is_flat }
@@ -172,6 +245,8 @@ impl<'a, T: Float> Operand<'a, T> {
             Storage::Shared(buffer) => Data::Foreign(Foreign::of(&ArrayView1::from(&buffer[..]))),
             Storage::Single(values) => Data::Foreign(Foreign::of(&ArrayView1::from(&values[..]))),
             Storage::Double(values) => Data::Foreign(Foreign::of(&ArrayView1::from(&values[..]))),
+            Storage::Own(values) => Data::Values(Strided::of(&ArrayView1::from(&values[..]))),
+            Storage::Integers(values) => Data::Foreign(Foreign::of_integers(&ArrayView1::from(&values[..]))),
             Storage::Absent(buffer) => Data::Device(buffer),
         }
     }
@@ -287,6 +362,7 @@ pub struct Args<'a, T> {
     pub(crate) entries: Entries<'a, T>,
     pub(crate) ranges: Option<&'a [[usize; 4]]>,
     pub(crate) blocks: Option<&'a [[usize; 2]]>,
+    pub(crate) pairs: Option<&'a PairList>,
     pub(crate) is_settled: bool,
 }
 
@@ -303,11 +379,12 @@ impl<'a, T: Float> Args<'a, T> {
             entries: Entries { first: [const { None }; INLINE_ENTRIES], rest: Vec::new() },
             ranges: None,
             blocks: None,
+            pairs: None,
             is_settled: false,
         }
     }
 
-    fn bind(mut self, name: &'a str, role: Option<Varies>, operand: Operand<'a, T>) -> Self {
+    pub(super) fn bind(mut self, name: &'a str, role: Option<Varies>, operand: Operand<'a, T>) -> Self {
         self.entries.push(Entry { name, role, operand });
         self
     }
@@ -320,8 +397,13 @@ impl<'a, T: Float> Args<'a, T> {
     where
         'a: 'b,
     {
-        let none =
-            Args { ranges: self.ranges, blocks: self.blocks, is_settled: self.is_settled, ..Args::new() };
+        let none = Args {
+            ranges: self.ranges,
+            blocks: self.blocks,
+            pairs: self.pairs,
+            is_settled: self.is_settled,
+            ..Args::new()
+        };
         self.entries.iter().enumerate().try_fold(none, |args, (place, entry)| {
             Ok(args.bind(entry.name, entry.role, array(place, &entry.operand)?))
         })
@@ -337,7 +419,8 @@ impl<'a, T: Float> Args<'a, T> {
         self.bind(name, Some(Varies::J), array.into())
     }
 
-    /// A variable of the pair: an (N, M, d) array, or an (N, M) one for d = 1.
+    /// A variable of the pair: an (N, M, d) array, or an (N, M) one for d = 1. With [`Self::pairs`], it has a row for each
+    /// listed pair.
     pub fn ij(self, name: &'a str, array: impl Into<Operand<'a, T>>) -> Self {
         self.bind(name, Some(Varies::PAIR), array.into())
     }
@@ -370,5 +453,11 @@ impl<'a, T: Float> Args<'a, T> {
     /// well, a pair must be in both.
     pub fn blocks(self, blocks: &'a [[usize; 2]]) -> Self {
         Self { blocks: Some(blocks), ..self }
+    }
+
+    /// Keeps only the listed pairs, at a cost that follows their number. An array with a value for each pair, given or
+    /// computed, then has one row for each of them.
+    pub fn pairs(self, pairs: &'a PairList) -> Self {
+        Self { pairs: Some(pairs), ..self }
     }
 }

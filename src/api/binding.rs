@@ -1,5 +1,6 @@
 //! Matches the arrays of a call with the variables of a reduction, and checks their shapes.
 
+use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
@@ -10,20 +11,27 @@ use super::instance::{Derived, Instance, Separated};
 use super::recent::Recent;
 use super::reduction::Reduction;
 use crate::base::{Axis, Result, bad_input};
-use crate::compiler::graph::Varies;
-use crate::compiler::language::{Reading, Recipe, Shape, Variable, describe_role};
+use crate::compiler::graph::{LIMBS, Stage, VarId, Varies};
+use crate::compiler::language::{Pairing, Reading, Recipe, Reduce, Shape, Variable, describe_role};
+use crate::compiler::lower::Numerics;
 use crate::compiler::separable::Obstacle;
-use crate::exec::{Bound, Dims, Geometry, Kept, Strides, compact_strides, system};
+use crate::exec::{Bound, Data, Dims, Geometry, Kept, PairList, Strides, compact_strides, system};
 
-/// What the compiler sees of an array: its role and its dimension. A seed has neither of its own.
-type Kind = Option<(Varies, usize)>;
+/// What the compiler sees of an array: its role, its dimension and whether it holds integers. A seed has none of its own.
+type Kind = Option<(Varies, usize, bool)>;
 
 /// The names and kinds of a call's arrays.
-pub struct Signature(Vec<(String, Kind)>);
+pub struct Signature(Vec<(String, Kind)>, Pairing);
 
 /// An instance, and for each of its variables, which array of the call binds it.
 pub struct Matched {
+    /// The reduction's, for these pairs.
+    pub recipe: Recipe,
     pub instance: Instance,
+    /// What finds the indices of `Lookup` that are out of range, if there is any.
+    pub check: Option<Arc<Matched>>,
+    /// For `ArgWhere`, by the most indices in a row.
+    pub listings: Recent<usize, Arc<(Stage, Instance)>, 32>,
     entries: Vec<usize>,
     /// By the most terms that a top-k over each index keeps.
     pub shortened: Recent<[usize; 2], Arc<Instance>, 8>,
@@ -36,6 +44,13 @@ pub struct Binding<'a, T> {
     pub variables: SmallVec<[Bound<'a, T>; 8]>,
     pub ranges: Option<&'a [[usize; 4]]>,
     pub blocks: Option<&'a [[usize; 2]]>,
+    /// With a list, the arrays of pairs are bound as if each pair were an i.
+    pub pairs: Option<&'a PairList>,
+}
+
+/// The indices that the array of such a variable has.
+fn as_bound(varies: Varies, is_listed: bool) -> Varies {
+    if is_listed && varies == Varies::PAIR { Varies::I } else { varies }
 }
 
 pub fn describe_shape(shape: &[usize]) -> String {
@@ -45,7 +60,7 @@ pub fn describe_shape(shape: &[usize]) -> String {
     format!("({})", shape.iter().map(usize::to_string).collect::<Vec<_>>().join(", "))
 }
 
-fn kind_of<T>(entry: &Entry<'_, T>, recipe: &Recipe) -> Result<Kind> {
+fn kind_of<T: Float>(entry: &Entry<'_, T>, recipe: &Recipe, is_listed: bool) -> Result<Kind> {
     let (name, shape) = (entry.name, &entry.operand.shape);
     if recipe.is_seed(name) {
         return Ok(None);
@@ -55,18 +70,18 @@ fn kind_of<T>(entry: &Entry<'_, T>, recipe: &Recipe) -> Result<Kind> {
         bad_input!("`{name}` is not declared, so its role is unknown")
             .advise("bind it with `i`, `j`, `ij` or `param`, or declare it")
     })?;
-    let dim = match (shape.len().checked_sub(role.indices()), declared) {
+    let indices = as_bound(role, is_listed).indices();
+    let dim = match (shape.len().checked_sub(indices), declared) {
         (None, _) => {
-            let expected = ["", "(points, dimension)", "(N, M, dimension)"][role.indices()];
+            let expected = ["(points, dimension)", "(pairs, dimension)", "(N, M, dimension)"]
+                [role.indices() + indices - 2];
             return Err(bad_input!(
                 "`{name}` has shape {}, and a `{}` needs {expected}",
                 describe_shape(shape),
                 describe_role(role)
             ));
         }
-        (Some(0), Some(declared)) if role.indices() == 1 && shape[0].is_multiple_of(declared.dim) => {
-            declared.dim
-        }
+        (Some(0), Some(declared)) if indices == 1 && shape[0].is_multiple_of(declared.dim) => declared.dim,
         (Some(0), _) => 1,
         (Some(2..), Some(declared)) if is_matrix(shape, declared.dim) => declared.dim,
         _ => shape[shape.len() - 1],
@@ -77,7 +92,7 @@ fn kind_of<T>(entry: &Entry<'_, T>, recipe: &Recipe) -> Result<Kind> {
             describe_role(role),
             describe_shape(shape),
         )),
-        _ => Ok(Some((role, dim))),
+        _ => Ok(Some((role, dim, entry.operand.holds_integers()))),
     }
 }
 
@@ -107,21 +122,37 @@ fn check_reading(variable: &Variable, shape: &[usize], reading: Reading) -> Resu
 }
 
 impl Matched {
-    fn new(reduction: &Reduction, Signature(arrays): &Signature) -> Result<Self> {
+    fn new(reduction: &Reduction, &Signature(ref arrays, pairing): &Signature) -> Result<Self> {
         let mut given = reduction.recipe().declarations.variables.clone();
         let declared = given.len();
         for (name, kind) in arrays {
-            if let Some((varies, dim)) =
+            if let Some((varies, dim, _)) =
                 kind.filter(|_| !given.iter().any(|variable| variable.answers_to(name)))
             {
                 let position = name.parse().ok();
                 let name = position.is_none().then(|| name.clone());
-                given.push(Variable { name, position, varies, dim, shape: None });
+                given.push(Variable { name, position, varies, dim, shape: None, limb: None });
             }
         }
         given[declared..].sort_by_key(Variable::label);
         given[declared..].iter().try_for_each(Variable::check_dim)?;
-        let instance = reduction.instantiate(&given)?;
+        let limbs = |variable: Variable| {
+            let is_integer = arrays
+                .iter()
+                .any(|(name, kind)| variable.answers_to(name) && kind.is_some_and(|kind| kind.2));
+            (0..if is_integer { LIMBS } else { 1 })
+                .map(move |limb| Variable { limb: is_integer.then_some(limb), ..variable.clone() })
+        };
+        let given: Vec<Variable> = given.into_iter().flat_map(limbs).collect();
+        Self::of(Recipe { pairing, ..reduction.recipe().clone() }, reduction.numerics(), &given, arrays)
+    }
+
+    fn of(recipe: Recipe, numerics: Numerics, given: &[Variable], arrays: &[(String, Kind)]) -> Result<Self> {
+        let instance = Instance::new(&recipe, numerics, given)?;
+        let check = (!instance.checks.is_empty() && !recipe.is_check).then(|| {
+            let recipe = Recipe { is_check: true, derivations: Vec::new(), half: None, ..recipe.clone() };
+            Self::of(recipe, Numerics::default(), given, arrays).map(Arc::new)
+        });
         let entry_of = |variable: &Variable| {
             let mut found = (0..arrays.len()).filter(|&entry| variable.answers_to(&arrays[entry].0));
             match (found.next(), found.next()) {
@@ -133,7 +164,10 @@ impl Matched {
         };
         Ok(Self {
             entries: instance.variables.iter().map(entry_of).collect::<Result<_>>()?,
+            recipe,
             instance,
+            check: check.transpose()?,
+            listings: Recent::default(),
             shortened: Recent::default(),
             separated: OnceLock::new(),
         })
@@ -146,20 +180,29 @@ impl Matched {
 
 impl<'a, T: Float> Binding<'a, T> {
     pub fn new(reduction: &Reduction, args: &'a Args<'_, T>) -> Result<Self> {
+        let (&Args { ranges, blocks, pairs, .. }, recipe) = (args, reduction.recipe());
+        let counts_terms = || recipe.clauses.iter().any(|clause| clause.reduce == Reduce::Mean);
+        let pairing = match (pairs, ranges.is_some() || blocks.is_some()) {
+            (Some(_), true) => return Err(bad_input!("a list of pairs cannot go with ranges or blocks")),
+            (Some(_), false) => Pairing::Listed,
+            (None, true) if counts_terms() => Pairing::Kept,
+            _ => Pairing::All,
+        };
         let kinds = args
             .entries
             .iter()
-            .map(|entry| kind_of(entry, reduction.recipe()))
+            .map(|entry| kind_of(entry, recipe, pairs.is_some()))
             .collect::<Result<SmallVec<[Kind; 8]>>>()?;
         let arrays = || args.entries.iter().map(|entry| entry.name).zip(kinds.iter().copied());
-        let is_same = |Signature(known): &Signature| {
-            known.len() == kinds.len()
+        let is_same = |Signature(known, own): &Signature| {
+            (known.len(), *own) == (kinds.len(), pairing)
                 && known.iter().zip(arrays()).all(|(known, (name, kind))| known.0 == name && known.1 == kind)
         };
         let matched = match reduction.matches().find(is_same) {
             Some(matched) => matched,
             None => {
-                let signature = Signature(arrays().map(|(name, kind)| (name.to_owned(), kind)).collect());
+                let signature =
+                    Signature(arrays().map(|(name, kind)| (name.to_owned(), kind)).collect(), pairing);
                 let matched = Arc::new(Matched::new(reduction, &signature)?);
                 reduction.matches().insert(signature, matched)
             }
@@ -167,19 +210,21 @@ impl<'a, T: Float> Binding<'a, T> {
         let all = || {
             matched.instance.variables.iter().zip(matched.entries.iter().map(|&entry| &args.entries[entry]))
         };
-        let declared = reduction.recipe().declarations.variables.len();
+        let is_declared = |id: &VarId| {
+            let Variable { name, position, .. } = &matched.instance.variables[id.0];
+            recipe.declarations.variables.iter().any(|own| (&own.name, &own.position) == (name, position))
+        };
         for &(id, reading) in
-            matched.instance.other_readings.iter().filter(|(id, _)| id.0 >= declared && !args.is_settled)
+            matched.instance.other_readings.iter().filter(|(id, _)| !args.is_settled && !is_declared(id))
         {
             let shape = &args.entries[matched.entries[id.0]].operand.shape;
             check_reading(&matched.instance.variables[id.0], shape, reading)?;
         }
         let mut variables = SmallVec::with_capacity(matched.entries.len());
         let arrays = all().filter(|(variable, _)| variable.shape.is_none());
-        variables.extend(arrays.map(|(variable, entry)| given(variable, entry)));
-        let (geometry, &Args { ranges, blocks, .. }) =
-            (geometry_of(&matched.instance.variables, &variables)?, args);
-        let mut binding = Self { matched: Arc::clone(&matched), geometry, variables, ranges, blocks };
+        variables.extend(arrays.map(|(variable, entry)| given(variable, entry, pairs.is_some())));
+        let geometry = geometry_of(&matched.instance.variables, &variables, pairs)?;
+        let mut binding = Self { matched: Arc::clone(&matched), geometry, variables, ranges, blocks, pairs };
         for (variable, entry) in all() {
             if let Variable { shape: Some(shape), varies: extent, dim, .. } = *variable {
                 let seed =
@@ -194,9 +239,29 @@ impl<'a, T: Float> Binding<'a, T> {
         &self.matched.instance
     }
 
+    /// The same arrays and pairs, for the check of its look-ups.
+    pub fn of_check(&self) -> Option<Self> {
+        let matched = self.matched.check.clone()?;
+        let variables = self.variables[..matched.instance.variables.len()].iter().cloned().collect();
+        Some(Self { matched, variables, geometry: self.geometry.clone(), ..*self })
+    }
+
+    /// The sizes that an array of these indices has. Listed pairs are numbered through the list's own batch axes.
+    pub fn geometry_of(&self, varies: Varies) -> Cow<'_, Geometry> {
+        let Some(pairs) = self.pairs.filter(|_| varies == Varies::PAIR) else {
+            return Cow::Borrowed(&self.geometry);
+        };
+        let batch = self.geometry.batch[..self.geometry.batch.len() - pairs.batch.len()].into();
+        Cow::Owned(Geometry { batch, n: pairs.len(), m: 1, first: [0; 2] })
+    }
+
+    pub fn as_bound(&self, varies: Varies) -> Varies {
+        as_bound(varies, self.pairs.is_some())
+    }
+
     /// The shape of an output or a seed, and how many of its axes are components.
     pub fn shape_of(&self, derived: Derived) -> (Dims, usize) {
-        let mut shape = self.geometry.leading_shape(derived.extent);
+        let mut shape = self.geometry_of(derived.extent).leading_shape(self.as_bound(derived.extent));
         match derived.shape {
             Shape::Vector => shape.push(derived.dim),
             Shape::Ranked(k) => shape.extend([k, derived.dim / k]),
@@ -207,8 +272,17 @@ impl<'a, T: Float> Binding<'a, T> {
         (shape, if derived.shape == Shape::Vector { 1 } else { 2 })
     }
 
-    pub fn output_shapes(&self) -> Vec<Vec<usize>> {
-        self.instance().outputs.iter().map(|&output| self.shape_of(output).0.to_vec()).collect()
+    pub fn output_shapes(&self) -> Result<Vec<Vec<usize>>> {
+        self.check_has_shapes()?;
+        Ok(self.instance().outputs.iter().map(|&output| self.shape_of(output).0.to_vec()).collect())
+    }
+
+    pub fn check_has_shapes(&self) -> Result<()> {
+        if !self.matched.recipe.is_where() {
+            return Ok(());
+        }
+        Err(bad_input!("`ArgWhere` gives offsets and indices, whose number is known only after a run")
+            .advise("use `run_all`"))
     }
 
     /// Refuses, before any work, outputs that the host has no room for.
@@ -239,7 +313,14 @@ impl<'a, T: Float> Binding<'a, T> {
                 .advise("a cotangent has the shape of its output, and a tangent that of its variable"));
             }
         };
-        Ok(Bound { data: operand.data(), offset: 0, shape, strides, varies: derived.extent, component_axes })
+        Ok(Bound {
+            data: operand.data(),
+            offset: 0,
+            shape,
+            strides,
+            varies: self.as_bound(derived.extent),
+            component_axes,
+        })
     }
 
     pub fn kept(&self) -> Result<Kept> {
@@ -260,26 +341,44 @@ pub fn checked_len(shape: &[usize], what: &str) -> Result<usize> {
     len_of(shape).ok_or_else(|| bad_input!("{what} of shape {} is too large", describe_shape(shape)))
 }
 
-fn given<'a, T: Float>(variable: &Variable, Entry { operand, .. }: &'a Entry<'_, T>) -> Bound<'a, T> {
+fn given<'a, T: Float>(
+    variable: &Variable,
+    Entry { operand, .. }: &'a Entry<'_, T>,
+    is_listed: bool,
+) -> Bound<'a, T> {
     let (mut shape, mut strides) = (Dims::from_slice(&operand.shape), Strides::from_slice(&operand.strides));
-    if shape.len() == variable.varies.indices() && variable.dim > 1 {
+    let varies = as_bound(variable.varies, is_listed);
+    if shape.len() == varies.indices() && variable.dim > 1 {
         shape = Dims::from_slice(&[shape[0] / variable.dim, variable.dim]);
         strides.insert(0, strides[0].saturating_mul(variable.dim as isize));
     }
     let component_axes =
-        (shape.len() - variable.varies.indices()).min(1 + usize::from(is_matrix(&shape, variable.dim)));
-    Bound { data: operand.data(), offset: 0, shape, strides, varies: variable.varies, component_axes }
+        (shape.len() - varies.indices()).min(1 + usize::from(is_matrix(&shape, variable.dim)));
+    let data = match operand.data() {
+        Data::Foreign(values) => Data::Foreign(values.limb(variable.limb)),
+        data => data,
+    };
+    Bound { data, offset: 0, shape, strides, varies, component_axes }
 }
 
-fn geometry_of<T>(variables: &[Variable], arrays: &[Bound<'_, T>]) -> Result<Geometry> {
+fn geometry_of<T>(
+    variables: &[Variable],
+    arrays: &[Bound<'_, T>],
+    pairs: Option<&PairList>,
+) -> Result<Geometry> {
     let describe = |number: usize| {
         format!("`{}` has shape {}", variables[number].label(), describe_shape(&arrays[number].shape))
     };
+    let is_listed = |number: usize| pairs.is_some() && variables[number].varies == Varies::PAIR;
     let len = |axis: Axis| {
-        let mut lens =
-            arrays.iter().enumerate().filter_map(|(number, array)| Some((number, array.len(axis)?)));
-        let Some((first, len)) = lens.next() else { return Ok(1) };
+        let of_points = arrays.iter().enumerate().filter(|&(number, _)| !is_listed(number));
+        let mut lens = of_points.filter_map(|(number, array)| Some((number, array.len(axis)?)));
+        let listed = pairs.map(|pairs| if axis == Axis::I { pairs.adjacency.rows } else { pairs.columns });
+        let Some((first, len)) = lens.next() else { return Ok(listed.unwrap_or(1)) };
         match lens.find(|&(_, other)| other != len) {
+            None if let Some(rows) = listed.filter(|&rows| axis == Axis::I && rows != len) => {
+                Err(bad_input!("the pairs are listed for {rows} rows, and {}", describe(first)))
+            }
             None => Ok(len),
             Some((second, other)) => {
                 let name = if axis == Axis::I { "N" } else { "M" };
@@ -291,17 +390,31 @@ fn geometry_of<T>(variables: &[Variable], arrays: &[Bound<'_, T>]) -> Result<Geo
             }
         }
     };
-    let rank = arrays.iter().map(Bound::batch_rank).max().unwrap_or(0);
+    let of_list = pairs.map_or(&[][..], |pairs| &pairs.batch);
+    let rank_of =
+        |number: usize| arrays[number].batch_rank() + if is_listed(number) { of_list.len() } else { 0 };
+    let rank = (0..arrays.len()).map(rank_of).fold(of_list.len(), usize::max);
     let mut geometry =
         Geometry { batch: smallvec::smallvec![1; rank], n: len(Axis::I)?, m: len(Axis::J)?, first: [0; 2] };
     for axis in 0..rank {
-        let own = |array: &Bound<'_, T>| {
-            (axis + array.batch_rank()).checked_sub(rank).map_or(1, |own| array.shape[own])
+        let own = |number: usize| {
+            let own =
+                (axis + rank_of(number)).checked_sub(rank).filter(|&own| own < arrays[number].batch_rank());
+            own.map_or(1, |own| arrays[number].shape[own])
         };
-        let mut sized = (0..arrays.len()).filter(|&number| own(&arrays[number]) != 1);
+        let mut sized = (0..arrays.len()).filter(|&number| own(number) != 1);
+        if let Some(listed) = (axis + of_list.len()).checked_sub(rank).map(|own| of_list[own]) {
+            geometry.batch[axis] = listed;
+            let Some(other) = sized.find(|&number| own(number) != listed) else { continue };
+            return Err(bad_input!(
+                "the pairs are listed for a batch of shape {}, and {}",
+                describe_shape(of_list),
+                describe(other)
+            ));
+        }
         let Some(first) = sized.next() else { continue };
-        geometry.batch[axis] = own(&arrays[first]);
-        if let Some(second) = sized.find(|&number| own(&arrays[number]) != geometry.batch[axis]) {
+        geometry.batch[axis] = own(first);
+        if let Some(second) = sized.find(|&number| own(number) != geometry.batch[axis]) {
             return Err(bad_input!(
                 "the batch axes do not broadcast: {}, and {}",
                 describe(first),
@@ -316,5 +429,12 @@ fn geometry_of<T>(variables: &[Variable], arrays: &[Bound<'_, T>]) -> Result<Geo
             describe_shape(&geometry.batch)
         ));
     }
-    Ok(geometry)
+    let Some(pairs) = pairs else { return Ok(geometry) };
+    if let Some(number) = (0..arrays.len())
+        .find(|&number| is_listed(number) && arrays[number].len(Axis::I) != Some(pairs.len()))
+    {
+        return Err(bad_input!("{} pairs are listed, and {}", pairs.len(), describe(number))
+            .advise("a `Vij` has one row for each listed pair"));
+    }
+    pairs.check_columns(geometry.m).map(|()| geometry)
 }

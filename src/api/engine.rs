@@ -163,7 +163,7 @@ impl fmt::Debug for Engine {
     }
 }
 
-const UTILITIES_NAME: &str = "orders, boxes and sums over axes";
+const UTILITIES_NAME: &str = "orders, boxes, sums over axes and gathers";
 
 impl LoadUtilities for Engine {
     fn utilities(&self, gpu: &Arc<Gpu>) -> Result<Utilities> {
@@ -280,6 +280,7 @@ impl Engine {
     /// Runs a reduction that has one output of values, and returns that.
     pub fn run<T: Float>(&self, reduction: &Reduction, args: &Args<'_, T>) -> Result<ArrayD<T>> {
         let outputs = T::bind(reduction, args).and_then(|binding| {
+            binding.check_has_shapes()?;
             match binding.instance().outputs.iter().filter(|output| !output.is_indices).count() {
                 1 => self.run_bound(reduction, &binding),
                 count => Err(bad_input!("`run` returns one array of values, and this reduction has {count}")

@@ -189,7 +189,8 @@ pub(super) fn explanation(
     program: &Program,
     sizes: impl Fn(usize) -> Vec<String>,
 ) -> String {
-    let variables: Vec<String> = instance.variables.iter().map(ToString::to_string).collect();
+    let variables: Vec<String> =
+        instance.variables.iter().filter(|own| own.is_visible()).map(ToString::to_string).collect();
     let mut text = format!(
         "reduction: {}\ntype: {}\nvariables: {}\ngraph:\n{}",
         instance.summary,

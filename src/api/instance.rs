@@ -4,12 +4,12 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::base::{Dtype, Result, Ty, lock};
-use crate::compiler::graph::{self, Graph, Phase, Root, VarId, Varies};
-use crate::compiler::language::{Meaning, Reading, Recipe, Shape, Variable};
+use crate::compiler::graph::{self, Graph, Phase, Root, Stage, Stages, VarId, Varies};
+use crate::compiler::language::{Check, Meaning, Pairing, Reading, Recipe, Shape, Variable};
 use crate::compiler::lower::{Numerics, Options, Program};
 use crate::compiler::pipeline;
 use crate::compiler::schedule::Machine;
-use crate::compiler::separable::{self, Obstacle, Stages};
+use crate::compiler::separable::{self, Obstacle};
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(0);
 
@@ -32,6 +32,9 @@ pub struct Instance {
     pub outputs: Vec<Derived>,
     pub summary: String,
     pub other_readings: Vec<(VarId, Reading)>,
+    pub checks: Vec<Check>,
+    /// What runs in its place, if its pairs are listed.
+    pub stages: Option<(Stages, Vec<Instance>)>,
     graph: Mutex<Graph>,
     roots: Vec<Root>,
     numerics: Numerics,
@@ -39,23 +42,50 @@ pub struct Instance {
 
 impl Instance {
     pub fn new(recipe: &Recipe, numerics: Numerics, given: &[Variable]) -> Result<Self> {
-        let Meaning { graph, roots, shapes, other_readings, variables } =
+        let Meaning { graph, roots, shapes, other_readings, variables, checks } =
             pipeline::prepare(recipe, given, Phase::Fused)?;
         let outputs = roots.iter().zip(shapes).map(|(root, (shape, padding))| {
             let node = graph.node(root.node);
             Derived { extent: root.extent, shape, dim: node.dim, is_indices: node.ty == Ty::Double, padding }
         });
-        let (id, outputs) = (NEXT_ID.fetch_add(1, Relaxed), outputs.collect());
+        let (outputs, summary) = (outputs.collect(), recipe.summary());
+        let stages = (recipe.pairing == Pairing::Listed).then(|| {
+            let (stages, programs) = Stages::new(&graph, &roots);
+            let part = |program| Self::of_graph(program, format!("listed pairs of {summary}"), numerics);
+            (stages, programs.into_iter().map(part).collect())
+        });
         Ok(Self {
-            id,
             variables,
             outputs,
             other_readings,
-            summary: recipe.summary(),
+            checks,
+            stages,
+            ..Self::of_graph((graph, roots), summary, numerics)
+        })
+    }
+
+    /// A part of a larger job, which has no variables or outputs of its own.
+    fn of_graph((graph, roots): (Graph, Vec<Root>), summary: String, numerics: Numerics) -> Self {
+        Self {
+            id: NEXT_ID.fetch_add(1, Relaxed),
+            variables: Vec::new(),
+            outputs: Vec::new(),
+            summary,
+            other_readings: Vec::new(),
+            checks: Vec::new(),
+            stages: None,
             graph: Mutex::new(graph),
             roots,
             numerics,
-        })
+        }
+    }
+
+    /// What finds up to `most` indices for each of some gathered rows of an `ArgWhere`.
+    pub fn listing_rows(&self, recipe: &Recipe, most: usize) -> Result<(Stage, Self)> {
+        let recipe = Recipe { pairing: Pairing::Rows(most), ..recipe.clone() };
+        let Meaning { graph, roots, .. } = pipeline::prepare(&recipe, &self.given(), Phase::Fused)?;
+        let (stage, program) = Stage::of_some_rows(&graph, &roots, recipe.clauses[0].over.other());
+        Ok((stage, Self::of_graph(program, self.summary.clone(), self.numerics)))
     }
 
     /// The variables without the seeds.
@@ -74,9 +104,9 @@ impl Instance {
     }
 }
 
-/// An instance as the stages of the far field, and their programs. Those have no variables or outputs of their own.
+/// An instance as the stages of the far field, and their programs.
 pub struct Separated {
-    pub stages: Stages,
+    pub stages: separable::Stages,
     pub programs: Vec<Instance>,
 }
 
@@ -85,15 +115,8 @@ impl Separated {
         let Meaning { graph, roots, .. } =
             recipe.meaning(&instance.given()).map_err(|error| error.to_string())?;
         let (stages, programs) = separable::separate(&graph, &roots, instance.variables.len())?;
-        let program = |(graph, roots)| Instance {
-            id: NEXT_ID.fetch_add(1, Relaxed),
-            variables: Vec::new(),
-            outputs: Vec::new(),
-            summary: format!("far field of {}", instance.summary),
-            other_readings: Vec::new(),
-            graph: Mutex::new(graph),
-            roots,
-            numerics: instance.numerics,
+        let program = |program| {
+            Instance::of_graph(program, format!("far field of {}", instance.summary), instance.numerics)
         };
         Ok(Self { stages, programs: programs.into_iter().map(program).collect() })
     }

@@ -4,11 +4,11 @@
 //! crate's optimisation level, and a program that uses them builds in seconds.
 
 use super::binding::Binding;
-use super::{Args, Destination, Engine, Plan, Reduction};
+use super::{Args, Destination, Engine, Output, Plan, Reduction, Search};
 use crate::base::Result;
-use crate::exec::Budget;
+use crate::exec::{Budget, PairList};
 
-pub trait Instantiated: Sized {
+pub trait Instantiated: Sized + 'static {
     fn bind<'a>(reduction: &Reduction, args: &'a Args<'_, Self>) -> Result<Binding<'a, Self>>;
     fn plan(
         engine: &Engine,
@@ -22,6 +22,12 @@ pub trait Instantiated: Sized {
         binding: &Binding<'_, Self>,
         destinations: &[Destination<'_, Self>],
     ) -> Result<()>;
+    fn list(
+        plan: &mut Plan<Self>,
+        binding: &Binding<'_, Self>,
+        found: Output<Self>,
+    ) -> Result<Vec<Output<Self>>>;
+    fn candidates(search: &Search<Self>, binding: &Binding<'_, Self>) -> Result<Option<PairList>>;
 }
 
 macro_rules! instantiate {
@@ -50,6 +56,16 @@ macro_rules! instantiate {
             #[inline(never)]
             fn execute(plan: &mut Plan<$t>, binding: &Binding<'_, $t>, to: &[Destination<'_, $t>]) -> Result<()> {
                 plan.execute(binding, to)
+            }
+
+            #[inline(never)]
+            fn list(plan: &mut Plan<$t>, binding: &Binding<'_, $t>, found: Output<$t>) -> Result<Vec<Output<$t>>> {
+                plan.list(binding, found)
+            }
+
+            #[inline(never)]
+            fn candidates(search: &Search<$t>, binding: &Binding<'_, $t>) -> Result<Option<PairList>> {
+                search.candidates(binding)
             }
         }
     )*};

@@ -16,6 +16,7 @@ mod plan;
 mod recent;
 mod reduction;
 mod report;
+mod search;
 mod shortened;
 mod slabs;
 mod summed;
@@ -31,6 +32,7 @@ pub use plan::Plan;
 pub(crate) use recent::Recent;
 pub use reduction::Reduction;
 pub use report::{Report, Usage};
+pub use search::Search;
 
 pub use crate::compiler::language::Reduce;
 pub use crate::exec::EngineKind;

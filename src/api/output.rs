@@ -8,6 +8,7 @@ use super::binding::{checked_len, describe_shape, len_of};
 use super::instance::Derived;
 use super::{DeviceArray, Float};
 use crate::base::{Result, bad_input};
+use crate::compiler::graph::Varies;
 use crate::exec::{Bound, Buffer, Data, Dims, Strides, compact_strides, strided, zeroed};
 
 /// One result of a reduction.
@@ -107,6 +108,7 @@ impl<'a, T: Float> Destination<'a, T> {
         number: usize,
         output: Derived,
         (shape, component_axes): (Dims, usize),
+        varies: Varies,
     ) -> Result<Bound<'_, T>> {
         if output.is_indices != self.data.is_indices() {
             let (holds, needs) =
@@ -128,7 +130,7 @@ impl<'a, T: Float> Destination<'a, T> {
                 ));
             }
         };
-        Ok(Bound { data: self.data, offset: 0, shape, strides, varies: output.extent, component_axes })
+        Ok(Bound { data: self.data, offset: 0, shape, strides, varies, component_axes })
     }
 }
 

@@ -12,7 +12,7 @@ use super::{Args, Engine, Float, Operand, Output};
 use crate::base::{Axis, Error, Precision, Result, bad_input};
 use crate::compiler::graph::{VarId, is_linear};
 use crate::compiler::language::{
-    Clause, Declarations, Derivation, Formula, Half, Meaning, Recipe, Reduce, SAVED, Variable,
+    Clause, Declarations, Derivation, Formula, Half, Meaning, Pairing, Recipe, Reduce, SAVED,
 };
 use crate::compiler::lower::{Numerics, SumScheme};
 use crate::compiler::separable::Obstacle;
@@ -62,9 +62,23 @@ impl Reduction {
         let mut declarations = Declarations::default();
         let formula = Formula::parse(formula, &mut declarations)?;
         let weight = weight.map(|weight| Formula::parse(weight, &mut declarations)).transpose()?;
-        let clauses = vec![Clause { reduce, over: Axis::J, formula, weight }];
+        let clauses = vec![Clause {
+            reduce,
+            over: Axis::J,
+            is_over_both: false,
+            excludes_self: false,
+            formula,
+            weight,
+        }];
         Ok(Self::of(
-            Recipe { clauses, declarations, derivations: Vec::new(), half: None },
+            Recipe {
+                clauses,
+                declarations,
+                derivations: Vec::new(),
+                half: None,
+                pairing: Pairing::All,
+                is_check: false,
+            },
             Numerics::default(),
             Settings::default(),
         ))
@@ -87,9 +101,36 @@ impl Reduction {
 
     /// Sets the index that is reduced.
     pub fn over(self, axis: Axis) -> Self {
+        self.with_clauses(|clause| (clause.over, clause.is_over_both) = (axis, false))
+    }
+
+    /// Reduces both indices, to one vector for each batch element. Sums, means, extremes and the exponential reductions can.
+    ///
+    /// ```
+    /// # use keopsc::{Args, Reduce, Reduction};
+    /// let mean = Reduction::new(Reduce::Mean, "Abs(x-y)")?.over_both()?.excluding_self();
+    /// assert_eq!(mean.run(&Args::new().i("x", &[0.0, 1.0, 3.0]).j("y", &[0.0, 1.0, 3.0]))?[[0]], 2.0);
+    /// # Ok::<(), keopsc::Error>(())
+    /// ```
+    pub fn over_both(self) -> Result<Self> {
+        self.recipe().clauses.iter().try_for_each(|clause| clause.reduce.check_over_both())?;
+        Ok(self.with_clauses(|clause| (clause.over, clause.is_over_both) = (Axis::J, true)))
+    }
+
+    /// Leaves out the pairs with i = j, as a search among the points themselves wants. Other points in the same place stay.
+    pub fn excluding_self(self) -> Self {
+        self.with_clauses(|clause| clause.excludes_self = true)
+    }
+
+    fn with_clauses(self, change: impl FnMut(&mut Clause)) -> Self {
         let mut recipe = self.recipe().clone();
-        recipe.clauses.iter_mut().for_each(|clause| clause.over = axis);
+        recipe.clauses.iter_mut().for_each(change);
         Self::of(recipe, self.0.numerics, self.1)
+    }
+
+    /// Whether it is [`Reduce::ArgWhere`], whose outputs have no shapes before a run.
+    pub fn lists_pairs(&self) -> bool {
+        self.recipe().is_where()
     }
 
     /// Sets how terms are added up.
@@ -161,6 +202,9 @@ impl Reduction {
             return Err(Error::input("a derivative cannot be joined to another reduction")
                 .advise("join the reductions, then differentiate"));
         }
+        if self.lists_pairs() || other.lists_pairs() {
+            return Err(Error::input("`ArgWhere` cannot be joined to another reduction"));
+        }
         if self.0.numerics != other.0.numerics {
             return Err(Error::input(
                 "reductions that share a pass must have one sum scheme and one precision",
@@ -182,6 +226,10 @@ impl Reduction {
     fn derive(&self, derivation: Derivation) -> Result<Self> {
         if derivation.by.is_empty() {
             return Err(Error::input("a derivative needs at least one variable"));
+        } else if self.lists_pairs() {
+            return Err(
+                Error::input("`ArgWhere` has no derivative").advise("reduce over the pairs that it lists")
+            );
         }
         let derived = self.0.derivatives.find(|known| *known == derivation).unwrap_or_else(|| {
             let mut recipe = self.recipe().clone();
@@ -228,7 +276,7 @@ impl Reduction {
         cotangent: &str,
     ) -> Result<Option<([Self; 2], [&'static str; 2])>> {
         let Recipe { clauses, derivations, .. } = self.recipe();
-        if !matches!(clauses[..], [Clause { reduce: Reduce::LogSumExp, .. }])
+        if !matches!(clauses[..], [Clause { reduce: Reduce::LogSumExp, is_over_both: false, .. }])
             || !derivations.is_empty()
             || self.1.accuracy > 0.0
         {
@@ -256,12 +304,14 @@ impl Reduction {
     ///
     /// Tangents and cotangents must be bound, if only to a number.
     pub fn output_shapes<T: Float>(&self, args: &Args<'_, T>) -> Result<Vec<Vec<usize>>> {
-        Ok(T::bind(self, args)?.output_shapes())
+        T::bind(self, args)?.output_shapes()
     }
 
     /// For each output, whether it holds indices and not values. It takes what [`Self::output_shapes`] takes.
     pub fn outputs_are_indices<T: Float>(&self, args: &Args<'_, T>) -> Result<Vec<bool>> {
-        Ok(T::bind(self, args)?.instance().outputs.iter().map(|output| output.is_indices).collect())
+        let binding = T::bind(self, args)?;
+        let kinds = binding.instance().outputs.iter().map(|output| output.is_indices);
+        Ok(if self.lists_pairs() { vec![true; 2] } else { kinds.collect() })
     }
 
     /// Whether the formulas show that every output is linear in these variables together. A constant term makes it not so.
@@ -279,8 +329,8 @@ impl Reduction {
         names: impl IntoIterator<Item = impl AsRef<str>>,
         args: &Args<'_, T>,
     ) -> Result<bool> {
-        let Meaning { graph, roots, variables, .. } =
-            self.recipe().meaning(&T::bind(self, args)?.instance().given())?;
+        let matched = T::bind(self, args)?.matched;
+        let Meaning { graph, roots, variables, .. } = matched.recipe.meaning(&matched.instance.given())?;
         let place = |name: &String| {
             let place = variables.iter().position(|variable| variable.answers_to(name));
             place.map(VarId).ok_or_else(|| bad_input!("`{name}` is not a variable"))
@@ -336,16 +386,16 @@ impl Reduction {
         self.0.numerics
     }
 
+    pub(super) fn with_settings(&self, settings: Settings) -> Self {
+        Self(Arc::clone(&self.0), settings)
+    }
+
     pub(crate) fn settings(&self) -> Settings {
         self.1
     }
 
     pub(super) fn matches(&self) -> &Recent<Signature, Arc<Matched>, 32> {
         &self.0.matches
-    }
-
-    pub(super) fn instantiate(&self, given: &[Variable]) -> Result<Instance> {
-        Instance::new(self.recipe(), self.0.numerics, given)
     }
 
     /// Takes an instance of it apart for the far field.
@@ -355,7 +405,7 @@ impl Reduction {
 
     /// The instance that the declarations alone describe.
     pub(super) fn as_declared(&self) -> Result<Instance> {
-        self.instantiate(&self.recipe().declarations.variables)
+        Instance::new(self.recipe(), self.0.numerics, &self.recipe().declarations.variables)
     }
 }
 

@@ -16,14 +16,16 @@ pub fn instance<T: Float>(reduction: &Reduction, binding: &Binding<'_, T>) -> Re
     let limits =
         [Axis::I, Axis::J].map(|axis| binding.geometry.len(Some(axis)).max(SHORTEST).next_power_of_two());
     let shorter = |k: usize, over: Axis| Some(limits[over as usize]).filter(|limit| k / 2 > *limit);
-    let clauses = &reduction.recipe().clauses;
-    if clauses.iter().all(|clause| clause.reduce.k().and_then(|k| shorter(k, clause.over)).is_none()) {
+    let clauses = &binding.matched.recipe.clauses;
+    if binding.matched.recipe.is_check
+        || clauses.iter().all(|clause| clause.reduce.k().and_then(|k| shorter(k, clause.over)).is_none())
+    {
         return Ok(None);
     }
     if let Some(instance) = binding.matched.shortened.find(|known| *known == limits) {
         return Ok(Some(instance));
     }
-    let mut recipe = reduction.recipe().clone();
+    let mut recipe = binding.matched.recipe.clone();
     for clause in &mut recipe.clauses {
         let k = clause.reduce.k().and_then(|k| shorter(k, clause.over));
         clause.reduce = k.map_or(clause.reduce, |k| clause.reduce.with_k(k));

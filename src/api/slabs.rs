@@ -85,6 +85,13 @@ impl Slabs {
         Self { extents: Dims::from_slice(&whole), whole, rows }
     }
 
+    /// One for each batch element.
+    pub fn of_elements(geometry: &Geometry) -> Self {
+        let mut slabs = Self::whole(geometry, Axis::I);
+        slabs.extents[..geometry.batch.len()].fill(1);
+        slabs
+    }
+
     /// The largest that take about this many bytes. With no `rows`, the reduction has none that are independent.
     pub fn within<T>(bytes: usize, program: &Program, binding: &Binding<'_, T>, rows: Option<Axis>) -> Self {
         let mut slabs = Self::whole(&binding.geometry, rows.unwrap_or(Axis::I));

@@ -65,6 +65,17 @@ impl Kept {
         Self::Rectangles(pieces.collect())
     }
 
+    /// The pairs of some ascending rows, which are numbered anew.
+    pub fn of_rows(&self, axis: Axis, rows: &[u32]) -> Self {
+        let Self::Rectangles(rectangles) = self else { return Self::All };
+        let moved = rectangles.iter().filter_map(|&(mut rectangle)| {
+            let own = &mut rectangle[2 * axis as usize..][..2];
+            own.iter_mut().for_each(|end| *end = rows.partition_point(|&row| (row as usize) < *end));
+            (own[0] < own[1]).then_some(rectangle)
+        });
+        Self::Rectangles(moved.collect())
+    }
+
     /// In all the batch elements.
     pub fn pairs(&self, geometry: &Geometry) -> u64 {
         let area = |rows: usize, columns: usize| (rows as u64).saturating_mul(columns as u64);

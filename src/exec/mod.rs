@@ -12,10 +12,12 @@ pub mod cuda;
 pub mod diagnostics;
 mod executor;
 mod foreign;
+mod gathering;
 mod job;
 pub mod load;
 mod memory;
 mod monitor;
+mod pair_list;
 mod permutation;
 mod pool;
 mod settings;
@@ -37,11 +39,13 @@ pub use csr::{BlockCsr, Kept};
 pub use executor::{
     Budget, Communicator, Executor, Placement, Ranks, ShardPlan, Workload, Workspace, devices,
 };
-pub use foreign::{Element, Foreign};
+pub use foreign::{Element, Foreign, Integer};
+pub use gathering::{ABSENT, Records};
 pub use job::{Job, Problem};
 pub use load::{Builder, Built, Executable};
 pub use memory::{Memory, Place};
 pub use monitor::{Monitor, Progress, ProgressCallback};
+pub use pair_list::{Adjacency, PairList};
 pub use permutation::{Order, Permutation};
 pub use pool::Pool;
 pub use settings::{Pruning, Settings};

@@ -198,6 +198,9 @@ impl Samples {
         }
         match step.operation {
             Operation::Input | Operation::Constant(_) | Operation::Copy | Operation::Widen(_) => {}
+            Operation::Union | Operation::Lowest | Operation::Others => {
+                unreachable!("these only bound a value")
+            }
             Operation::Neg => each!(|a, _, _| -a),
             Operation::Abs => each!(|a, _, _| a.abs()),
             Operation::Floor => each!(|a, _, _| a.floor()),

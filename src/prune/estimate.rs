@@ -90,7 +90,14 @@ impl<T: Scalar> CostEstimator<'_, T> {
 
     pub fn context<'s>(&'s self, rows: &'s Summary<'s, T>, tree: &'s Tree<'s, T>) -> TraversalContext<'s, T> {
         let thinning = self.columns.len() / tree.points.len;
-        TraversalContext { tape: self.tape, rows, tree, tolerance: self.tolerance(), thinning }
+        TraversalContext {
+            tape: self.tape,
+            rows,
+            tree,
+            tolerance: self.tolerance(),
+            thinning,
+            counts: self.plan.counts,
+        }
     }
 
     /// At most this many of the rows, and of the columns.
@@ -100,7 +107,10 @@ impl<T: Scalar> CostEstimator<'_, T> {
 
     /// The share of the pairs that some rows and columns would visit, in this order and with these tiles.
     fn share(&self, [rows, columns]: &[Summary<'_, T>; 2], [height, tile]: [usize; 2]) -> f64 {
-        let tree = Tree::new(columns, columns, tile, self.pool);
+        let mut tree = Tree::new(columns, columns, tile, self.pool);
+        if let Some(most) = self.tape.most_repeats() {
+            tree.drop_repeats(most.div_ceil(self.columns.len() / columns.len), columns.entries());
+        }
         let mut traversal =
             self.traversal(Capacity { height, columns: columns.len, tile, seeds_in_tile: tile });
         let options = TraversalOptions { height, part: height, is_pointwise: true };

@@ -6,6 +6,7 @@
 
 mod costs;
 mod estimate;
+mod kept;
 mod keys;
 mod pieces;
 mod plan;
@@ -15,4 +16,5 @@ mod source;
 mod threshold;
 mod traversal;
 
+pub use kept::KeptTree;
 pub use source::{Pruner, describe, skipped};

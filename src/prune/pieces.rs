@@ -18,6 +18,8 @@ pub struct Lists {
     /// The same capacity for each row tile.
     runs: Vec<Run>,
     counts: Vec<u32>,
+    /// For each row tile, the columns that it counts without a visit.
+    counted: Vec<u32>,
     /// The tiles that the piece needs, and for each tile, how many of those come before it.
     tiles: Vec<u32>,
     places: Vec<u32>,
@@ -29,14 +31,15 @@ impl Lists {
         Self {
             runs: vec![[0; 2]; plan.runs],
             counts: vec![0; plan.row_tiles],
+            counted: vec![0; plan.row_tiles],
             tiles: Vec::with_capacity(tiles),
             places: vec![0; tiles + 1],
             csr: BlockCsr::permuted(plan.row_tiles, plan.runs),
         }
     }
 
-    /// Plans as many of the rows as fit, from the first on. Returns their block CSR, their places, and the order of the columns
-    /// that it names.
+    /// Plans as many of the rows as fit, from the first on. Returns their block CSR, their places, the order of the columns
+    /// that it names, and how many more each row tile has counted.
     pub fn plan<'a, T: Scalar>(
         &'a mut self,
         (traversals, pool): (&mut [Traversal<'_>], &Pool),
@@ -44,18 +47,23 @@ impl Lists {
         (batch, rows, columns): (usize, Range<usize>, &'a Listed<'_>),
         CostEstimate { options, most_runs, .. }: CostEstimate,
         plan: &PrunePlan,
-    ) -> (&'a BlockCsr, Range<usize>, Order<'a>) {
+    ) -> (&'a BlockCsr, Range<usize>, Order<'a>, &'a [u32]) {
         let (tree, near) = (context.tree, context.near_tiles());
         let capacity = (2 * most_runs + SPARE_RUNS).min(tree.tiles() + 1).min(self.runs.len());
         let row_tiles = (self.runs.len() / capacity).min((plan.piece_rows() / options.height).max(1));
         let rows = rows.start..rows.end.min(rows.start + row_tiles * options.height);
         let row_tiles = rows.len().div_ceil(options.height);
         let capacity = self.runs.len() / row_tiles;
-        let tasks =
-            pieces(rows.clone(), options.height).zip(self.runs.chunks_mut(capacity)).zip(&mut self.counts);
-        pool.for_each(traversals, row_tiles, tasks, |traversal, ((row_tile, runs), count)| {
+        let tasks = pieces(rows.clone(), options.height)
+            .zip(self.runs.chunks_mut(capacity))
+            .zip(self.counts.iter_mut().zip(&mut self.counted));
+        pool.for_each(traversals, row_tiles, tasks, |traversal, ((row_tile, runs), (count, counted))| {
             traversal.survey(context, row_tile, options);
             *count = runs::cover(&mut traversal.candidates, near, runs) as u32;
+            let uncovered = runs::outside(&traversal.whole, &runs[..*count as usize]);
+            *counted = uncovered
+                .map(|[start, end]| columns.len.min(end as usize * tree.tile) - start as usize * tree.tile)
+                .sum::<usize>() as u32;
         });
         let planned = || {
             self.runs
@@ -90,6 +98,6 @@ impl Lists {
             Some(_) => columns.order(0..columns.len),
             None => Order::tiled(&columns.on_host, &self.tiles, tree.tile),
         };
-        (&self.csr, rows, order)
+        (&self.csr, rows, order, &self.counted)
     }
 }

@@ -54,6 +54,9 @@ pub struct PrunePlan {
     pub lists: Option<ListSizes>,
     /// Whether its rows' states meet those of other devices, on the host.
     pub merges: bool,
+    /// Whether boxes of a [`Count`](crate::compiler::interval::Count) are added up without a visit. The rows must be finished
+    /// when their piece returns, as on a CPU.
+    pub counts: bool,
     /// The most points whose order is kept.
     pub kept: usize,
     /// What it takes, but for those orders.
@@ -84,7 +87,7 @@ impl PrunePlan {
         tape: &IntervalTape,
         (csr, batches, points): (&BlockCsr, usize, [usize; 2]),
         (settings, rates): (Settings, Rates),
-        [has_device_arrays, merges]: [bool; 2],
+        [has_device_arrays, merges, is_cpu]: [bool; 3],
         threads: usize,
         budget: usize,
     ) -> Result<Option<Self>> {
@@ -126,6 +129,7 @@ impl PrunePlan {
                 lists: has_device_arrays
                     .then_some(ListSizes { lens: [rows.min(own_rows), columns], ordered }),
                 merges,
+                counts: is_cpu && !merges && tape.count.is_some(),
                 kept: 0,
                 bytes: 0,
                 reserved_bytes: 0,
@@ -181,7 +185,12 @@ impl PrunePlan {
         let (own_rows, tiles) = (rows.min(self.rows), columns.div_ceil(self.tile));
         let keys = tape.coordinates(Side::Rows).len().max(tape.coordinates(Side::Columns).len());
         let records = own_rows.max(columns).min(self.ordered) * record_words(keys.min(MOST_KEYS));
-        let words = own_rows + columns + records + 2 * (tiles + 1) + self.row_tiles;
+        let words = own_rows
+            + columns
+            + records
+            + 2 * (tiles + 1)
+            + 2 * self.row_tiles
+            + self.lists.map_or(0, |_| columns);
         let sides = [(Side::Rows, own_rows), (Side::Columns, columns), (Side::Columns, columns)];
         let copies = self.details().into_iter().zip(sides).filter(|_| self.lists.is_some());
         self.estimate_bytes(tape)

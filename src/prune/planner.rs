@@ -13,7 +13,7 @@ use crate::compiler::interval::tape::Side;
 use crate::compiler::interval::{Input, IntervalTape};
 use crate::compiler::lower::KernelIr;
 use crate::exec::cuda::PointLists;
-use crate::exec::{BlockCsr, Blocks, Job, Permutation, Pool, Pruning, Shard};
+use crate::exec::{BlockCsr, Blocks, Bound, Data, Job, Permutation, Pool, Pruning, Shard};
 use crate::spatial::tree::Tree;
 use crate::spatial::{Orders, PointSet, Points, Subset};
 
@@ -101,11 +101,17 @@ impl<'a, T: Scalar> Planner<'a, T> {
                 self.points(Side::Rows, self.kernel.rows, batch),
                 self.points(Side::Columns, self.kernel.columns, batch),
             ];
+            let output = self
+                .job
+                .outputs
+                .first()
+                .filter(|_| plan.counts)
+                .map(|output| output.element(geometry, batch));
             for block_row in large {
                 let rows = Subset(std::slice::from_ref(&block_row.rows));
                 let columns = Subset(&csr.intervals[block_row.intervals.clone()]);
                 let estimator = CostEstimator { tape, plan, pool, parameters, points, rows, columns };
-                prune(&estimator, (batch, block_row.rows.clone()), orders, &mut outlet)?;
+                prune(&estimator, (batch, block_row.rows.clone(), output.as_ref()), orders, &mut outlet)?;
             }
         }
         match outlet.next == start {
@@ -119,7 +125,7 @@ impl<'a, T: Scalar> Planner<'a, T> {
 /// Hands out those rows of a block row that are worth pruning.
 fn prune<T: Scalar>(
     estimator: &CostEstimator<'_, T>,
-    (batch, rows): (usize, Range<usize>),
+    (batch, rows, output): (usize, Range<usize>, Option<&Bound<'_, T>>),
     orders: &mut Orders,
     outlet: &mut Outlet<'_>,
 ) -> Result<()> {
@@ -140,7 +146,10 @@ fn prune<T: Scalar>(
     let column_order =
         column_points.order(estimator.columns, estimator.sorter(&keys[1]), (orders, plan.kept))?;
     let seeds = column_points.summarise(&column_order, of_seeds)?;
-    let tree = Tree::new(&seeds, &column_points.summarise(&column_order, of_tiles)?, plan.tile, pool);
+    let mut tree = Tree::new(&seeds, &column_points.summarise(&column_order, of_tiles)?, plan.tile, pool);
+    if let Some(most) = tape.most_repeats().filter(|&most| tree.has_repeats(most)) {
+        tree.drop_repeats(most, &column_order.points()?);
+    }
     let mut traversals: Vec<Traversal<'_>> =
         (0..plan.traversals).map(|_| estimator.traversal(plan.capacity(rows.len(), columns))).collect();
     let mut lists = None;
@@ -162,7 +171,7 @@ fn prune<T: Scalar>(
         outlet.next = (batch, own.end);
         let (lists, mut left) = (lists.get_or_insert_with(|| Lists::new(plan, tree.tiles())), 0..order.len);
         while !left.is_empty() {
-            let (csr, rows, tiles) = lists.plan(
+            let (csr, rows, tiles, counted) = lists.plan(
                 (&mut traversals, pool),
                 context,
                 (batch, left.clone(), &column_order),
@@ -172,9 +181,35 @@ fn prune<T: Scalar>(
             left.start = rows.end;
             let skipped = (rows.len() * columns) as u64 - csr.pairs(batch + 1);
             let permutation =
-                Permutation { row_axis: outlet.row_axis, rows: order.order(rows), columns: tiles };
+                Permutation { row_axis: outlet.row_axis, rows: order.order(rows.clone()), columns: tiles };
             (outlet.visit)(Blocks { csr, permutation: Some(permutation), skipped })?;
+            if let Some((count, output)) = tape.count.filter(|_| plan.counts).zip(output) {
+                add_counted(
+                    output,
+                    outlet.row_axis,
+                    order.on_host[rows].chunks(estimate.options.height).zip(counted),
+                    count.value,
+                );
+            }
         }
     }
     Ok(())
+}
+
+/// Adds to the rows of each row tile the columns that were counted without a visit.
+fn add_counted<'a, T: Scalar>(
+    output: &Bound<'_, T>,
+    axis: Axis,
+    row_tiles: impl Iterator<Item = (&'a [u32], &'a u32)>,
+    value: f64,
+) {
+    let (Data::Values(sums), stride) = (output.data, output.layout(&output.strides).along(Some(axis))) else {
+        unreachable!("a CPU writes to the host")
+    };
+    for (rows, &columns) in row_tiles.filter(|own| *own.1 > 0) {
+        for at in rows.iter().map(|&row| output.offset + row as isize * stride) {
+            let sum: f64 = sums.read(at, 0, 1).map(T::to_double).sum();
+            sums.write(at, 0, 1, |_| T::from_double(sum + value * f64::from(columns)));
+        }
+    }
 }

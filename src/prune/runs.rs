@@ -68,6 +68,21 @@ pub fn cover(candidates: &mut [Candidate], near: usize, runs: &mut [Run]) -> usi
     gaps.into_iter().find_map(|gap| join(candidates.iter(), gap, runs)).expect("one run covers all")
 }
 
+/// The parts of some runs that others do not cover. Both lists ascend.
+pub fn outside<'a>(runs: &'a [Run], others: &'a [Run]) -> impl Iterator<Item = Run> + 'a {
+    runs.iter().flat_map(|&[start, end]| {
+        let crossing = others[others.partition_point(|other| other[1] <= start)..]
+            .iter()
+            .take_while(move |other| other[0] < end);
+        let mut next = start;
+        let gaps = crossing
+            .copied()
+            .chain([[end; 2]])
+            .map(move |[first, last]| [std::mem::replace(&mut next, last), first]);
+        gaps.filter(|gap| gap[0] < gap[1])
+    })
+}
+
 /// Joins ascending tiles across gaps up to `gap`, if the runs then fit.
 fn join<'a>(candidates: impl Iterator<Item = &'a Candidate>, gap: u64, runs: &mut [Run]) -> Option<usize> {
     let mut count = 0;

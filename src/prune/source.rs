@@ -55,7 +55,7 @@ impl BlockSource for Pruner {
                 tape,
                 pairs,
                 (problem.pruning, rates),
-                [has_device_arrays, merges],
+                [has_device_arrays, merges, backend.place().is_none()],
                 work.threads,
                 budget,
             )?

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::costs::Effort;
-use super::runs::{self, Candidate, MOST_NEAR};
+use super::runs::{self, Candidate, MOST_NEAR, Run};
 use super::threshold::Threshold;
 use crate::base::{Interval, Lanes, Scalar, WIDTH};
 use crate::compiler::interval::tape::{Machine, Side, vectorized};
@@ -46,6 +46,8 @@ pub struct TraversalContext<'a, T> {
     pub tolerance: f64,
     /// The columns of the block row for each one in the tree, which may hold only a sample.
     pub thinning: usize,
+    /// Whether a node is counted, and not visited, if the tape's count has its value for all its pairs.
+    pub counts: bool,
 }
 
 impl<T> TraversalContext<'_, T> {
@@ -80,6 +82,8 @@ pub struct Traversal<'a> {
     thresholds: [Vec<Threshold>; 4],
     pending: Vec<WideNode>,
     pub candidates: Vec<Candidate>,
+    /// The nodes that are counted.
+    pub whole: Vec<Run>,
     pub effort: Effort,
 }
 
@@ -115,7 +119,7 @@ impl Capacity {
             + seeds * (size_of::<u32>() + size_of::<f64>())
             + 4 * tape.criteria.len() * size_of::<Threshold>()
             + MOST_LEVELS * WIDTH * size_of::<WideNode>()
-            + self.tiles() * size_of::<Candidate>()
+            + self.tiles() * (size_of::<Candidate>() + tape.count.map_or(0, |_| size_of::<Run>()))
     }
 }
 
@@ -148,6 +152,7 @@ impl<'a> Traversal<'a> {
             }),
             pending: Vec::with_capacity(MOST_LEVELS * WIDTH),
             candidates: Vec::with_capacity(capacity.tiles()),
+            whole: Vec::with_capacity(tape.count.map_or(0, |_| capacity.tiles())),
             effort: Effort::default(),
         }
     }
@@ -374,13 +379,18 @@ impl<'a> Traversal<'a> {
     /// A node is ruled out if all the columns could be skipped at its error cost. Returns the share of the allowed error
     /// that such nodes take.
     #[inline(always)]
-    fn walk<T: Scalar>(&mut self, TraversalContext { tree, tolerance, .. }: TraversalContext<'_, T>) -> f64 {
+    fn walk<T: Scalar>(
+        &mut self,
+        TraversalContext { tree, tolerance, counts, .. }: TraversalContext<'_, T>,
+    ) -> f64 {
         let (tape, columns, mut spent) = (self.tape, tree.points.len as f64, 0.0);
         let ranked = tape.criteria.iter().find_map(|criterion| match *criterion {
             Criterion::Rank { value, .. } => Some(value),
             Criterion::Mass { .. } => None,
         });
+        let count = tape.count.filter(|_| counts);
         self.candidates.clear();
+        self.whole.clear();
         self.pending.push(tree.top());
         while let Some(wide_node) = self.pending.pop() {
             Self::evaluate(tape, &mut self.machine, tree.boxes(wide_node));
@@ -390,12 +400,17 @@ impl<'a> Traversal<'a> {
                 criterion.charge(&mut costs, registers, threshold, tolerance, tape.steps.dtype);
             }
             let waiting = self.pending.len();
-            for (lane, &cost) in
-                costs[..tree.size(wide_node)].iter().enumerate().filter(|(_, cost)| **cost != 0.0)
+            for (lane, &cost) in costs[..tree.size(wide_node)]
+                .iter()
+                .enumerate()
+                .filter(|&(lane, &cost)| cost != 0.0 && !tree.is_spare(wide_node, lane))
             {
                 let node = wide_node.parent * WIDTH + lane;
                 let total = cost * tree.columns(wide_node.level, node) as f64;
-                if cost * columns <= 1.0 {
+                if count.is_some_and(|count| registers[count.term].get(lane) == Interval::point(count.value))
+                {
+                    self.whole.push(tree.tiles_of(wide_node.level, node));
+                } else if cost * columns <= 1.0 {
                     spent += total;
                 } else if wide_node.level > 0 {
                     self.pending.push(WideNode { level: wide_node.level - 1, parent: node });

@@ -29,6 +29,14 @@ pub struct Listed<'a> {
 }
 
 impl Listed<'_> {
+    /// Its points, which may have to be copied from the GPU.
+    pub fn points(&self) -> Result<Arc<Vec<u32>>> {
+        match self.on_device.filter(|_| self.on_host.len() < self.len) {
+            Some(list) => list.download(self.len).map(Arc::new),
+            None => Ok(Arc::clone(&self.on_host)),
+        }
+    }
+
     pub fn order(&self, places: Range<usize>) -> Order<'_> {
         let address = self.on_device.map(|list| list.address(places.start));
         Order::listed(self.on_host.get(places).unwrap_or_default()).with_address(address)
@@ -71,6 +79,11 @@ pub struct Summary<'a, T> {
 }
 
 impl<'a, T> Summary<'a, T> {
+    /// Of points that are on the host.
+    pub fn on_host(whole: &'a PointSet<'a, T>, entries: Arc<Vec<u32>>) -> Self {
+        Self { whole, copied: None, len: entries.len(), entries, run: 1, each: 1 }
+    }
+
     pub fn point_set(&self) -> &PointSet<'a, T> {
         self.copied.as_ref().unwrap_or(self.whole)
     }
@@ -141,14 +154,7 @@ impl<'a, T: Scalar> Points<'a, T> {
     pub fn summarise(&self, listed: &Listed<'_>, detail: Detail) -> Result<Summary<'_, T>> {
         let (whole, len, [run, each]) = (&self.point_set, listed.len, detail.sizes());
         let Some(list) = listed.on_device else {
-            return Ok(Summary {
-                whole,
-                copied: None,
-                entries: Arc::clone(&listed.on_host),
-                len,
-                run: 1,
-                each: 1,
-            });
+            return Ok(Summary::on_host(whole, Arc::clone(&listed.on_host)));
         };
         let entries = len.div_ceil(run) * each;
         let mut copies: Vec<Vec<f64>> = whole.lines.iter().map(|_| Vec::with_capacity(entries)).collect();

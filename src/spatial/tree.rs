@@ -1,5 +1,7 @@
 //! The columns in tiles, with the bounds of every input on each tile, on each sixteen tiles, and so on.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
 use super::Summary;
@@ -23,10 +25,18 @@ pub struct Tree<'a, T> {
     /// Some real points of every tile.
     pub points: &'a Summary<'a, T>,
     pub tile: usize,
+    pub nodes: Arc<Nodes>,
+}
+
+/// What a tree is beside its points. It can be kept for as long as those stay the same.
+#[derive(Clone)]
+pub struct Nodes {
     /// For each level, its nodes and its first wide node.
     levels: SmallVec<[(usize, usize); 8]>,
     /// For each wide node, each input.
     boxes: Vec<Lanes>,
+    /// For each wide node, a bit for each node that no row needs.
+    spare: Vec<u16>,
 }
 
 /// The levels of a tree, and the wide nodes in all.
@@ -43,7 +53,9 @@ fn levels(tiles: usize) -> (SmallVec<[(usize, usize); 8]>, usize) {
 }
 
 pub fn bytes(tiles: usize, dim: usize) -> usize {
-    levels(tiles).1 * dim * size_of::<Lanes>()
+    levels(tiles).1 * (dim * size_of::<Lanes>() + size_of::<u16>())
+        + tiles * size_of::<[u32; 2]>()
+        + size_of::<Nodes>()
 }
 
 impl<'a, T: Scalar> Tree<'a, T> {
@@ -70,25 +82,77 @@ impl<'a, T: Scalar> Tree<'a, T> {
                 boxes[(first + node / WIDTH) * dim + input].set(node % WIDTH, all);
             }
         }
-        Self { points, tile, levels, boxes }
+        Self { points, tile, nodes: Arc::new(Nodes { levels, boxes, spare: vec![0; wide_nodes] }) }
+    }
+
+    fn box_of(&self, tile: usize) -> impl Iterator<Item = Interval> {
+        self.boxes(WideNode { level: 0, parent: tile / WIDTH })
+            .iter()
+            .map(move |lanes| lanes.get(tile % WIDTH))
+    }
+
+    fn is_one_point(&self, tile: usize) -> bool {
+        self.box_of(tile).all(|own| own.low == own.high)
+    }
+
+    /// Whether [`Self::drop_repeats`] may find anything.
+    pub fn has_repeats(&self, most: usize) -> bool {
+        (0..self.tiles()).filter(|&tile| self.is_one_point(tile)).nth(most).is_some()
+    }
+
+    /// Of the tiles that hold nothing but one point, keeps those with its `most` lowest indices. A tie goes to these.
+    pub fn drop_repeats(&mut self, most: usize, order: &[u32]) {
+        let mut repeats = Vec::with_capacity(self.tiles());
+        let tiles = order.chunks(self.tile).zip(0..).filter(|own| self.is_one_point(own.1 as usize));
+        repeats.extend(tiles.map(|(points, tile)| [tile, points.iter().copied().min().unwrap_or(0)]));
+        let point = |[tile, _]: [u32; 2]| self.box_of(tile as usize).map(|own| own.low.to_bits());
+        repeats.sort_unstable_by(|&a, &b| point(a).cmp(point(b)).then(a[1].cmp(&b[1])));
+        // Those that are kept lose their number.
+        for place in (0..repeats.len()).rev() {
+            if place < most || point(repeats[place - most]).ne(point(repeats[place])) {
+                repeats[place][1] = u32::MAX;
+            }
+        }
+        let Nodes { levels, spare, .. } = Arc::make_mut(&mut self.nodes);
+        for [tile, _] in repeats.into_iter().filter(|own| own[1] != u32::MAX) {
+            let mut node = tile as usize;
+            for &(nodes, first) in &*levels {
+                let bits = &mut spare[first + node / WIDTH];
+                *bits |= 1 << (node % WIDTH);
+                if (bits.count_ones() as usize) < WIDTH.min(nodes - node / WIDTH * WIDTH) {
+                    break;
+                }
+                node /= WIDTH;
+            }
+        }
+    }
+
+    /// Whether no row needs one of a wide node's nodes.
+    pub fn is_spare(&self, wide_node: WideNode, lane: usize) -> bool {
+        self.nodes.spare[self.nodes.levels[wide_node.level].1 + wide_node.parent] >> lane & 1 == 1
+    }
+
+    /// The tiles of a node.
+    pub fn tiles_of(&self, level: usize, node: usize) -> [u32; 2] {
+        [node, node + 1].map(|node| self.tiles().min(node << (WIDTH.ilog2() as usize * level)) as u32)
     }
 
     pub fn tiles(&self) -> usize {
-        self.levels[0].0
+        self.nodes.levels[0].0
     }
 
     pub fn top(&self) -> WideNode {
-        WideNode { level: self.levels.len() - 1, parent: 0 }
+        WideNode { level: self.nodes.levels.len() - 1, parent: 0 }
     }
 
     /// How many nodes a wide node has.
     pub fn size(&self, wide_node: WideNode) -> usize {
-        WIDTH.min(self.levels[wide_node.level].0 - wide_node.parent * WIDTH)
+        WIDTH.min(self.nodes.levels[wide_node.level].0 - wide_node.parent * WIDTH)
     }
 
     pub fn boxes(&self, wide_node: WideNode) -> &[Lanes] {
         let dim = self.points.point_set().dim();
-        &self.boxes[(self.levels[wide_node.level].1 + wide_node.parent) * dim..][..dim]
+        &self.nodes.boxes[(self.nodes.levels[wide_node.level].1 + wide_node.parent) * dim..][..dim]
     }
 
     /// How many columns a node has.

@@ -6,6 +6,7 @@ mod device;
 mod far_field;
 mod generated;
 mod gpu;
+mod graphs;
 mod pitfalls;
 mod pruning;
 mod ranks;

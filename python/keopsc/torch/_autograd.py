@@ -13,7 +13,7 @@ from .._setting import Setting
 from .._shapes import output_shapes
 from ._call import Call, call_of, pack
 from ._operator import Operator
-from ._tensors import check_alike, execute
+from ._tensors import check_alike, dtype_of, execute, first_of_floats
 
 
 def apply(routine: Routine, setting: Setting, arrays: Sequence[Any]) -> Sequence[Tensor]:
@@ -33,8 +33,11 @@ def _fake(text: str, tensors: Sequence[Tensor], numbers: list[float]) -> Sequenc
     shapes = [
         tuple(own.shape) if isinstance(own, Tensor) else (len(own),) if isinstance(own, list) else () for own in arrays
     ]
-    outputs = zip(output_shapes(call.routine, shapes), call.routine.are_indices, strict=True)
-    return [tensors[0].new_empty(shape, dtype=torch.int64 if is_indices else None) for shape, is_indices in outputs]
+    shapes = output_shapes(call.routine, shapes, call.setting_with(tensors).list_shapes)
+    like, outputs = first_of_floats(tensors), zip(shapes, call.routine.are_indices, strict=True)
+    return [
+        like.new_empty(shape, dtype=torch.int64 if is_indices else dtype_of(tensors)) for shape, is_indices in outputs
+    ]
 
 
 def save(ctx: Any, call: Call, numbers: list[float], tensors: Sequence[Tensor]) -> None:
@@ -53,7 +56,7 @@ def marked(call: Call, flags: Sequence[Any], count: int) -> tuple[int, ...]:
 def stacked_arrays(call: Call, axes: Sequence[Any], numbers: list[float], tensors: Sequence[Tensor]) -> list[Any]:
     """The arrays of a `vmap`, each with a first axis."""
     if any(axis is not None for axis in axes[2 + len(call.places) :]):
-        raise ValueError("ranges and blocks cannot vary under vmap")
+        raise ValueError("ranges, blocks and lists of pairs cannot vary under vmap")
     pairs = zip(tensors, axes[2:], strict=True)
     return call.arrays([own.unsqueeze(0) if axis is None else own.movedim(axis, 0) for own, axis in pairs], numbers)
 
@@ -135,8 +138,9 @@ class _Transformable(_Eager):
     @staticmethod
     def vmap(info: Any, axes: Sequence[Any], text: str, numbers: list[float], *tensors: Tensor) -> tuple[Any, Any]:
         call = call_of(text)
-        stacked = call.routine.stack(stacked_arrays(call, axes, numbers, tensors), info.batch_size, Tensor.expand)
-        outputs = stacked.restore(apply(call.routine.settled, call.setting_with(tensors), stacked.arrays))
+        arrays, setting = stacked_arrays(call, axes, numbers, tensors), call.setting_with(tensors)
+        stacked = call.routine.stack(arrays, info.batch_size, Tensor.expand, setting.list_shapes)
+        outputs = stacked.restore(apply(call.routine.settled, setting, stacked.arrays))
         return outputs, (0,) * len(outputs)
 
 

@@ -31,7 +31,7 @@ def pack(routine: Routine, setting: Setting, arrays: Sequence[Any], options: str
             layout += "number "
             numbers.append(array)
     for array in setting.kept:
-        tensors.append(array if isinstance(array, Tensor) else torch.tensor(np.array(array)))
+        tensors.append(array if isinstance(array, Tensor) else torch.from_numpy(np.array(array)))
     engine = "" if setting.engine is None else text_of(setting.engine)
     return f"{routine.recipe}\n{layout}\n{setting.form}\n{options}\n{engine}", tensors, numbers
 

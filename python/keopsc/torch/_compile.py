@@ -15,8 +15,9 @@ from .._tracing import CONSTANTS
 class _Outline:
     """What the front ends read of a routine. Only plain values come back from a constant function in every release."""
 
-    def __init__(self, recipe: str, variables: Any, are_indices: Any, differentiated: Any, source: Any) -> None:
-        self.recipe, self.are_indices, self.differentiated, self.source = recipe, are_indices, differentiated, source
+    def __init__(self, recipe: str, variables: Any, are_indices: Any, *rest: Any) -> None:
+        self.recipe, self.are_indices = recipe, are_indices
+        self.differentiated, self.source, self.lists_pairs = rest
         self.variables = [Variable(*variable) for variable in variables]
 
     @property
@@ -29,7 +30,8 @@ def _plain_result(name: str, *arguments: Any) -> tuple[bool, Any]:
     own = CONSTANTS[name](*arguments)
     if not isinstance(own, Routine):
         return False, own
-    return True, (own.recipe, tuple(map(tuple, own.variables)), own.are_indices, own.differentiated, own.source)
+    variables = tuple(map(tuple, own.variables))
+    return True, (own.recipe, variables, own.are_indices, own.differentiated, own.source, own.lists_pairs)
 
 
 def _specialised(value: Any) -> Any:

@@ -18,7 +18,7 @@ from .._setting import Setting
 from .._system import System
 from . import _autograd, _solve
 from ._operator import HALVES, in_float32, is_autocast, is_differentiated, is_plain, is_traced
-from ._tensors import execute
+from ._tensors import dtype_of, execute, first_of_floats
 
 ARRAY = "torch.Tensor"
 OPERATORS = [
@@ -38,8 +38,9 @@ def is_array(value: Any) -> bool:
 
 def _operands(routine: Routine, arrays: Sequence[Any], like: Tensor) -> tuple[list[Any], torch.dtype | None]:
     """Tensors, floats and lists of floats. Half precision is computed with in float32, and that dtype is given too."""
+    has_integers = any([_holds_integers(array) for array in arrays])
     operands = [
-        array if isinstance(array, Tensor) else _operand(routine, place, array, like)
+        array if isinstance(array, Tensor) else _operand(routine, place, array, like, has_integers)
         for place, array in enumerate(arrays)
     ]
     if not any([isinstance(array, Tensor) and array.dtype in HALVES for array in arrays]):
@@ -47,15 +48,21 @@ def _operands(routine: Routine, arrays: Sequence[Any], like: Tensor) -> tuple[li
     if is_autocast(like):
         return in_float32(operands), None
     for place, array in enumerate(arrays):
-        if isinstance(array, Tensor) and array.dtype != like.dtype:
+        if isinstance(array, Tensor) and array.dtype != like.dtype and not _holds_integers(array):
             raise TypeError(
                 f"`{routine.variables[place].name}` has dtype {array.dtype}, and another array has {like.dtype}"
             )
     return in_float32(operands), like.dtype
 
 
-def _operand(routine: Routine, place: int, value: Any, like: Tensor) -> Any:
-    if isinstance(value, np.ndarray):
+def _holds_integers(array: Any) -> bool:
+    if isinstance(array, Tensor):
+        return not array.dtype.is_floating_point and not array.dtype.is_complex
+    return isinstance(array, np.ndarray) and not is_dynamo_compiling() and array.dtype.kind in "biu"
+
+
+def _operand(routine: Routine, place: int, value: Any, like: Tensor, has_integers: bool) -> Any:
+    if isinstance(value, np.ndarray) or has_integers and isinstance(value, (int, np.integer)):
         return torch.tensor(value)
     is_list, name = isinstance(value, (list, tuple)), routine.variables[place].name
     values = list(value) if is_list else [value]
@@ -66,7 +73,7 @@ def _operand(routine: Routine, place: int, value: Any, like: Tensor) -> Any:
     values = [float(own) for own in values]
     # A derivative needs a shape that `vmap` can extend. A compiled program would start again for each new number.
     if place in routine.differentiated or is_dynamo_compiling() and values:
-        one = like.new_ones((), dtype=torch.promote_types(like.dtype, torch.float32))
+        one = like.new_ones((), dtype=torch.promote_types(dtype_of([like]), torch.float32))
         return torch.stack([one * own for own in values]) if is_list else one * values[0]
     return values if is_list else values[0]
 
@@ -101,7 +108,7 @@ def run(
         return execute(routine, setting, arrays)
     if not (tensors := _tensors_among(arrays)):
         return execute(routine, setting, arrays, out)
-    operands, half = _operands(routine, arrays, tensors[0])
+    operands, half = _operands(routine, arrays, first_of_floats(tensors))
     if out is not None and half is None and not _is_observed(_tensors_among([*operands, *out, *setting.kept])):
         return execute(routine, setting, operands, out)
     outputs = _autograd.apply(routine, setting, operands)
@@ -171,8 +178,16 @@ def to_numpy(array: Any) -> Any:
             while torch._C._functorch.is_gradtrackingtensor(array):
                 array = torch._C._functorch.get_unwrapped(array)
             if torch._C._functorch.is_batchedtensor(array):
-                raise ValueError("ranges and labels cannot vary under vmap") from None
+                raise ValueError("ranges, labels and lists of pairs cannot vary under vmap") from None
             return array.numpy(force=True)
+
+
+def detached(array: Tensor) -> Any:
+    """A tensor whose values can be read now."""
+    if is_traced():
+        raise RuntimeError("a trace would not repeat `ArgWhere` or a search: find the pairs outside it")
+    values = array.detach() if is_plain([array]) else torch.from_numpy(to_numpy(array))
+    return in_float32([values])[0]
 
 
 def from_numpy(array: Any, like: Any) -> Tensor:

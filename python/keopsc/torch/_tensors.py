@@ -43,12 +43,16 @@ def execute(
     plan: _native.Plan | None = None,
 ) -> tuple[Tensor, ...]:
     """Runs, and records nothing for autograd."""
-    operands, on_gpu = list(arrays), None
+    operands, on_gpu, integers = list(arrays), None, None
     for place, array in enumerate(arrays):
         if type(array) is not float and isinstance(array, Tensor):
-            operands[place] = _capsule(routine.variables[place].name, array)
             if array.is_cuda:
-                on_gpu = array
+                if array.is_floating_point():
+                    on_gpu = array
+                else:
+                    # Integers are read on the host.
+                    integers, array = array, array.cpu()
+            operands[place] = _capsule(routine.variables[place].name, array)
     gpu = stream = allocate = None
     delivery: Any = None
     if on_gpu is not None:
@@ -72,13 +76,34 @@ def execute(
         for tensor in out:
             torch.autograd.graph.increment_version(tensor)
         return tuple(out)
-    return tuple(map(torch.from_numpy, outputs)) if on_gpu is None else outputs
+    if on_gpu is not None:
+        return outputs
+    outputs = tuple(map(torch.from_numpy, outputs))
+    if integers is not None:
+        device = first_of_floats([array for array in arrays if isinstance(array, Tensor)]).device
+        outputs = tuple(output.to(device) for output in outputs)
+    return outputs
+
+
+def first_of_floats(tensors: Sequence[Tensor]) -> Tensor:
+    """The tensor whose device the results have. If all hold integers, it is the first."""
+    floats = [tensor for tensor in tensors if tensor.dtype.is_floating_point or tensor.dtype.is_complex]
+    return (floats or tensors)[0]
+
+
+def dtype_of(tensors: Sequence[Tensor]) -> torch.dtype:
+    """Of the values that they give."""
+    dtype = first_of_floats(tensors).dtype
+    return dtype if dtype.is_floating_point or dtype.is_complex else torch.float64
 
 
 def check_alike(routine: Routine, arrays: Sequence[Any]) -> None:
     """What a run checks, for tensors that have no values."""
     named = zip(routine.variables, arrays, strict=True)
-    (first_name, first), *others = [(variable.name, own) for variable, own in named if isinstance(own, Tensor)]
+    tensors = [(variable.name, own) for variable, own in named if isinstance(own, Tensor)]
+    if not (floats := [(name, own) for name, own in tensors if own.dtype == dtype_of([own])]):
+        return
+    (first_name, first), *others = floats
     if first.dtype not in (torch.float32, torch.float64):
         raise TypeError(f"`{first_name}` has dtype {first.dtype}, and must have float32 or float64")
     for name, own in others:

@@ -7,7 +7,8 @@ use keopsc::solve::{self, Costs, Ridge};
 use pyo3::prelude::*;
 
 use super::{Borrowed, Dict, Object, describe_costs};
-use crate::array::{self, Argument, Array, Element};
+use crate::argument::Argument;
+use crate::array::{self, Array, Element};
 use crate::call::{detached, report, watched};
 use crate::engine::Engine;
 use crate::error::{Result, bad_value};

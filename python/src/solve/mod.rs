@@ -12,7 +12,7 @@ use keopsc::{Float, Operand};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::array::{self, Argument};
+use crate::argument::{self, Argument};
 use crate::error::{Result, bad_value};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -76,7 +76,7 @@ impl Borrowed {
     }
 
     fn is_single(&self) -> bool {
-        array::is_single(self.0[0].as_ref().and_then(Argument::array))
+        argument::is_single(self.0[0].as_ref().and_then(Argument::array))
     }
 
     /// The same, where the second array holds targets.

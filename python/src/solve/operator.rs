@@ -7,7 +7,8 @@ use keopsc::solve::{self, Costs};
 use pyo3::prelude::*;
 
 use super::{Borrowed, Dict, Object, describe_costs};
-use crate::array::{self, Argument};
+use crate::argument::Argument;
+use crate::array::{self};
 use crate::call::{detached, report};
 use crate::engine::Engine;
 use crate::error::Result;

@@ -7,7 +7,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::{Borrowed, Dict, Object, describe_costs, describe_outcome, set};
-use crate::array::{self, Argument, Array, Element, to_numpy};
+use crate::argument::{self, Argument};
+use crate::array::{self, Array, Element, to_numpy};
 use crate::call::{detached, report, watched};
 use crate::engine::Engine;
 use crate::error::Result;
@@ -39,7 +40,7 @@ fn solver(settings: &Dict<'_>) -> Result<Sinkhorn> {
 fn borrowed([(x, a), (y, b)]: &Clouds<'_>) -> Result<Borrowed> {
     let arrays = Borrowed::read(&[("x", Some(x)), ("a", a.as_ref()), ("y", Some(y)), ("b", b.as_ref())])?;
     let clouds = [("x", &arrays.0[0]), ("y", &arrays.0[2])];
-    array::check_alike(
+    argument::check_alike(
         clouds.into_iter().filter_map(|(name, points)| Some((name, points.as_ref()?.array()?))),
     )?;
     Ok(arrays)

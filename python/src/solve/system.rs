@@ -10,7 +10,8 @@ use crate::call::{call_back, detached, report};
 use crate::engine::Engine;
 use crate::error::{Result, bad_value};
 use crate::model::Kernel;
-use crate::routine::{Pairs, Routine};
+use crate::pairs::Pairs;
+use crate::routine::Routine;
 
 fn matrix<'a>(array: &'a Array, shape: Option<(usize, usize)>) -> Result<ArrayView2<'a, f64>> {
     let view = (array.element == Element::F64 && array.gpu().is_none())

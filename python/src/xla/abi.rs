@@ -8,6 +8,8 @@ use crate::array::entries;
 
 pub const S32: c_int = 4;
 pub const S64: c_int = 5;
+pub const U32: c_int = 8;
+pub const U64: c_int = 9;
 pub const F32: c_int = 11;
 pub const F64: c_int = 12;
 const METADATA: c_int = 1;

@@ -1,6 +1,7 @@
 //! Handlers for XLA's foreign function interface, by which JAX's compiled programs run a reduction without Python.
 
 mod abi;
+mod arrays;
 mod subnormals;
 
 use std::any::Any;
@@ -11,18 +12,17 @@ use std::ptr;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use keopsc::ndarray::{ArrayViewD, ArrayViewMutD};
-use keopsc::{Destination, Float, Operand, Plan};
-use keopsc_runtime::cuda::{self, Gpu, StreamAllocator};
+use keopsc::{Float, Plan};
+use keopsc_runtime::cuda::{Gpu, StreamAllocator};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use crate::array::compact_strides;
 use crate::call::gated;
 use crate::engine::Engine;
 use crate::routine::Routine;
 use abi::{Buffer, CallFrame};
+use arrays::{Argument, Array, Integers, pair_list};
 use subnormals::with_subnormals;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -36,7 +36,7 @@ const SMALL_PLAN: usize = 1 << 20;
 struct Callee {
     routine: Py<Routine>,
     engine: Py<Engine>,
-    /// A plan of either precision, after the rank and the shape of each of its arrays.
+    /// A plan of either precision, after the dtype, the rank and the shape of each of its arrays.
     latest: Mutex<Option<(Shapes, Box<dyn Any + Send>)>>,
 }
 
@@ -107,7 +107,9 @@ fn serve(frame: &CallFrame, is_cuda: bool) -> Result<()> {
     };
     let text = frame.text("call").ok_or("the call does not say what to compute")?;
     let callee = callee(text, gpu.as_ref().map(|gpu| gpu.ordinal()))?;
-    let work = || match frame.arguments().next().map(|first| first.dtype) {
+    let mut dtypes = frame.arguments().chain(frame.results()).map(|array| array.dtype);
+    let dtype = dtypes.find(|&dtype| matches!(dtype, abi::F32 | abi::F64));
+    let work = || match dtype {
         Some(abi::F32) => run::<f32>(frame, &callee, gpu.as_ref()),
         _ => run::<f64>(frame, &callee, gpu.as_ref()),
     };
@@ -123,58 +125,23 @@ fn serve(frame: &CallFrame, is_cuda: bool) -> Result<()> {
     })?
 }
 
-/// An array of XLA's, with the type of its entries. An index is one 64-bit word, or a last axis of two 32-bit ones.
-struct Array<'a> {
-    data: *mut c_void,
-    shape: &'a [usize],
-    is_indices: bool,
-    on_gpu: Option<cuda::Buffer>,
-}
-
-impl<'a> Array<'a> {
-    fn new<T: Float>(Buffer { dtype, data, shape }: Buffer<'a>, gpu: Option<&Arc<Gpu>>) -> Result<Self> {
-        let (shape, size) = match (dtype, shape) {
-            (abi::F32, _) if size_of::<T>() == 4 => (shape, 4),
-            (abi::F64, _) if size_of::<T>() == 8 => (shape, 8),
-            (abi::S64, _) => (shape, 8),
-            (abi::S32, [shape @ .., 2]) => (shape, 8),
-            _ => return Err("the arrays must have one dtype, which is float32 or float64".into()),
-        };
-        let bytes = shape.iter().product::<usize>() * size;
-        // SAFETY: XLA keeps the memory until the work that the call puts on its stream is done.
-        let on_gpu = gpu.map(|gpu| unsafe { cuda::Buffer::borrowed(gpu, data.addr() as u64, bytes) });
-        let data = if bytes == 0 { ptr::dangling_mut::<u64>().cast() } else { data };
-        Ok(Self { data, shape, is_indices: matches!(dtype, abi::S32 | abi::S64), on_gpu })
-    }
-
-    fn operand<T: Float>(&self) -> Result<Operand<'_, T>> {
-        Ok(match &self.on_gpu {
-            _ if self.is_indices => return Err("an argument holds integers".into()),
-            Some(buffer) => Operand::on_device(buffer, self.shape, &compact_strides(self.shape))?,
-            // SAFETY: it has this shape and this type, and XLA does not write to it during the call.
-            None => unsafe { ArrayViewD::from_shape_ptr(self.shape, self.data.cast::<T>()) }.into(),
-        })
-    }
-
-    fn destination<T: Float>(&mut self) -> Result<Destination<'_, T>> {
-        Ok(match &self.on_gpu {
-            Some(buffer) => Destination::on_device(buffer, self.shape, self.is_indices)?,
-            None if self.is_indices => {
-                // SAFETY: it has this shape, XLA aligns it to 16 bytes or more, and a result is the call's alone.
-                Destination::indices(unsafe { ArrayViewMutD::from_shape_ptr(self.shape, self.data.cast()) })
-            }
-            // SAFETY: likewise.
-            None => unsafe { ArrayViewMutD::from_shape_ptr(self.shape, self.data.cast::<T>()) }.into(),
-        })
-    }
-}
-
-fn run<T: Float>(frame: &CallFrame, callee: &Callee, gpu: Option<&Arc<Gpu>>) -> Result<()> {
+fn run<'a, T: Float>(frame: &'a CallFrame, callee: &Callee, gpu: Option<&Arc<Gpu>>) -> Result<()> {
     let (routine, engine) = (callee.routine.get(), &callee.engine.get().0);
     let array = |buffer| Array::new::<T>(buffer, gpu);
-    let arguments = frame.arguments().map(array).collect::<Result<SmallVec<[_; 8]>>>()?;
+    let argument = |buffer: Buffer<'a>| match buffer.dtype {
+        abi::S32 | abi::S64 | abi::U32 | abi::U64 => Integers::new(buffer, gpu).map(Argument::Integers),
+        _ => array(buffer).map(Argument::Floats),
+    };
+    let arguments = frame.arguments().map(argument).collect::<Result<SmallVec<[_; 8]>>>()?;
     let mut results = frame.results().map(array).collect::<Result<SmallVec<[_; 4]>>>()?;
-    let mut args = routine.bound(arguments.iter().map(Array::operand::<T>))?;
+    let list = pair_list(arguments.get(routine.arity()..).unwrap_or_default())?;
+    let mut args = routine.bound(arguments.iter().map(|argument| match argument {
+        Argument::Floats(array) => array.operand::<T>(),
+        Argument::Integers(integers) => Ok(integers.operand()),
+    }))?;
+    if let Some(list) = &list {
+        args = args.pairs(list);
+    }
     let (ranges, blocks) = (frame.integers("ranges"), frame.integers("blocks"));
     if let Some(ranges) = ranges {
         args = args.ranges(ranges.as_chunks().0);
@@ -184,11 +151,12 @@ fn run<T: Float>(frame: &CallFrame, callee: &Callee, gpu: Option<&Arc<Gpu>>) -> 
     }
     let mut destinations =
         results.iter_mut().map(Array::destination).collect::<Result<SmallVec<[_; 4]>>>()?;
-    let shapes: Shapes = arguments
-        .iter()
-        .flat_map(|array| [array.shape.len()].into_iter().chain(array.shape.iter().copied()))
-        .collect();
-    let latest = || callee.latest.try_lock().ok().filter(|_| gpu.is_none() && ranges.or(blocks).is_none());
+    let kind = |Buffer { dtype, shape, .. }: Buffer<'a>| {
+        [dtype as usize, shape.len()].into_iter().chain(shape.iter().copied())
+    };
+    let shapes: Shapes = frame.arguments().flat_map(kind).collect();
+    let is_dense = ranges.or(blocks).is_none() && list.is_none();
+    let latest = || callee.latest.try_lock().ok().filter(|_| gpu.is_none() && is_dense);
     let kept = latest().and_then(|mut latest| latest.take()).filter(|(known, _)| *known == shapes);
     let mut plan: Box<Plan<T>> = match kept.and_then(|(_, plan)| plan.downcast().ok()) {
         Some(plan) => plan,

@@ -4,15 +4,15 @@ use std::any::Any;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use super::placement;
+use super::launch::Launch;
 use crate::api::binding::Binding;
 use crate::api::instance::{Instance, Separated};
 use crate::api::{Engine, EngineKind, Float, Reduction, Workspace};
 use crate::base::{Dtype, Result, Scalar, lock};
 use crate::compiler::separable::Obstacle;
 use crate::exec::{
-    Allocator, Bound, Budget, Executable, Geometry, Job, Kept, Memory, Monitor, Placement, Problem, Pruning,
-    Settings, system,
+    Allocator, Bound, Executable, Geometry, Kept, Memory, Monitor, Placement, Problem, Pruning, Settings,
+    system,
 };
 use crate::farfield::{self, Call, FarField, Findings, Launcher, MOST_POINTS, Needs, Rates};
 
@@ -79,6 +79,9 @@ impl FarPlan {
             _ if settings.pruning == Pruning::Never => return Err("pruning is off".into()),
             _ if binding.ranges.is_some() || binding.blocks.is_some() => {
                 return Err("ranges or blocks choose the pairs".into());
+            }
+            _ if binding.matched.recipe.is_where() => {
+                return Err("the pairs are listed, and not summed".into());
             }
             _ if is_small || geometry.batches() * geometry.n * geometry.m == 0 => {
                 return Err("the job is too small to gain".into());
@@ -209,38 +212,19 @@ impl<T: Float> Launcher<T> for Launches<'_> {
         let lists = csr.as_ref().map_or(0, |csr| csr.bytes() * (1 + rates(engine, &executable).copies));
         let mut problem = Problem::new(&executable.program, geometry, &Kept::All, settings);
         csr.iter_mut().for_each(|csr| std::mem::swap(&mut problem.csrs[0], csr));
-        let executor = engine.executor(&executable, Budget::Part(bytes + lists));
-        let mut run = || {
-            let placement = placement(engine, &executable, variables, outputs, &self.programs[program])?;
-            let mut shards = executor.plan(&problem, (placement, 0), usize::MAX, &|| workspace.held())?;
-            executor.open(
-                (&problem, &mut shards),
-                (workspace, bytes + lists),
-                [&|| engine.release_workspaces(), &|| false],
-            )?;
-            if engine.ranks().size() > 1 {
-                let job = (
-                    self.programs[program].listing(),
-                    problem.geometry.n,
-                    problem.pairs(&executable.program),
-                );
-                engine.ranks().agree_on(executor.fingerprint(&shards, job), Ok(()))?;
-            }
-            // The executor's count of the host's memory has the block CSR, which the far field counts itself.
-            let before = self.monitor.peak_bytes.load(Relaxed);
-            let job = Job {
-                problem: &problem,
-                variables,
-                outputs,
-                temporaries: &[],
-                monitor: self.monitor,
-                permutation: None,
-            };
-            executor.run(&shards, &job, workspace)?;
-            self.monitor.peak_bytes.store(before, Relaxed);
-            Ok(shards.memory.host.saturating_sub(lists))
+        // The executor's count of the host's memory has the block CSR, which the far field counts itself.
+        let (monitor, before) = (self.monitor, self.monitor.peak_bytes.load(Relaxed));
+        let launch = Launch {
+            engine,
+            program: &self.programs[program],
+            executable: &executable,
+            problem: &problem,
+            bytes: bytes + lists,
+            monitor,
         };
-        let outcome = run();
+        let outcome =
+            launch.run([variables, outputs], workspace).map(|memory| memory.host.saturating_sub(lists));
+        monitor.peak_bytes.store(before, Relaxed);
         csr.iter_mut().for_each(|csr| std::mem::swap(&mut problem.csrs[0], csr));
         if bytes > self.workspace.1 || outcome.is_err() {
             *workspace = Workspace::default();

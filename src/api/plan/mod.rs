@@ -1,7 +1,12 @@
 //! A reduction, compiled and sized for arrays of given shapes.
 
+mod chunks;
+mod dense;
 mod execute;
 mod far;
+mod launch;
+mod listed;
+mod listing;
 mod sizing;
 
 use std::fmt;
@@ -11,49 +16,41 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use self::far::FarPlan;
+use self::dense::Dense;
 pub(super) use self::far::FarState;
-use self::sizing::{Sizer, Sizing};
+use self::listed::Listed;
 use super::binding::{Binding, Matched, describe_shape};
 use super::instance::Instance;
-use super::{Args, Destination, Engine, EngineKind, Output, Reduction, Report, Usage, inspect, shortened};
+use super::{Args, Destination, Engine, EngineKind, Output, Reduction, Report, Usage};
 use crate::api::{Float, Workspace};
 use crate::base::{Error, Result, bad_input};
-use crate::compiler::separable::Obstacle;
+use crate::compiler::graph::Varies;
+use crate::compiler::language::Variable;
 use crate::exec::diagnostics::PairKernel;
 use crate::exec::{
-    Bound, Budget, Dims, Executable, Geometry, Kept, Memory, Place, Placement, Progress, ProgressCallback,
+    Bound, Budget, Dims, Executable, Geometry, Memory, PairList, Place, Placement, Progress,
+    ProgressCallback, Settings,
 };
 
 /// A reduction, compiled and sized. Made by [`Engine::plan`].
 ///
-/// It runs on any arrays of the shapes, and with the ranges, that it was planned for. Its workspace is allocated by
+/// It runs on any arrays of the shapes, and with the ranges or the list of pairs, that it was planned for. Its workspace is allocated by
 /// the first run, and reused by the others.
 pub struct Plan<T> {
     engine: Engine,
     reduction: Reduction,
     matched: Arc<Matched>,
-    /// What runs in place of the matched instance, if its K is far too large.
-    shortened: Option<Arc<Instance>>,
-    executable: Arc<Executable>,
-    /// Whether it may still move from the interpreter to compiled code.
-    may_compile: bool,
+    method: Method,
+    /// What runs first, if the formula has look-ups.
+    check: Option<Box<Plan<T>>>,
     /// Whether it is on the CPU only because it is tiny.
     has_left_gpu: bool,
     geometry: Geometry,
-    /// The pairs of one kernel.
-    pairs: u64,
-    /// The pairs of each batch element, if there are slabs to make problems for.
-    kept: Kept,
-    /// The caller's ranges and blocks.
+    /// The caller's ranges, blocks and list.
     ranges: Option<Vec<[usize; 4]>>,
     blocks: Option<Vec<[usize; 2]>>,
+    list: Option<PairList>,
     budget: Budget,
-    sizing: Sizing,
-    /// What runs in place of the executable, if the reduction has an accuracy; or why nothing does.
-    far: Option<std::result::Result<Box<FarPlan>, Obstacle>>,
-    /// What the latest forecast found that an accuracy would gain.
-    advice: String,
     /// Of the variables, then of the outputs.
     shapes: Vec<Dims>,
     workspace: Option<Workspace>,
@@ -66,6 +63,11 @@ pub struct Plan<T> {
     /// What the latest run launched on GPUs.
     launches: SmallVec<[PairKernel; 4]>,
     element: PhantomData<T>,
+}
+
+enum Method {
+    Dense(Box<Dense>),
+    Listed(Box<Listed>),
 }
 
 impl<T> fmt::Debug for Plan<T> {
@@ -112,7 +114,13 @@ impl<T: Float> Plan<T> {
     ) -> Result<Self> {
         reduction.settings().check_reach(T::DTYPE)?;
         let (instance, geometry, kept) = (binding.instance(), &binding.geometry, binding.kept()?);
-        let (mut report, pairs) = (Report::default(), kept.pairs(geometry));
+        let (mut report, pairs) = (
+            Report::default(),
+            binding.pairs.map_or_else(
+                || kept.pairs(geometry),
+                |list| (list.len() * binding.geometry_of(Varies::PAIR).batches()) as u64,
+            ),
+        );
         // Only compiled code can reach a device's arrays.
         let work =
             if binding.variables.iter().all(|array| array.data.is_on_host()) { pairs } else { u64::MAX };
@@ -122,26 +130,30 @@ impl<T: Float> Plan<T> {
             engine.for_host_job(work, instance)
         };
         let mut load = |instance: &Instance| {
-            let (executable, compiled) = compiler.executable(instance, T::DTYPE, work)?;
-            (report.kernels_compiled, report.compile_seconds) = compiled;
-            Ok::<_, Error>(executable)
+            let (executable, (kernels, seconds)) = compiler.executable(instance, T::DTYPE, work)?;
+            report.kernels_compiled += kernels;
+            report.compile_seconds += seconds;
+            Ok(executable)
         };
-        // The cache may have only the kernel for the whole K.
-        let (executable, shortened) =
-            match shortened::instance(reduction, binding)?.map(|short| (load(&short), short)) {
-                Some((Ok(executable), short)) => (executable, Some(short)),
-                _ => (load(instance)?, None),
-            };
-        let mut placement = placement(engine, &executable, &binding.variables, &[], instance)?;
-        placement.on_host.extend(instance.outputs.iter().map(|output| Some(output.extent)));
-        let (executor, settings) = (engine.executor(&executable, budget), reduction.settings());
-        let sizer = Sizer { engine, executor, binding, kept: &kept, settings };
-        let sizing = sizer.choose(reduction.recipe().rows(), &placement)?;
-        let far = (settings.accuracy > 0.0).then(|| sizer.far(reduction, &sizing, &placement).map(Box::new));
-        report.planned_bytes = match &far {
-            Some(Ok(far)) => far.memory().largest() + sizing.shards.request.extra_bytes,
-            _ => sizing.largest.largest(),
-        };
+        let has_left_gpu = !std::ptr::eq(compiler, engine);
+        let (planned_bytes, method) = match binding.pairs {
+            Some(_) => Listed::new(engine, binding, budget, &mut load)
+                .map(|own| (own.memory.largest(), Method::Listed(Box::new(own)))),
+            None => Dense::new((engine, reduction, binding), (kept, budget), has_left_gpu, &mut load)
+                .map(|(own, bytes)| (bytes, Method::Dense(Box::new(own)))),
+        }?;
+        report.planned_bytes = planned_bytes;
+        let check = binding.of_check().map(|binding| {
+            let exact = reduction
+                .with_settings(Settings { pruning: reduction.settings().pruning, ..Settings::DENSE });
+            Self::for_arrays(engine, &exact, &binding, budget, keeps_gpu).map(Box::new)
+        });
+        let check = check.transpose()?;
+        if let Some(Self { report: own, .. }) = check.as_deref() {
+            report.planned_bytes = report.planned_bytes.max(own.planned_bytes);
+            report.kernels_compiled += own.kernels_compiled;
+            report.compile_seconds += own.compile_seconds;
+        }
         let shapes = binding.variables.iter().map(|variable| Dims::from_slice(&variable.shape));
         let shapes =
             shapes.chain(instance.outputs.iter().map(|&output| binding.shape_of(output).0)).collect();
@@ -149,19 +161,14 @@ impl<T: Float> Plan<T> {
             engine: engine.clone(),
             reduction: reduction.clone(),
             matched: Arc::clone(&binding.matched),
-            shortened,
-            executable,
-            may_compile: !matches!(far, Some(Ok(_))) && std::ptr::eq(compiler, engine),
-            has_left_gpu: !std::ptr::eq(compiler, engine),
-            far,
-            advice: String::new(),
+            method,
+            check,
+            has_left_gpu,
             geometry: geometry.clone(),
-            pairs,
-            kept: if sizing.slabs.count() > 1 { kept } else { Kept::All },
             ranges: binding.ranges.map(<[_]>::to_vec),
             blocks: binding.blocks.map(<[_]>::to_vec),
+            list: binding.pairs.cloned(),
             budget,
-            sizing,
             shapes,
             workspace: None,
             callback: None,
@@ -175,7 +182,14 @@ impl<T: Float> Plan<T> {
 
     /// The engine that it runs on.
     pub fn engine(&self) -> EngineKind {
-        self.executable.kind
+        self.executables()[0].kind
+    }
+
+    fn executables(&self) -> &[Arc<Executable>] {
+        match &self.method {
+            Method::Dense(dense) => std::slice::from_ref(&dense.executable),
+            Method::Listed(listed) => &listed.executables,
+        }
     }
 
     /// The most working memory that a run takes in any one place, in bytes. The caller's arrays do not count.
@@ -196,16 +210,15 @@ impl<T: Float> Plan<T> {
     }
 
     pub(crate) fn interpolates(&self) -> bool {
-        matches!(self.far, Some(Ok(_)))
+        matches!(&self.method, Method::Dense(dense) if dense.interpolates())
     }
 
     pub(crate) fn planned(&self) -> Memory {
-        let Sizing { slabs, shards, largest, .. } = &self.sizing;
-        match &self.far {
-            Some(Ok(far)) => far.memory() + Memory::host(shards.request.extra_bytes),
-            _ if slabs.count() > 1 => shards.memory.clone().max(largest),
-            _ => shards.memory.clone(),
-        }
+        let own = match &self.method {
+            Method::Dense(dense) => dense.planned(),
+            Method::Listed(listed) => listed.memory.clone(),
+        };
+        self.check.iter().fold(own, |own, check| own.max(&check.planned()))
     }
 
     /// By the latest run. A workspace may hold more, from a larger job.
@@ -214,7 +227,7 @@ impl<T: Float> Plan<T> {
         held.min(&self.planned()).with(None, self.host_peak)
     }
 
-    /// The shape of each output.
+    /// The shape of each output. For `ArgWhere`, it is that of the counts or the flags from which the list is made.
     pub fn output_shapes(&self) -> Vec<Vec<usize>> {
         self.shapes[self.matched.instance.variables.len()..].iter().map(|shape| shape.to_vec()).collect()
     }
@@ -227,8 +240,10 @@ impl<T: Float> Plan<T> {
     /// Each variant of each kernel over all the pairs, with what it did in the latest run. A CPU has none.
     #[doc(hidden)]
     pub fn pair_kernels(&self) -> Vec<PairKernel> {
-        match self.executable.kind {
-            EngineKind::Cuda => crate::exec::cuda::pair_kernels(&self.executable.program, &self.launches),
+        match self.engine() {
+            EngineKind::Cuda => {
+                crate::exec::cuda::pair_kernels(&self.executables()[0].program, &self.launches)
+            }
             _ => Vec::new(),
         }
     }
@@ -236,7 +251,7 @@ impl<T: Float> Plan<T> {
     /// Whether it does without tensor cores because they failed their check.
     #[doc(hidden)]
     pub fn lacks_tensor_cores(&self) -> bool {
-        self.executable.lacks_tensor_cores
+        self.executables().iter().any(|executable| executable.lacks_tensor_cores)
     }
 
     /// The share of the pairs that a run on these arrays would visit. It orders the points, and with an accuracy sums a small
@@ -250,39 +265,16 @@ impl<T: Float> Plan<T> {
 
     /// Describes the plan for a person. After a run or a [`Self::forecast`], that includes the share of pairs visited.
     pub fn explain(&self) -> String {
-        let (program, geometry, Sizing { slabs, problem, shards, .. }) =
-            (&self.executable.program, &self.geometry, &self.sizing);
-        let instance = self.shortened.as_deref().unwrap_or(&self.matched.instance);
-        let kernels = inspect::explanation(instance, program, |number| {
-            let pruning = crate::prune::describe(shards, number, &program.kernels[number], problem.pruning);
-            [shards.describe(number, self.engine.ranks())].into_iter().chain(pruning).collect()
-        });
-        let mut sizes =
-            format!("N = {}, M = {}, batch {}", geometry.n, geometry.m, describe_shape(&geometry.batch));
-        if slabs.count() > 1 {
-            sizes += &format!(", in {} slabs", slabs.count());
-        }
-        let pairs = if slabs.count() > 1 { self.sizing.pairs } else { problem.pairs(program) };
-        let waiting = self.executable.deferred.as_ref().map_or("", |_| ", until compiling pays");
-        let visited =
-            self.share.map_or(String::new(), |share| format!("share visited: {:.3}%\n", 100.0 * share));
-        let accuracy = self.reduction.settings().accuracy;
-        let far = match &self.far {
-            None => self.advice.clone(),
-            Some(Err(obstacle)) => format!("far field: not used, since {obstacle}\n"),
-            Some(Ok(far)) => {
-                let found = self
-                    .report
-                    .error
-                    .map_or(String::new(), |error| format!(", and the check found {error:.1e}"));
-                format!("far field: the accuracy is {accuracy:e}{found}\n{}", far.findings.describe())
-            }
+        let Geometry { n, m, batch, .. } = &self.geometry;
+        let sizes = format!("N = {n}, M = {m}, batch {}", describe_shape(batch));
+        let is_waiting = self.executables().iter().any(|executable| executable.deferred.is_some());
+        let waiting = if is_waiting { ", until compiling pays" } else { "" };
+        let method = match &self.method {
+            Method::Dense(dense) => dense.explain(self, sizes),
+            Method::Listed(listed) => listed.explain(&self.matched.instance, sizes),
         };
-        let mut text = format!(
-            "engine: {}{waiting}\n{kernels}sizes: {sizes}\npairs: {pairs}\n{visited}{far}working memory: {} bytes\n",
-            self.engine(),
-            self.memory()
-        );
+        let mut text =
+            format!("engine: {}{waiting}\n{method}working memory: {} bytes\n", self.engine(), self.memory());
         for Usage { gpu, planned_bytes, .. } in self.usage() {
             let place = gpu.map_or("the host".into(), |ordinal| format!("GPU {ordinal}"));
             text += &format!("  on {place}: {planned_bytes} bytes\n");
@@ -320,7 +312,10 @@ impl<T: Float> Plan<T> {
         args: &Args<'_, T>,
         destinations: &mut [Destination<'_, T>],
     ) -> Result<()> {
-        let outcome = self.bind(args).and_then(|binding| T::execute(self, &binding, destinations));
+        let outcome = self.bind(args).and_then(|binding| {
+            binding.check_has_shapes()?;
+            T::execute(self, &binding, destinations)
+        });
         self.engine.ranks().agree(outcome)
     }
 
@@ -329,8 +324,10 @@ impl<T: Float> Plan<T> {
         let (planned, given) = (&self.matched.instance.variables, &binding.instance().variables);
         let replan = "make a new plan; that compiles nothing unless a dimension changes";
         if !Arc::ptr_eq(&self.matched, &binding.matched) && planned != given {
-            let list =
-                |variables: &[_]| variables.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+            let list = |variables: &[Variable]| {
+                let text = |own: &Variable| format!("{own}{}", own.limb.map_or("", |_| " of integers"));
+                variables.iter().filter(|own| own.is_visible()).map(text).collect::<Vec<_>>().join(", ")
+            };
             return Err(
                 bad_input!("the plan is for {}, not for {}", list(planned), list(given)).advise(replan)
             );
@@ -348,6 +345,8 @@ impl<T: Float> Plan<T> {
         }
         if (binding.ranges, binding.blocks) != (self.ranges.as_deref(), self.blocks.as_deref()) {
             return Err(Error::input("the ranges or blocks are not those of the plan").advise(replan));
+        } else if binding.pairs != self.list.as_ref() {
+            return Err(Error::input("the listed pairs are not those of the plan").advise(replan));
         }
         Ok(binding)
     }
@@ -366,7 +365,11 @@ impl<T: Float> Plan<T> {
             binding,
             &outputs.iter_mut().map(Output::as_destination).collect::<SmallVec<[_; 2]>>(),
         )?;
-        Ok(outputs)
+        if self.matched.recipe.is_where() {
+            T::list(self, binding, outputs.swap_remove(0))
+        } else {
+            Ok(outputs)
+        }
     }
 }
 

@@ -79,6 +79,22 @@ impl Array {
         self.encoding.operand(self.bytes.as_slice(), IxDyn(shape).set_f(self.fortran))
     }
 
+    /// The same for a formula. Integers that `T` would round are an integer variable, and others are faster as floats.
+    pub fn variable<T: Float>(&self, shape: &[usize]) -> Operand<'_, T> {
+        let bytes = self.bytes.as_slice();
+        let is_rounded = || {
+            self.has_long_integers()
+                || self.encoding.size() > 2 && !self.values().all(|value| T::DTYPE.holds(value))
+        };
+        let integers = self.encoding.integers(bytes, IxDyn(shape).set_f(self.fortran));
+        integers.filter(|_| is_rounded()).unwrap_or_else(|| self.operand(shape))
+    }
+
+    /// Whether it is stored as integers that f64 would round.
+    pub fn has_long_integers(&self) -> bool {
+        self.encoding.too_long(self.bytes.as_slice()).is_some()
+    }
+
     /// The values, in the order in which they are stored.
     pub fn values(&self) -> impl Iterator<Item = f64> {
         self.encoding.values(self.bytes.as_slice())

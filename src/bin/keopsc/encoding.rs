@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable, cast};
 use half::f16;
-use keopsc::{Element, Float, Operand};
+use keopsc::{Element, Float, Integer, Operand};
 use ndarray::{ArrayView, IxDyn, Shape};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +38,11 @@ impl Encoding {
             Ok(values) if is_native => view(values, shape).into(),
             _ => (self.reader().expect("`new` checked it").operand)(bytes, shape),
         }
+    }
+
+    /// The same as an integer variable, unless it holds floats.
+    pub fn integers<T: Float>(self, bytes: &[u8], shape: Shape<IxDyn>) -> Option<Operand<'_, T>> {
+        (!self.is_float()).then(|| (self.reader().expect("`new` checked it").integers)(bytes, shape))
     }
 
     pub fn values(self, bytes: &[u8]) -> impl Iterator<Item = f64> {
@@ -80,13 +85,15 @@ fn view<E>(items: &[E], shape: Shape<IxDyn>) -> ArrayView<'_, E, IxDyn> {
 
 struct Reader<T> {
     operand: fn(&[u8], Shape<IxDyn>) -> Operand<'_, T>,
+    integers: fn(&[u8], Shape<IxDyn>) -> Operand<'_, T>,
     value: fn(&[u8]) -> f64,
 }
 
 impl<T: Float> Reader<T> {
-    fn of<E: Element + Pod>() -> Self {
+    fn of<E: Element + Integer + Pod>() -> Self {
         Self {
             operand: |bytes, shape| Operand::converted(view::<E>(bytemuck::cast_slice(bytes), shape)),
+            integers: |bytes, shape| Operand::integers(view::<E>(bytemuck::cast_slice(bytes), shape)),
             value: |bytes| bytemuck::from_bytes::<E>(bytes).value(),
         }
     }
@@ -126,6 +133,18 @@ impl<const KIND: char, Bytes: Pod + Sync, const BIG_ENDIAN: bool> Element for It
             ('u', _) => read!(u64).value(),
             _ => (read!(u8) != 0).value(),
         }
+    }
+}
+
+impl<const KIND: char, Bytes: Pod + Sync, const BIG_ENDIAN: bool> Integer for Item<KIND, Bytes, BIG_ENDIAN> {
+    #[inline(always)]
+    fn whole(self) -> i128 {
+        if size_of::<Bytes>() != 8 {
+            return self.value() as i128;
+        }
+        let bits =
+            if BIG_ENDIAN { u64::from_be_bytes(cast(self.0)) } else { u64::from_le_bytes(cast(self.0)) };
+        if KIND == 'i' { bits.cast_signed().into() } else { bits.into() }
     }
 }
 

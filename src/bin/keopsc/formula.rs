@@ -1,10 +1,10 @@
 //! Builds the reduction that the options describe, and its derivatives.
 
-use keopsc::{Pruning, Reduce, Reduction};
+use keopsc::{Axis, Pruning, Reduce, Reduction};
 use keopsc_grammar::Alias;
 
 use crate::failure::Result;
-use crate::options::{FormulaOptions, PruningOptions};
+use crate::options::{FormulaOptions, Over, PruningOptions};
 use crate::source;
 
 pub struct Formula {
@@ -23,8 +23,15 @@ impl Formula {
         let mut reduction = match &weight {
             Some(weight) => Reduction::weighted(reduce, &formula, weight)?,
             None => Reduction::new(reduce, &formula)?,
+        };
+        reduction = match options.over {
+            Over::J => reduction,
+            Over::I => reduction.over(Axis::I),
+            Over::Ij => reduction.over_both()?,
+        };
+        if options.exclude_self {
+            reduction = reduction.excluding_self();
         }
-        .over(options.over.into());
         if let Some(scheme) = options.sum {
             reduction = reduction.sum_scheme(scheme);
         }

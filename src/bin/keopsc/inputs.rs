@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::rc::Rc;
 
-use keopsc::{Dtype, Float};
+use keopsc::{Dtype, Float, PairList};
 
 use crate::array::{Array, shape_text};
 use crate::failure::{Result, bad_input};
 use crate::formula::Formula;
 use crate::options::{ArrayOptions, Binding, FloatType};
 use crate::precision::default_precision;
-use crate::{ranks, source};
+use crate::{pairs, ranks, source};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -27,12 +27,14 @@ pub struct Variable {
     pub array: Rc<Array>,
     /// What an alias says of its dimension.
     pub declared: Option<usize>,
+    /// The role whose shape its array has. One with a row for each listed pair is like one with a row for each i.
+    pub layout: Role,
 }
 
 impl Variable {
     /// The shape in which the library sees the array.
     pub fn bound_shape(&self) -> Vec<usize> {
-        match (self.role, self.array.shape.as_slice()) {
+        match (self.layout, self.array.shape.as_slice()) {
             (Role::Parameter, &[1, length] | &[length, 1]) if self.array.is_text() => vec![length],
             (Role::Pair, []) => vec![1, 1],
             (Role::Pair, &[length]) if self.array.is_text() => vec![1, length],
@@ -42,7 +44,7 @@ impl Variable {
     }
 
     pub fn batch_axes(&self) -> usize {
-        let own_axes = match self.role {
+        let own_axes = match self.layout {
             Role::Parameter => 1,
             Role::I | Role::J => 2,
             Role::Pair => 3,
@@ -59,6 +61,7 @@ impl Variable {
             (Role::I, _) => ("Vi", 1),
             (Role::J, &[.., _, width]) => ("Vj", width),
             (Role::J, _) => ("Vj", 1),
+            (Role::Pair, &[.., _, width]) if self.layout == Role::I => ("Vij", width),
             (Role::Pair, &[.., _, _, width]) => ("Vij", width),
             (Role::Pair, _) => ("Vij", 1),
             (Role::Parameter, shape) => ("Pm", shape.last().copied().unwrap_or(1)),
@@ -76,6 +79,8 @@ pub struct Inputs {
     pub tangents: Vec<(String, Rc<Array>)>,
     pub ranges: Option<Vec<[usize; 4]>>,
     pub blocks: Option<Vec<[usize; 2]>>,
+    /// With the number of its batch axes.
+    pub pairs: Option<(PairList, usize)>,
 }
 
 impl Inputs {
@@ -96,6 +101,7 @@ impl Inputs {
                     name: name.clone(),
                     role,
                     array: files.load(source)?,
+                    layout: if role == Role::Pair && !options.pairs.is_empty() { Role::I } else { role },
                     declared: formula.declared_dim(name),
                 });
             }
@@ -109,11 +115,13 @@ impl Inputs {
             tangents: tangents.collect::<Result<_>>()?,
             ranges: options.ranges.as_deref().map(|file| index_rows(file, "i0,i1,j0,j1")).transpose()?,
             blocks: options.blocks.as_deref().map(|file| index_rows(file, "rows,columns")).transpose()?,
+            pairs: pairs::load(&options.pairs)?,
         })
     }
 
     pub fn default_precision(&self) -> Result<FloatType> {
-        let variables = self.variables.iter().map(|variable| (variable.name.as_str(), &*variable.array));
+        let of_floats = self.variables.iter().filter(|variable| !variable.array.has_long_integers());
+        let variables = of_floats.map(|variable| (variable.name.as_str(), &*variable.array));
         let tangents = self.tangents.iter().map(|(name, array)| (name.as_str(), &**array));
         default_precision(
             variables.chain(tangents).chain(self.cotangent.as_deref().map(|array| ("--cotangent", array))),

@@ -39,7 +39,7 @@ struct Argument<'a, T> {
 impl<'a, T: Float> Argument<'a, T> {
     fn reshaped(name: &str, role: Option<Role>, array: &'a Array, shape: &[usize]) -> Self {
         warn_of_overflow::<T>(array, name);
-        Self { name: name.to_owned(), role, operand: array.operand(shape) }
+        Self { name: name.to_owned(), role, operand: array.variable(shape) }
     }
 
     fn broadcast(name: &str, value: f64) -> Self {
@@ -62,7 +62,7 @@ impl<'a, T: Float> Argument<'a, T> {
 
 pub struct Job<'a, T> {
     pub reduction: Reduction,
-    /// One for each output.
+    /// One for each output, unless those have no shapes before a run.
     pub layouts: Vec<FileLayout>,
     inputs: &'a Inputs,
     arguments: Vec<Argument<'a, T>>,
@@ -104,14 +104,22 @@ impl<'a, T: Float> Job<'a, T> {
         if let Some(blocks) = &self.inputs.blocks {
             args = args.blocks(blocks);
         }
+        if let Some((pairs, _)) = &self.inputs.pairs {
+            args = args.pairs(pairs);
+        }
         args
     }
 
     /// A row for each batch element and each value of the index that is not reduced.
     fn reduced_layouts(&self) -> Result<Vec<FileLayout>> {
-        let row_axes = self.inputs.variables.iter().map(Variable::batch_axes).max().unwrap_or(0) + 1;
-        let shapes = self.reduction.output_shapes(&self.args())?;
-        Ok(shapes.into_iter().map(|shape| FileLayout { shape, row_axes }).collect())
+        if self.reduction.lists_pairs() {
+            return Ok(Vec::new());
+        }
+        let of_list = self.inputs.pairs.iter().map(|pairs| pairs.1);
+        let row_axes =
+            self.inputs.variables.iter().map(Variable::batch_axes).chain(of_list).max().unwrap_or(0) + 1;
+        let layout = |shape: Vec<usize>| FileLayout { row_axes: row_axes.min(shape.len() - 1).max(1), shape };
+        Ok(self.reduction.output_shapes(&self.args())?.into_iter().map(layout).collect())
     }
 
     fn take_gradient(&mut self, formula: &Formula, names: &[String]) -> Result<()> {

@@ -20,6 +20,7 @@ mod learn;
 mod log;
 mod options;
 mod overwrite;
+mod pairs;
 mod precision;
 mod progress;
 mod ranks;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use keopsc::{Args, Float, Plan};
+use keopsc::{Float, Plan};
 use serde_json::{Value, json};
 
 use crate::failure::{Result, bad_input, counted};
@@ -37,10 +37,10 @@ fn run<T: Float + Item>(
     destinations: Vec<Destination>,
     records: Records,
 ) -> Result<()> {
-    let destinations = one_for_each(job.layouts.len(), destinations)?;
     let args = job.args();
-    let engine = engine::build(&options.engine)?;
     let kinds = job.reduction.outputs_are_indices(&args)?;
+    let destinations = one_for_each(kinds.len(), destinations)?;
+    let engine = engine::build(&options.engine)?;
     let outputs = destinations.iter().zip(&job.layouts).zip(kinds);
     let outputs =
         outputs.map(|((destination, layout), is_indices)| Output::reserve(destination, layout, is_indices));
@@ -50,19 +50,31 @@ fn run<T: Float + Item>(
     let mut plan = engine.plan(&job.reduction, &args)?;
     // Planning, less compiling, is part of what one run costs.
     let planning = start.elapsed().saturating_sub(Duration::from_secs_f64(plan.report().compile_seconds()));
-    let best = planning + best_run(&mut plan, &args, &mut outputs, options.records.repeat)?;
+    let (shapes, mut lists) = (plan.output_shapes(), Vec::new());
+    let mut memory: Vec<_> =
+        outputs.iter_mut().zip(&shapes).map(|(output, shape)| output.memory(shape)).collect();
+    let once = |plan: &mut Plan<T>| match job.reduction.lists_pairs() {
+        true => plan.run(&args).map(|found| lists = found),
+        false => plan.run_into_all(&args, &mut memory),
+    };
+    let best = planning + best_run(&mut plan, once, options.records.repeat)?;
     tracing::info!("{} pairs in {best:.3?} on the {} engine", plan.report().pairs_evaluated(), plan.engine());
 
     let mut delivery = Delivery::default();
     tracing::trace_span!(target: trace::TIMELINE, "write")
         .in_scope(|| outputs.into_iter().try_for_each(|output| output.deliver(&mut delivery)))?;
+    for (destination, list) in
+        destinations.iter().zip(lists.into_iter().filter_map(keopsc::Output::into_indices))
+    {
+        let row_axes = (list.ndim() - 1).max(1);
+        delivery.write(destination, |out| destination.format().write(list.view(), row_axes, out))?;
+    }
     records.commit(delivery, &figures(&plan, best))
 }
 
 fn best_run<T: Float + Item>(
     plan: &mut Plan<T>,
-    args: &Args<T>,
-    outputs: &mut [Output<T>],
+    mut once: impl FnMut(&mut Plan<T>) -> keopsc::Result<()>,
     repeats: usize,
 ) -> Result<Duration> {
     let (bar, repeats_done) = (Bar::start(), Arc::new(AtomicUsize::new(0)));
@@ -74,13 +86,10 @@ fn best_run<T: Float + Item>(
             ControlFlow::Continue(())
         });
     }
-    let shapes = plan.output_shapes();
-    let mut memory: Vec<_> =
-        outputs.iter_mut().zip(&shapes).map(|(output, shape)| output.memory(shape)).collect();
     let mut best = Duration::MAX;
     for _ in 0..repeats {
         let start = Instant::now();
-        plan.run_into_all(args, &mut memory)?;
+        once(plan)?;
         best = best.min(start.elapsed());
         repeats_done.fetch_add(1, Relaxed);
     }

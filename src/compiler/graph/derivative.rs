@@ -130,11 +130,16 @@ impl<'g> Sweep<'g> {
                     continue;
                 }
                 if let Op::Pick(list, places) = y.node().op {
-                    let list = self.graph.term(list);
-                    let owner = list.varies().axis().unwrap_or(Axis::I);
-                    let domain = Domain::Pairs { over: owner.other(), support: site.support };
-                    let placed = Flow::new(flow.value().placed(places, list.dim(), domain), true);
-                    send(list, Site { varies: owner.into(), support: None }, placed);
+                    let (list, places) = (self.graph.term(list), self.graph.term(places));
+                    let Through::Reducers(rows) = through else {
+                        send(list, site, Flow::new(flow.value().placed_alone(places, list.dim()), true));
+                        continue;
+                    };
+                    let owner = list.varies().axis().or(rows).unwrap_or(Axis::I);
+                    let pairs = Domain::Pairs { over: owner.other(), support: site.support };
+                    let domain = site.varies.axis().map_or(pairs, Domain::Points);
+                    let placed = Flow::new(flow.value().placed(places.id, list.dim(), domain), true);
+                    send(list, Site { varies: domain.result(), support: None }, placed);
                     continue;
                 }
                 for (place, operand, twice) in edges(y).filter(|edge| self.active.contains(&edge.1.id)) {
@@ -239,6 +244,7 @@ fn push<'g>(flow: Flow<'g>, y: Term<'g>, place: usize) -> Option<Flow<'g>> {
         Op::Smallest(_) => {
             Some(flow.remade(first_smallest(x).select(flow.value(), 0.0).sum(), flow.is_guarded()))
         }
+        Op::Pick(..) if place > 0 => None,
         Op::Pick(_, places) => Some(Flow::new(flow.value().pick(y.graph.term(places)), flow.is_guarded())),
         _ => scaled(flow, y, place),
     }

@@ -12,7 +12,10 @@ mod enclosure;
 mod factors;
 mod flow;
 mod gemms;
+mod integers;
 mod linearity;
+mod listed;
+mod lookup;
 mod map;
 mod matrices;
 mod metric;
@@ -36,7 +39,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use derivative::{Sweep, Through};
 pub use dots::special;
 pub use gemms::{GemmStrategy, find_gemms};
+pub use integers::{LIMB_BITS, LIMBS};
 pub use linearity::is_linear;
+pub use listed::{Source, Stage, Stages, Target};
+pub use lookup::Lookup;
 pub use map::{Map, MapAxis};
 pub use op::{
     Binary, Compare, Domain, Dot, Guards, Node, NodeId, Op, Part, Reduce, Reducer, TensorTerm, Unary, VarId,
@@ -90,6 +96,11 @@ struct Arena {
     swept: usize,
     /// The derivatives that have their curvature.
     curved: FxHashSet<NodeId>,
+    integers: FxHashMap<NodeId, integers::Integer>,
+    lookups: Vec<Lookup>,
+    lists: FxHashSet<NodeId>,
+    /// For each axis, whether its points are gathered from a list.
+    gathers: [bool; 2],
 }
 
 /// Building takes `&self`, so that [`Term`]s can be combined with operators.
@@ -120,6 +131,7 @@ impl Graph {
     fn insert(&self, node: Node) -> Term<'_> {
         let arena = &mut *self.arena.borrow_mut();
         arena.effort += 1;
+        arena.lists.extend(if let Op::Pick(list, _) = node.op { Some(list) } else { None });
         let id = *arena.ids.entry(node).or_insert_with(|| {
             arena.nodes.push(node);
             NodeId(arena.nodes.len() as u32 - 1)
@@ -160,6 +172,25 @@ impl Graph {
 
     pub fn input(&self, var: VarId, dim: usize, varies: Varies) -> Term<'_> {
         self.insert(Node { op: Op::Input(var), dim, ty: Ty::Real, varies })
+    }
+
+    /// An empty graph. Where an axis is gathered, a [`Self::position`] is a place in a list, and not a point's index.
+    pub fn gathering(gathers: [bool; 2]) -> Self {
+        Self { arena: RefCell::new(Arena { gathers, ..Arena::default() }) }
+    }
+
+    fn gathers(&self, axis: Axis) -> bool {
+        self.arena.borrow().gathers[axis as usize]
+    }
+
+    /// Each point's own index.
+    pub fn index(&self, axis: Axis) -> Term<'_> {
+        let op = if self.gathers(axis) { Op::Input(VarId::index(axis)) } else { Op::Position(axis) };
+        self.insert(Node { op, dim: 1, ty: Ty::Double, varies: axis.into() })
+    }
+
+    fn is_index(&self, id: NodeId) -> bool {
+        matches!(self.node(id), Node { op: Op::Position(_) | Op::Input(_), ty: Ty::Double, .. })
     }
 
     pub fn position(&self, axis: Axis) -> Term<'_> {

@@ -19,6 +19,17 @@ impl NodeId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct VarId(pub usize);
 
+impl VarId {
+    /// Stands for the indices of points that are gathered.
+    pub fn index(axis: Axis) -> Self {
+        Self(usize::MAX - axis as usize)
+    }
+
+    pub fn as_index(self) -> Option<Axis> {
+        [Axis::I, Axis::J].into_iter().find(|&axis| self == Self::index(axis))
+    }
+}
+
 /// What a value varies with. It errs on the safe side: it may name an index that cancels out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Varies(u8);
@@ -157,8 +168,7 @@ pub enum Reducer {
     ShiftedExp,
     /// Σ weight·exp(value) / Σ exp(value). `simplify` expands it.
     SoftMax,
-    /// A vector of this length, to which each term is added at the places that the weight names. The sum is a plain
-    /// one, as only one pair has a term other than 0 for each place.
+    /// A vector of this length, to which each term is added at the places that the weight names.
     ScatterAdd(usize),
 }
 
@@ -252,7 +262,7 @@ pub enum Op {
     Contract(u32, Guards, NodeId, NodeId),
     /// The smallest component. NaN if the first is NaN; any other NaN is skipped.
     Smallest(NodeId),
-    /// The components of a vector that no pair changes, at places that are computed for each pair and are in range.
+    /// The components of a vector that no pair changes, at places that vary with more than it does, and are in range.
     Pick(NodeId, NodeId),
     /// The soft time warping of two series, with a smoothing: the last cell, or the whole [`Table`](super::Table).
     Warp(NodeId, NodeId, NodeId),

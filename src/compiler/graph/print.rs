@@ -36,7 +36,7 @@ fn describe(graph: &Graph, op: Op, name_of: impl Fn(VarId) -> String) -> String 
     match op {
         Op::Const(bits) => format!("{:?}", f64::from_bits(bits)),
         Op::Iota => "iota".into(),
-        Op::Input(var) => name_of(var),
+        Op::Input(var) => var.as_index().map_or_else(|| name_of(var), |axis| format!("gathered {axis:?}()")),
         Op::Position(axis) => format!("{axis:?}()"),
         Op::Unary(Unary::Call(function), _) => function.name().into(),
         Op::Unary(op, _) => lower(&op),

@@ -2,7 +2,7 @@
 //!
 //! A short list is compared whole. A long one is searched, so that a pair costs log K.
 
-use super::{Domain, Graph, Node, NodeId, Op, Part, Reduce, Reducer, Term, Varies};
+use super::{Domain, Graph, Part, Reduce, Reducer, Term};
 
 /// Up to this K, comparing every index in all lanes at once is faster than a search in each lane.
 const LONGEST_COMPARED: usize = 32;
@@ -26,12 +26,17 @@ enum Lookup<'g> {
 impl<'g> Selection<'g> {
     pub fn of(graph: &'g Graph, reduce: Reduce, k: usize) -> Self {
         let (over, dim) = (reduce.domain.over(), graph.node(reduce.value).dim);
-        let (indices, position) = (graph.reduce(reduce, Part::Indices), graph.position(over));
-        let lookup = match k {
-            ..=LONGEST_COMPARED => Lookup::Mask(indices.equals(position)),
-            _ => search(graph.reduce(reduce, Part::Keys), k, position),
+        let indices = graph.reduce(reduce, Part::Indices);
+        let (domain, position) = match reduce.domain {
+            Domain::Pairs { .. } => (Domain::Pairs { over, support: Some(indices.id) }, graph.position(over)),
+            points => (points, graph.index(over)),
         };
-        Self { domain: Domain::Pairs { over, support: Some(indices.id) }, k, dim, lookup }
+        // A list that is gathered for each pair cannot be searched.
+        let lookup = match k <= LONGEST_COMPARED || graph.gathers(over) {
+            true => Lookup::Mask(indices.equals(position)),
+            false => search(graph.reduce(reduce, Part::Keys), k, position),
+        };
+        Self { domain, k, dim, lookup }
     }
 
     /// The current pair's entries of a list, and 0 where it has none.
@@ -72,24 +77,4 @@ fn search<'g>(keys: Term<'g>, k: usize, position: Term<'g>) -> Lookup<'g> {
     let rank = (keys.pick(low) - first).real();
     let found = (rank - (k - 1) as f64 / 2.0).abs().less(k as f64 / 2.0);
     Lookup::Place { found, place: found.select(rank, 0.0) * dim as f64 + components }
-}
-
-impl Term<'_> {
-    /// The components at these places, which the pair decides. A scalar stands for its broadcast.
-    pub(super) fn pick(self, places: Self) -> Self {
-        if self.unrepeated().dim() == 1 {
-            return self.unrepeated().repeat(places.dim());
-        }
-        let (op, ty) = (Op::Pick(self.id, places.id), self.node().ty);
-        self.graph.insert(Node { op, dim: places.dim(), ty, varies: Varies::PAIR })
-    }
-
-    /// The transpose of [`Self::pick`], summed over a domain.
-    pub(super) fn placed(self, places: NodeId, len: usize, domain: Domain) -> Self {
-        let value = self.real().repeat(self.graph.node(places).dim).id;
-        self.graph.reduce(
-            Reduce { reducer: Reducer::ScatterAdd(len), domain, value, weight: Some(places) },
-            Part::Values,
-        )
-    }
 }

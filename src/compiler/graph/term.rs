@@ -104,6 +104,11 @@ impl<'g> Term<'g> {
     }
 
     pub fn unary(self, op: Unary) -> Self {
+        if op == Unary::Neg
+            && let Some(negated) = self.by_parts(self, |part, _| -part)
+        {
+            return negated;
+        }
         let (a, _, ty) = Self::unify(self, self, matches!(op, Unary::Neg | Unary::Abs | Unary::Floor));
         let folded = a.as_constant().and_then(|x| match op {
             Unary::Neg => Some(-x),
@@ -124,6 +129,11 @@ impl<'g> Term<'g> {
 
     pub fn binary(self, op: Binary, other: impl IntoTerm<'g>) -> Self {
         let other = other.into_term(self.graph);
+        if matches!(op, Binary::Add | Binary::Sub)
+            && let Some(sum) = self.by_parts(other, |a, b| a.binary(op, b))
+        {
+            return sum;
+        }
         let exact = matches!(op, Binary::Add | Binary::Sub | Binary::Mul(Guards::NONE) | Binary::Div);
         let (a, b, ty) = Self::unify(self, other, exact);
         let (x, y) = (a.as_constant(), b.as_constant());
@@ -223,6 +233,9 @@ impl<'g> Term<'g> {
     /// A mask, which only [`Self::select`] takes.
     pub fn compare(self, op: Compare, other: impl IntoTerm<'g>) -> Self {
         let other = other.into_term(self.graph);
+        if let Some(mask) = self.compare_by_parts(op, other) {
+            return mask;
+        }
         let (a, b, _) = Self::unify(self, other, true);
         self.graph
             .combine(Op::Compare(op, a.id, b.id), a.dim().max(b.dim()), Ty::Mask)
@@ -247,6 +260,9 @@ impl<'g> Term<'g> {
 
     pub fn select(self, set: impl IntoTerm<'g>, clear: impl IntoTerm<'g>) -> Self {
         let (set, clear) = (set.into_term(self.graph), clear.into_term(self.graph));
+        if let Some(chosen) = set.by_parts(clear, |a, b| self.select(a, b)) {
+            return chosen;
+        }
         let (mask, (a, b, ty)) = (self.unrepeated(), Self::unify(set, clear, true));
         let known = match mask.node().op {
             Op::Compare(op, x, y) => {
@@ -274,6 +290,9 @@ impl<'g> Term<'g> {
         let gathers = map.reach(0) == dim && map.iterations() == dim;
         if gathers && self.unrepeated().dim() == 1 {
             return self.unrepeated().repeat(dim);
+        }
+        if gathers && let Some(gathered) = self.by_limbs(|limb| limb.linear(map.clone(), dim)) {
+            return gathered;
         }
         if self.unrepeated().as_constant() == Some(0.0) {
             return self.graph.zeros(dim);

@@ -5,6 +5,7 @@
 
 use super::Input;
 use super::tape::{Operation, Reg, Side, Step};
+use crate::compiler::graph::Compare as Is;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Coordinate {
@@ -22,20 +23,43 @@ fn operands(step: &Step) -> &[Reg] {
 /// meet it in any way, and failing that, all.
 pub fn find(steps: &[Step], inputs: &[Input]) -> Vec<Coordinate> {
     use Operation::*;
-    let is_meeting = |step: &Step| {
-        step.side == Side::Both && operands(step).iter().all(|&reg| steps[reg].side != Side::Both)
+    // A mask that leaves out equal values, such as i = j, rules out no box.
+    let is_empty =
+        |reg: Reg| matches!(steps[reg].operation, Constant(value) if value == 0.0 || value.is_infinite());
+    let mut is_useless = vec![false; steps.len()];
+    for &Step { operands: [mask, set, clear], .. } in steps.iter().filter(|step| step.operation == Select) {
+        let Step { operation: Compare(compare @ (Is::Equal | Is::NotEqual)), operands: [a, ..], .. } =
+            steps[mask]
+        else {
+            continue;
+        };
+        let (equal, other) = if compare == Is::Equal { (set, clear) } else { (clear, set) };
+        if is_empty(equal) && !is_empty(other) {
+            is_useless[mask] = true;
+            // Indices are compared by their difference.
+            is_useless[a] |= steps[a].operation == Sub
+                && !steps
+                    .iter()
+                    .any(|user| !matches!(user.operation, Compare(_)) && operands(user).contains(&a));
+        }
+    }
+    let is_meeting = |reg: Reg, step: &Step| {
+        step.side == Side::Both
+            && !is_useless[reg]
+            && operands(step).iter().all(|&reg| steps[reg].side != Side::Both)
     };
-    let feeding = |is_wanted: &dyn Fn(&Step) -> bool| {
-        let mut feeds: Vec<bool> = steps.iter().map(is_wanted).collect();
+    let feeding = |is_wanted: &dyn Fn(Reg, &Step) -> bool| {
+        let mut feeds: Vec<bool> = steps.iter().enumerate().map(|(reg, step)| is_wanted(reg, step)).collect();
         for (reg, step) in steps.iter().enumerate().rev() {
             operands(step).iter().for_each(|&operand| feeds[operand] |= feeds[reg]);
         }
         let found: Vec<usize> = (0..inputs.len()).filter(|&input| feeds[inputs[input].reg]).collect();
         (!found.is_empty()).then_some(found)
     };
-    let chosen = feeding(&|step| is_meeting(step) && matches!(step.operation, Add | Sub | Compare(_)))
-        .or_else(|| feeding(&is_meeting))
-        .unwrap_or_else(|| (0..inputs.len()).collect());
+    let chosen =
+        feeding(&|reg, step| is_meeting(reg, step) && matches!(step.operation, Add | Sub | Compare(_)))
+            .or_else(|| feeding(&is_meeting))
+            .unwrap_or_else(|| (0..inputs.len()).collect());
 
     // For each register that is plain arithmetic on the meetings, the set of the coordinates in it, modulo 128.
     let mut sets: Vec<Option<u128>> = vec![Some(0); steps.len()];

@@ -11,6 +11,14 @@ use crate::compiler::graph::{Binary, Compare, Graph, Guards, Map, NARROW, Node, 
 const MOST_STEPS: usize = 2048;
 /// An estimate, such as a matrix product, loses up to this many times as much as a wide sum.
 const ESTIMATE_LOSS: usize = 32;
+/// Nothing is known of the entries of a longer table.
+const LONGEST_TABLE: usize = 512;
+/// The most steps between a number of periods and the remainder that it leaves.
+const DEEPEST: usize = 5;
+
+fn is_short_table(list: Node) -> bool {
+    list.varies <= Varies::ONCE && list.dim <= LONGEST_TABLE
+}
 
 pub struct Expansion<'g> {
     graph: &'g Graph,
@@ -20,11 +28,20 @@ pub struct Expansion<'g> {
     /// Each register that is read from an array, with its node and component.
     pub inputs: Vec<(Reg, NodeId, usize)>,
     components: FxHashMap<NodeId, Vec<Reg>>,
+    /// Whether it may have steps that only bound a value, and would not compute it at a point.
+    only_bounds: bool,
+    pub has_tables: bool,
 }
 
 impl<'g> Expansion<'g> {
     /// Fails if the roots are too large, or need an array with an entry for each pair.
-    pub fn new(graph: &'g Graph, roots: Vec<NodeId>, rows: Axis, dtype: Dtype) -> Option<Self> {
+    pub fn new(
+        graph: &'g Graph,
+        roots: Vec<NodeId>,
+        rows: Axis,
+        dtype: Dtype,
+        only_bounds: bool,
+    ) -> Option<Self> {
         let mut this = Self {
             graph,
             rows,
@@ -32,16 +49,25 @@ impl<'g> Expansion<'g> {
             steps: Vec::new(),
             inputs: Vec::new(),
             components: Default::default(),
+            only_bounds,
+            has_tables: false,
         };
         // Only the exact form of a product is followed.
         let (mut order, mut pending) = (Vec::new(), roots);
         while !pending.is_empty() && order.len() <= MOST_STEPS {
-            let is_plain =
-                |id| !matches!(graph.node(id).op, Op::Reduce(..) | Op::Fallback(..) | Op::TensorTerm(_));
+            let is_plain = |id| {
+                !matches!(
+                    graph.node(id).op,
+                    Op::Reduce(..) | Op::Fallback(..) | Op::TensorTerm(_) | Op::Pick(..)
+                )
+            };
             let found = graph.needed(pending.drain(..), is_plain);
             let exact = |&id| match graph.node(id).op {
                 Op::Fallback(_, exact, _) => [Some(exact), None, None],
                 Op::TensorTerm(term) => [Some(term.scalar), Some(term.column), term.row],
+                Op::Pick(list, _) => {
+                    [Some(list).filter(|&list| is_short_table(graph.node(list))), None, None]
+                }
                 _ => [None; 3],
             };
             pending.extend(found.iter().flat_map(exact).flatten());
@@ -74,7 +100,65 @@ impl<'g> Expansion<'g> {
     }
 
     pub fn apply(&mut self, operation: Operation, operands: &[Reg]) -> Reg {
-        self.push(operation, operands, Side::Neither)
+        match (operation, operands) {
+            (Operation::Abs | Operation::Square, &[a, ..]) if let Some(size) = self.size_of_remainder(a) => {
+                self.push(operation, &[size], Side::Neither)
+            }
+            (Operation::AddSquare, &[sum, a]) if let Some(size) = self.size_of_remainder(a) => {
+                self.push(operation, &[sum, size], Side::Neither)
+            }
+            _ => self.push(operation, operands, Side::Neither),
+        }
+    }
+
+    /// Where a periodic difference wraps around, it is near -p/2 or p/2, and the interval between those holds 0. So each side of
+    /// the jump is bounded by itself.
+    fn size_of_remainder(&mut self, remainder: Reg) -> Option<Reg> {
+        let path =
+            self.path_to_periods(remainder, DEEPEST).filter(|path| self.only_bounds && path.len() > 1)?;
+        let sizes = [Operation::Lowest, Operation::Others].map(|case| {
+            let mut new = self.push(case, &[path[0]], Side::Neither);
+            for (&old, &user) in path.iter().zip(&path[1..]) {
+                let step = self.steps[user];
+                self.steps.push(Step {
+                    operands: step.operands.map(|reg| if reg == old { new } else { reg }),
+                    ..step
+                });
+                new = self.steps.len() - 1;
+            }
+            self.push(Operation::Abs, &[new], Side::Neither)
+        });
+        Some(self.push(Operation::Union, &sizes, Side::Neither))
+    }
+
+    /// The steps from a rounded number of the pair to this one, if they only scale and shift it.
+    fn path_to_periods(&self, reg: Reg, depth: usize) -> Option<Vec<Reg>> {
+        let (Step { operation, operands: [a, b, _], side, .. }, depth) =
+            (self.steps[reg], depth.checked_sub(1)?);
+        match operation {
+            _ if side != Side::Both => None,
+            _ if self.is_rounded(reg, DEEPEST) => Some(vec![reg]),
+            Operation::Add | Operation::Sub | Operation::Neg | Operation::Mul(_) | Operation::Widen(_) => {
+                let mut path = self.path_to_periods(b, depth).or_else(|| self.path_to_periods(a, depth))?;
+                path.push(reg);
+                Some(path)
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether it is a whole number that `Floor` or `Round` has made.
+    fn is_rounded(&self, reg: Reg, depth: usize) -> bool {
+        let Step { operation, operands: [a, b, c], .. } = self.steps[reg];
+        let is_rounded = |reg| depth > 0 && self.is_rounded(reg, depth - 1);
+        let is_one = |reg: Reg| self.steps[reg].operation == Operation::Constant(1.0);
+        match operation {
+            Operation::Floor => true,
+            Operation::Neg => is_rounded(a),
+            Operation::Add => is_one(a) && is_rounded(b) || is_one(b) && is_rounded(a),
+            Operation::Select => is_rounded(b) && is_rounded(c),
+            _ => false,
+        }
     }
 
     fn rounded(&mut self, operation: Operation, operands: &[Reg], ty: Ty) -> Reg {
@@ -111,6 +195,18 @@ impl<'g> Expansion<'g> {
             Op::Contract(map, guards, a, b) => {
                 self.nest(&self.graph.map(map), node.dim, a, Some((b, guards)))?
             }
+            // Any entry could be the one, so the index need not be read.
+            Op::Pick(list, _) if self.only_bounds => {
+                self.has_tables = true;
+                let entries = is_short_table(self.graph.node(list)).then(|| self.components[&list].clone());
+                let any = |(this, component): (&mut Self, usize)| {
+                    let own = entries.iter().flatten().copied().skip(component).step_by(node.dim);
+                    own.reduce(|all, next| this.apply(Operation::Union, &[all, next]))
+                        .unwrap_or_else(|| this.constant(f64::NAN))
+                };
+                (0..node.dim).map(|component| any((self, component))).collect()
+            }
+            Op::Pick(..) => return None,
             Op::Smallest(a) => {
                 let components = self.components[&a].clone().into_iter();
                 vec![components.reduce(|least, next| self.apply(Operation::Least, &[least, next]))?]

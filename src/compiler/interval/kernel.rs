@@ -19,7 +19,8 @@ impl KernelTape {
         let roots: Vec<Root> =
             terms.iter().map(|term| Root { node: term.id, extent: Varies::PAIR }).collect();
         let (graph, roots) = graph::simplify(graph, &roots);
-        let expansion = Expansion::new(&graph, roots.iter().map(|root| root.node).collect(), Axis::I, dtype)?;
+        let expansion =
+            Expansion::new(&graph, roots.iter().map(|root| root.node).collect(), Axis::I, dtype, false)?;
         let input = |&(reg, id, component): &(Reg, NodeId, usize)| match graph.node(id).op {
             Op::Input(variable) => (reg, variable.0, component),
             _ => (reg, usize::from(graph.node(id).varies == Varies::J), component),

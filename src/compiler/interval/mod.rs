@@ -1,6 +1,7 @@
 //! What the compiler knows of a kernel that helps to prune it: how to bound its terms, and when a term matters.
 
 mod arithmetic;
+mod conditions;
 mod coordinates;
 mod expand;
 pub mod functions;
@@ -14,7 +15,9 @@ use expand::Expansion;
 use tape::{Operation, Reg, Side, Steps};
 
 use crate::base::{Axis, Dtype, Function};
-use crate::compiler::graph::{Array, Binary, Graph, NodeId, Op, Part, Reduce, Reducer, Root, Unary};
+use crate::compiler::graph::{
+    Array, Binary, Graph, Node, NodeId, Op, Part, Reduce, Reducer, Root, Unary, Varies,
+};
 
 /// One component of an array.
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +49,20 @@ pub struct IntervalTape {
     pub criteria: Vec<Criterion>,
     /// For the rows and for the columns, what they are ordered by.
     coordinates: [Vec<Coordinate>; 2],
+    /// Whether columns with equal inputs have equal terms.
+    is_complete: bool,
+    pub count: Option<Count>,
 }
+
+/// A kernel whose only output is the sum of a term that is 0 or one other number. Boxes in which it is that number need no visit.
+#[derive(Clone, Copy, Debug)]
+pub struct Count {
+    pub term: Reg,
+    pub value: f64,
+}
+
+/// The bounds of a cut-off replace those of the terms that it guards if these take this many more steps, beyond twice as many.
+const SPARE_STEPS: usize = 96;
 
 /// The graph of a whole program, and the nodes that its temporaries hold.
 #[derive(Clone, Copy)]
@@ -61,12 +77,74 @@ impl IntervalTape {
     /// For a kernel that computes these reducers and nothing else for a pair. Fails if they cannot be bounded.
     pub fn new(context: Context<'_>, reducers: &[Reduce], rows: Axis) -> Option<Self> {
         let graph = context.graph;
-        let weight = |reducer: &Reduce| reducer.weight.filter(|_| reducer.reducer == Reducer::ShiftedExp);
-        let roots =
-            reducers.iter().flat_map(|reducer| [Some(reducer.value), weight(reducer)]).flatten().collect();
-        let mut expansion = Expansion::new(graph, roots, rows, context.dtype)?;
-        let criteria = reducers.iter().map(|&reducer| criteria(context, reducer, &mut expansion));
-        let criteria = criteria.collect::<Option<Vec<_>>>()?.concat();
+        let expand = |roots| Expansion::new(graph, roots, rows, context.dtype, true);
+        let of_terms = || {
+            let reducers: Vec<Reduce> = reducers.iter().map(|&reducer| with_self(graph, reducer)).collect();
+            let weight = |reducer: &Reduce| reducer.weight.filter(|_| reducer.reducer == Reducer::ShiftedExp);
+            let roots = reducers
+                .iter()
+                .flat_map(|reducer| [Some(reducer.value), weight(reducer)])
+                .flatten()
+                .collect();
+            let mut expansion = expand(roots)?;
+            let criteria = reducers.iter().map(|&reducer| criteria(context, reducer, &mut expansion));
+            let criteria = criteria.collect::<Option<Vec<_>>>()?.concat();
+            let count = count(context, &reducers, &expansion);
+            Self::of(context, expansion, criteria).map(|tape| Self { count, ..tape })
+        };
+        let of_conditions = || {
+            let indicator = conditions::indicator(graph, reducers, |mask| expand(vec![mask]).is_some())?;
+            let size = indicator.equals(0.0).select(0.0, f64::INFINITY).id;
+            let expansion = expand(vec![size])?;
+            let criteria =
+                vec![Criterion::Mass { size: expansion.component(size, 0), exponent: None, signed: None }];
+            Self::of(context, expansion, criteria).map(|tape| Self { is_complete: false, ..tape })
+        };
+        let Some(terms) = of_terms() else { return of_conditions() };
+        // Terms that are all alike where a condition holds leave a top-k nothing else to go by.
+        let is_flat = |reducer: &Reduce| {
+            matches!(reducer.reducer, Reducer::TopK(_))
+                && values(graph, reducer.value).is_some_and(|values| values.len() == 2)
+        };
+        let (steps, are_flat) = (terms.steps.steps.len(), reducers.iter().all(is_flat));
+        let is_better =
+            |own: &Self| are_flat || own.has_distance() && steps > 2 * own.steps.steps.len() + SPARE_STEPS;
+        Some(
+            (are_flat || steps > SPARE_STEPS)
+                .then(of_conditions)
+                .flatten()
+                .filter(is_better)
+                .unwrap_or(terms),
+        )
+    }
+
+    fn has_distance(&self) -> bool {
+        let is_size =
+            |operation| matches!(operation, Operation::Square | Operation::AddSquare | Operation::Abs);
+        self.steps.steps.iter().any(|step| step.side == Side::Both && is_size(step.operation))
+    }
+
+    /// How many of the columns with equal inputs can matter, if that is not all of them.
+    pub fn most_repeats(&self) -> Option<usize> {
+        (self.is_complete && self.top_k_count() == self.criteria.len()).then(|| self.largest_k())
+    }
+
+    fn of(context: Context<'_>, expansion: Expansion<'_>, criteria: Vec<Criterion>) -> Option<Self> {
+        let graph = context.graph;
+        // An interval does not tell 0 from -0, which a quotient does.
+        let is_signed = |reg: Reg| {
+            let tape::Step { side, operation, .. } = expansion.steps[reg];
+            matches!(side, Side::Columns | Side::Both)
+                && !matches!(operation, Operation::Abs | Operation::Square)
+        };
+        let hides_something = |step: &tape::Step| match step.operation {
+            Operation::Div => is_signed(step.operands[1]),
+            Operation::Call(Function::Atan2 | Function::Pow | Function::Rsqrt) => {
+                step.operands.into_iter().any(is_signed)
+            }
+            _ => false,
+        };
+        let is_complete = !expansion.has_tables && !expansion.steps.iter().any(hides_something);
         let mut inputs: [Vec<Input>; 3] = Default::default();
         for &(reg, id, component) in &expansion.inputs {
             let array = match graph.node(id).op {
@@ -80,7 +158,7 @@ impl IntervalTape {
             .map(|side| coordinates::find(&expansion.steps, &inputs[side as usize]));
         let steps = Steps::new(expansion.steps, context.dtype);
         let can_differ = !criteria.is_empty() && !inputs[Side::Columns as usize].is_empty();
-        can_differ.then_some(Self { steps, inputs, criteria, coordinates })
+        can_differ.then_some(Self { steps, inputs, criteria, coordinates, is_complete, count: None })
     }
 
     pub fn inputs(&self, side: Side) -> &[Input] {
@@ -128,6 +206,53 @@ impl std::fmt::Display for IntervalTape {
         }
         self.criteria.iter().try_for_each(|criterion| writeln!(f, "  {criterion:?}"))
     }
+}
+
+/// A top-k that leaves out i = j needs no more columns than a top-k of one more that does not.
+fn with_self(graph: &Graph, reduce: Reduce) -> Reduce {
+    let (Reducer::TopK(k), select @ Op::Select(mask, set, clear)) =
+        (reduce.reducer, graph.node(reduce.value).op)
+    else {
+        return reduce;
+    };
+    let is_position = |id: &NodeId| matches!(graph.node(*id).op, Op::Position(_));
+    let is_diagonal =
+        graph.node(mask).varies == Varies::PAIR && graph.node(mask).op.operands().iter().all(is_position);
+    let others = [(set, clear), (clear, set)]
+        .into_iter()
+        .find(|&(own, _)| graph.term(own).as_constant() == Some(f64::INFINITY));
+    match others.filter(|_| is_diagonal && conditions::leaves_out_equals(graph, select)) {
+        Some((_, value)) if graph.node(value).dim == graph.node(reduce.value).dim => {
+            Reduce { reducer: Reducer::TopK(k + 1), value, ..reduce }
+        }
+        _ => reduce,
+    }
+}
+
+/// The values of a scalar that only selects among constants.
+fn values(graph: &Graph, id: NodeId) -> Option<Vec<f64>> {
+    const MOST_NODES: usize = 64;
+    let (mut values, mut pending) = (Vec::new(), vec![id]);
+    for _ in 0..MOST_NODES {
+        let Some(id) = pending.pop() else { return Some(values) };
+        match graph.node(id) {
+            Node { op: Op::Select(_, set, clear), dim: 1, .. } => pending.extend([set, clear]),
+            _ => values.extend(Some(graph.term(id).as_constant()?).filter(|value| !values.contains(value))),
+        }
+    }
+    None
+}
+
+fn count(
+    Context { graph, roots, dtype, .. }: Context<'_>,
+    reducers: &[Reduce],
+    expansion: &Expansion<'_>,
+) -> Option<Count> {
+    let (&[reduce @ Reduce { reducer: Reducer::Sum, .. }], &[root]) = (reducers, roots) else { return None };
+    let is_output = graph.node(root.node).op == Op::Reduce(reduce, Part::Values);
+    let (&[0.0, value] | &[value, 0.0]) = &values(graph, reduce.value)?[..] else { return None };
+    (is_output && value.is_finite())
+        .then(|| Count { term: expansion.component(reduce.value, 0), value: dtype.round(value) })
 }
 
 fn criteria(context: Context<'_>, reducer: Reduce, expansion: &mut Expansion<'_>) -> Option<Vec<Criterion>> {

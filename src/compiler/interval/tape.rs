@@ -5,7 +5,7 @@ use std::f64::consts::LOG2_E;
 
 use super::arithmetic::Margin;
 use super::functions;
-use crate::base::{Dtype, Function, Interval, Lanes, WIDTH};
+use crate::base::{Dtype, Function, Interval, Lanes, WIDTH, lesser};
 use crate::compiler::graph::{Compare, Guards};
 
 /// The number of a step, and of the register that it writes.
@@ -34,6 +34,10 @@ pub enum Operation {
     IsNan,
     Select,
     Widen(Margin),
+    Union,
+    /// The two cases of a whole number: its lowest value, and the others.
+    Lowest,
+    Others,
     Call(Function),
 }
 
@@ -141,6 +145,9 @@ impl Steps {
             Operation::Compare(compare) => each_lane!(|a, b, _| a.compare(compare, b)),
             Operation::IsNan => each_lane!(|a, _, _| a.nan_mask()),
             Operation::Select => each_lane!(|mask, a, b| mask.select(a, b)),
+            Operation::Union => each_lane!(|a, b, _| a.union(b)),
+            Operation::Lowest => each_lane!(|a, _, _| Interval::point(a.low)),
+            Operation::Others => each_lane!(|a, _, _| Interval::new(lesser(a.low + 1.0, a.high), a.high)),
             Operation::Widen(margin) => each_lane!(|a, _, _| a.widened(margin)),
             Operation::Call(function @ (Function::Exp | Function::Exp2)) => {
                 let scale = if function == Function::Exp { LOG2_E } else { 1.0 };

@@ -43,9 +43,9 @@ impl<'g> Argument<'g> {
     }
 
     pub fn variable(&self) -> Result<Term<'g>> {
-        let term = self.term()?;
+        let term = self.term().map(|term| term.lowest_limb().unwrap_or(term))?;
         match term.node().op {
-            Op::Input(_) => Ok(term),
+            Op::Input(variable) if variable.as_index().is_none() => Ok(term),
             _ => Err(Error::input("a derivative is taken by a variable").label(self.span, "not a variable")),
         }
     }

@@ -10,6 +10,9 @@ use super::{calculus, conditions, operators};
 use crate::base::{Result, bad_input, suggestion};
 use crate::compiler::graph::{Graph, Term, VarId};
 
+/// A variable hides the constant of its name.
+const CONSTANTS: [(&str, f64); 2] = [("pi", std::f64::consts::PI), ("inf", f64::INFINITY)];
+
 /// The names that a formula can use. Those that it binds stay, for its weight.
 pub struct Scope<'g> {
     graph: &'g Graph,
@@ -26,6 +29,7 @@ impl<'g> Scope<'g> {
         let named = variables
             .iter()
             .enumerate()
+            .filter(|(_, variable)| variable.is_visible())
             .filter_map(|(id, variable)| Some((variable.name.as_deref()?, VarId(id))));
         Self {
             graph,
@@ -90,7 +94,9 @@ impl<'g> Scope<'g> {
     }
 
     pub fn input(&self, id: VarId) -> Term<'g> {
-        self.graph.input(id, self.variables[id.0].dim, self.variables[id.0].varies)
+        let Variable { dim, varies, limb, .. } = self.variables[id.0];
+        let input = |limb| self.graph.input(VarId(id.0 + limb), dim, varies);
+        limb.map_or(input(0), |_| self.graph.integer(std::array::from_fn(input)))
     }
 
     fn by_position(&self, inline: &Variable, span: Span) -> Result<Term<'g>> {
@@ -102,13 +108,18 @@ impl<'g> Scope<'g> {
 
     fn look_up(&self, name: &str, span: Span) -> Result<Term<'g>> {
         let variable = || self.by_name.get(name).map(|&id| self.input(id));
-        let constant = || (name == "pi").then(|| self.graph.constant(std::f64::consts::PI));
+        let constant = || CONSTANTS.iter().find(|own| own.0 == name).map(|own| self.graph.constant(own.1));
         variable().or_else(constant).ok_or_else(|| {
             let names = self.intermediates.keys().chain(self.by_name.keys()).copied();
             let operator =
                 operators::find(name).map(|operator| format!("to use the operator, write `{}`", operator.0));
-            let given: Vec<String> =
-                self.variables.iter().take(12).map(|variable| format!("`{}`", variable.label())).collect();
+            let given: Vec<String> = self
+                .variables
+                .iter()
+                .filter(|variable| variable.is_visible())
+                .take(12)
+                .map(|variable| format!("`{}`", variable.label()))
+                .collect();
             let help = operator.or_else(|| suggestion(name, names)).unwrap_or_else(|| match given.len() {
                 0 => format!("give an array for `{name}`, or declare it, as in `{name}=Vi(3)`"),
                 _ => format!(
@@ -209,5 +220,12 @@ pub fn inline_variable(tree: &Tree, index: usize) -> Result<Option<Variable>> {
             .label(tree.span_at(index), "here")
             .advise("write `Vi(0,3)`, or `Var(0,3,c)` with c = 0 for i, 1 for j, 2 for a parameter and 3 for a pair")
     })?;
-    Ok(Some(Variable { name: None, position: Some(position), varies: varies_of(category), dim, shape: None }))
+    Ok(Some(Variable {
+        name: None,
+        position: Some(position),
+        varies: varies_of(category),
+        dim,
+        shape: None,
+        limb: None,
+    }))
 }

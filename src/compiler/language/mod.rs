@@ -2,6 +2,7 @@
 
 mod calculus;
 mod call;
+mod checks;
 mod complex;
 mod conditions;
 mod elaborate;
@@ -13,7 +14,8 @@ mod sequences;
 mod tensors;
 mod variables;
 
+pub use checks::Check;
 pub use readings::Reading;
-pub use recipe::{Clause, Derivation, Formula, Half, Meaning, Recipe, SAVED};
+pub use recipe::{Clause, Derivation, Formula, Half, Meaning, Pairing, Recipe, SAVED};
 pub use reductions::Reduce;
 pub use variables::{Declarations, Shape, Variable, describe_role};

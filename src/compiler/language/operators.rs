@@ -1,9 +1,11 @@
 //! The table of operators. Each is an expansion into the graph's primitives.
 
+use std::f64::consts::FRAC_1_SQRT_2;
+
 use super::call::Call;
 use super::{calculus, complex, sequences, tensors};
 use crate::base::{Axis, Function, Result};
-use crate::compiler::graph::{Binary, Compare, Term, Unary};
+use crate::compiler::graph::{Binary, Compare, Term, Unary, Varies};
 
 pub type Expansion = for<'g> fn(&Call<'g>) -> Result<Term<'g>>;
 
@@ -79,6 +81,10 @@ const FUNCTIONS: &[Operator] = &[
     ("Erf(f)", |c| function(c, Function::Erf)),
     ("Sigmoid(f)", |c| Ok(c.term(0)?.unary(Unary::Sigmoid))),
     ("Softplus(f)", |c| Ok(c.term(0)?.unary(Unary::Softplus))),
+    ("GELU(f)", |c| {
+        c.term(0).map(Term::real).map(|f| gate(0.5 + 0.5 * (f * FRAC_1_SQRT_2).call(Function::Erf), f))
+    }),
+    ("SiLU(f)", |c| c.term(0).map(Term::real).map(|f| gate(f.unary(Unary::Sigmoid), f))),
     ("Matern32(f)", |c| Ok(c.term(0)?.unary(Unary::Matern32))),
     ("Matern52(f)", |c| Ok(c.term(0)?.unary(Unary::Matern52))),
 ];
@@ -99,7 +105,9 @@ const STEPS: &[Operator] = &[
     }),
     ("IfElse(f,g,h)", |c| c.broadcast().map(|[f, g, h]| f.at_least(0.0).select(g, h))),
     ("Mod(f,p,off)", |c| {
-        c.broadcast().map(|[f, period, offset]| f - period * ((f - offset) / period).floor())
+        let [f, period, offset] = c.broadcast()?;
+        let f = period.unrepeated().as_constant().and_then(|period| f.congruent(period)).unwrap_or(f);
+        Ok(f - period * ((f - offset) / period).floor())
     }),
     ("Floor(f)", |c| Ok(c.term(0)?.floor())),
     ("Round(f,n)", |c| Ok(round(c.term(0)?, c.integer(1, -30, 30)?))),
@@ -110,8 +118,8 @@ const CONSTANTS: &[Operator] = &[
     ("IntInv(n)", |c| c.whole(0).and_then(|_| Ok(1.0 / divisor(c, 0)?))),
     ("RatCst(n,m)", |c| c.whole(1).and_then(|_| Ok(c.whole(0)? / divisor(c, 1)?))),
     ("Zero(d)", |c| Ok(c.graph.zeros(c.dimension(0)?))),
-    ("I()", |c| Ok(c.graph.position(Axis::I))),
-    ("J()", |c| Ok(c.graph.position(Axis::J))),
+    ("I()", |c| Ok(c.graph.index(Axis::I))),
+    ("J()", |c| Ok(c.graph.index(Axis::J))),
 ];
 
 const VECTORS: &[Operator] = &[
@@ -149,6 +157,7 @@ const VECTORS: &[Operator] = &[
         let (f, g) = (c.term(0)?, c.term(1)?);
         c.result_dim(f.dim() + g.dim()).map(|_| f.concat(g))
     }),
+    ("Lookup(table,k,d)", look_up),
     ("OneHot(f,d)", |c| {
         Ok(c.graph.iota(c.dimension(1)?).equals(round_half_up(c.scalar(0)?)).select(1.0, 0.0))
     }),
@@ -156,6 +165,24 @@ const VECTORS: &[Operator] = &[
 
 fn function<'g>(call: &Call<'g>, function: Function) -> Result<Term<'g>> {
     Ok(call.term(0)?.call(function))
+}
+
+/// A gate of 0 shuts out minus infinity too.
+fn gate<'g>(gate: Term<'g>, f: Term<'g>) -> Term<'g> {
+    gate.guarding(f)
+}
+
+fn look_up<'g>(call: &Call<'g>) -> Result<Term<'g>> {
+    let (table, index, dim) = (call.term(0)?, call.scalar(1)?, call.dimension(2)?);
+    if table.varies() > Varies::ONCE {
+        return Err(call.error(0, "the table of `Lookup` must be a parameter".into()));
+    } else if table.dim() % dim != 0 {
+        return Err(call.mismatch(
+            [0],
+            format!("the table of `Lookup` is not made of whole entries of {dim} components"),
+        ));
+    }
+    Ok(table.look_up(index, dim))
 }
 
 fn comparison<'g>(call: &Call<'g>, op: Compare) -> Result<Term<'g>> {

@@ -36,6 +36,10 @@ pub fn other_readings(call: &Call<'_>) -> Vec<(VarId, Reading)> {
         "WeightedSqDist" => [points(1), matrix(0, Reading::Rows(second)).filter(|_| first == second)],
         "WeightedSqNorm" => [None, matrix(0, Reading::Rows(second)).filter(|_| first == second)],
         "MatVecMult" => [None, matrix(0, Reading::AnyRows).filter(|_| first == second)],
+        "Lookup" => [
+            None,
+            matrix(0, Reading::AnyRows).filter(|_| term(2).and_then(Term::as_constant) == Some(first as f64)),
+        ],
         "VecMatMult" => [None, matrix(1, Reading::Rows(first))],
         _ => [None, None],
     };

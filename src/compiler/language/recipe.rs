@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use keopsc_grammar::Tree;
+use keopsc_grammar::{Expr, Tree};
 
 use super::calculus;
 use super::call::check_size;
+use super::checks::Check;
 use super::elaborate::{Scope, inline_variable};
 use super::readings::Reading;
 use super::reductions::{Outcome, Reduce};
@@ -31,12 +32,34 @@ impl Formula {
         }
         Ok(Arc::new(Self { text: text.to_owned(), tree }))
     }
+
+    /// Refuses a whole number that was rounded as it was read, since it could be compared with an integer variable.
+    fn check_whole_numbers(&self) -> Result<()> {
+        for (index, expr) in self.tree.exprs().iter().enumerate() {
+            let (&Expr::Number(value), span) = (expr, self.tree.span_at(index)) else { continue };
+            if let Some(whole) = self.text[span.start..span.end]
+                .parse()
+                .ok()
+                .filter(|&whole: &u64| u128::from(whole) != value as u128)
+            {
+                return Err(bad_input!("{whole} has more digits than a number in a formula can have")
+                    .label(span, "here")
+                    .advise("give it as an integer parameter")
+                    .in_text(&self.text));
+            }
+        }
+        Ok(())
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct Clause {
     pub reduce: Reduce,
     pub over: Axis,
+    /// Whether the rows are reduced in their turn.
+    pub is_over_both: bool,
+    /// Whether the pairs with i = j are left out.
+    pub excludes_self: bool,
     pub formula: Arc<Formula>,
     pub weight: Option<Arc<Formula>>,
 }
@@ -55,6 +78,21 @@ pub struct Recipe {
     pub declarations: Declarations,
     pub derivations: Vec<Derivation>,
     pub half: Option<Half>,
+    pub pairing: Pairing,
+    /// Whether the outputs are those of each [`Check`], in place of its own.
+    pub is_check: bool,
+}
+
+/// Which pairs there are, as far as the graph depends on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Pairing {
+    #[default]
+    All,
+    /// Those of ranges or blocks.
+    Kept,
+    Listed,
+    /// Those of some gathered rows, for which `ArgWhere` finds up to this many indices.
+    Rows(usize),
 }
 
 /// The log-sum and its gradient, as two reductions. Both come from one graph, so they round each term alike: one that is
@@ -78,9 +116,14 @@ pub struct Meaning {
     pub other_readings: Vec<(VarId, Reading)>,
     /// The given variables, then the seeds.
     pub variables: Vec<Variable>,
+    pub checks: Vec<Check>,
 }
 
 impl Recipe {
+    pub fn is_where(&self) -> bool {
+        !self.is_check && self.clauses.iter().any(|clause| clause.reduce == Reduce::ArgWhere)
+    }
+
     pub fn is_seed(&self, name: &str) -> bool {
         self.derivations.iter().flat_map(|derivation| &derivation.seeds).any(|seed| seed == name)
             || self.half == Some(Half::Backward) && SAVED.contains(&name)
@@ -91,7 +134,8 @@ impl Recipe {
         let mut reduced =
             self.clauses.iter().filter(|clause| clause.reduce != Reduce::None).map(|clause| clause.over);
         let over = reduced.next().unwrap_or(Axis::J);
-        reduced.all(|other| other == over).then_some(over.other())
+        let is_whole = self.is_check || self.clauses.iter().any(|clause| clause.is_over_both);
+        (reduced.all(|other| other == over) && !is_whole).then_some(over.other())
     }
 
     /// A line for a person, as in a listing of the cache.
@@ -107,10 +151,16 @@ impl Recipe {
     }
 
     pub fn meaning(&self, given: &[Variable]) -> Result<Meaning> {
-        let graph = Graph::default();
+        let graph = Graph::gathering([Axis::I, Axis::J].map(|axis| match self.pairing {
+            Pairing::Rows(_) => self.rows() == Some(axis),
+            pairing => pairing == Pairing::Listed,
+        }));
         let (mut outcomes, mut other_readings) = (Vec::new(), Vec::new());
         for clause in &self.clauses {
             let formulas = [&clause.formula].into_iter().chain(&clause.weight);
+            if given.iter().any(|variable| variable.limb.is_some()) {
+                formulas.clone().try_for_each(|formula| formula.check_whole_numbers())?;
+            }
             let order = formulas.map(|formula| calculus::order(&formula.tree)).sum::<usize>()
                 + self.derivations.len();
             let (mut scope, outer_order) =
@@ -119,8 +169,12 @@ impl Recipe {
                 |formula| elaborate(&mut scope, formula).map(|term| term.with_curvature(outer_order));
             let (value, weight) =
                 (elaborate(&clause.formula)?, clause.weight.as_deref().map(elaborate).transpose()?);
-            outcomes.extend(clause.reduce.expand(value, weight, clause.over)?);
+            outcomes.extend(clause.reduce.expand(value, weight, (clause, self.pairing))?);
             other_readings.extend(scope.other_readings);
+        }
+        let checks = graph.lookups().into_iter().map(|lookup| Check::new(&graph, lookup, given)).collect();
+        if self.is_check {
+            outcomes = Check::outcomes(&graph);
         }
         let (mut variables, first) = (given.to_vec(), outcomes[0]);
         for derivation in &self.derivations {
@@ -138,7 +192,7 @@ impl Recipe {
         let roots: Vec<Root> =
             outcomes.iter().map(|outcome| Root { node: outcome.term.id, extent: outcome.extent }).collect();
         let shapes = outcomes.iter().map(|outcome| (outcome.shape, outcome.padding)).collect();
-        Ok(Meaning { graph, roots, shapes, other_readings, variables })
+        Ok(Meaning { graph, roots, shapes, other_readings, variables, checks })
     }
 }
 
@@ -230,7 +284,8 @@ impl Derivation {
 
 fn as_outcome<'g>(graph: &'g Graph, name: &str, variables: &[Variable]) -> Result<Outcome<'g>> {
     let Some(id) = variables.iter().position(|variable| variable.answers_to(name)) else {
-        let labels: Vec<String> = variables.iter().map(Variable::label).collect();
+        let labels: Vec<String> =
+            variables.iter().filter(|own| own.is_visible()).map(Variable::label).collect();
         let help = suggestion(name, labels.iter().map(String::as_str));
         return Err(bad_input!("cannot differentiate by `{name}`, which is not a variable")
             .advise(help.unwrap_or_else(|| format!("the variables are {}", labels.join(", ")))));
@@ -257,6 +312,7 @@ fn seed<'g>(name: &str, like: &Outcome<'g>, variables: &mut Vec<Variable>) -> Re
         varies,
         dim,
         shape: Some(like.shape),
+        limb: None,
     });
     Ok(like.term.graph.input(VarId(variables.len() - 1), dim, varies))
 }

@@ -1,8 +1,9 @@
 //! The reductions, as expansions into the graph's reducers.
 
+use super::recipe::{Clause, Pairing};
 use super::variables::Shape;
 use crate::base::{Axis, Result, bad_input, suggestion};
-use crate::compiler::graph::{self, Domain, MAX_DIM, Part, Reducer, Term, Unary, Varies};
+use crate::compiler::graph::{self, Domain, MAX_DIM, Op, Part, Reducer, Term, Unary, Varies};
 
 /// What is made of the terms F(i, j) of each row.
 ///
@@ -46,6 +47,11 @@ pub enum Reduce {
     MaxSumShiftExp,
     /// No reduction: the terms themselves, as an (N, M, D) array.
     None,
+    /// The sum, over the number of terms. With no terms it is 0.
+    Mean,
+    /// Two outputs, which list the pairs whose term is not 0 as compressed rows: N + 1 offsets, and the indices, which
+    /// ascend in each row. Their length is known only after a run, so it has no destinations of the caller's.
+    ArgWhere,
 }
 
 /// Makes a reduction, given K.
@@ -72,6 +78,8 @@ const NAMES: &[(&str, Make)] = &[
     ("Max_SumShiftExp", |_| Reduce::MaxSumShiftExp),
     ("Max_SumShiftExpWeight", |_| Reduce::MaxSumShiftExp),
     ("None", |_| Reduce::None),
+    ("Mean", |_| Reduce::Mean),
+    ("ArgWhere", |_| Reduce::ArgWhere),
 ];
 
 /// One array that a reduction gives.
@@ -82,6 +90,19 @@ pub struct Outcome<'g> {
     pub shape: Shape,
     /// What a larger K would add to it.
     pub padding: f64,
+}
+
+pub(super) fn reduced<'g>(
+    reducer: Reducer,
+    domain: Domain,
+    value: Term<'g>,
+    weight: Option<Term<'g>>,
+    part: Part,
+) -> Term<'g> {
+    value.graph.reduce(
+        graph::Reduce { reducer, domain, value: value.id, weight: weight.map(|weight| weight.id) },
+        part,
+    )
 }
 
 impl Reduce {
@@ -142,11 +163,21 @@ impl Reduce {
         }
     }
 
+    pub(crate) fn check_over_both(self) -> Result<()> {
+        match self {
+            Self::Sum | Self::Mean | Self::Min | Self::Max | Self::LogSumExp | Self::SumSoftMaxWeight => {
+                Ok(())
+            }
+            _ => Err(bad_input!("`{}` cannot reduce both indices", self.name())
+                .advise("`Sum`, `Mean`, `Min`, `Max`, `LogSumExp` and `SumSoftMaxWeight` can")),
+        }
+    }
+
     pub(crate) fn expand<'g>(
         self,
         f: Term<'g>,
         weight: Option<Term<'g>>,
-        over: Axis,
+        (&Clause { over, is_over_both, excludes_self, .. }, pairing): (&Clause, Pairing),
     ) -> Result<Vec<Outcome<'g>>> {
         use Reduce::*;
         let (graph, f, weight) = (f.graph, f.real(), weight.map(Term::real));
@@ -171,12 +202,45 @@ impl Reduce {
             .advise("give them the same dimension, or make one of them a scalar"));
         }
 
-        let domain = Domain::Pairs { over, support: Option::None };
-        let reducer = |reducer, value: Term<'g>, weight: Option<Term<'g>>, part| {
-            graph.reduce(
-                graph::Reduce { reducer, domain, value: value.id, weight: weight.map(|weight| weight.id) },
-                part,
+        if self == ArgWhere && f.dim() > 1 {
+            return Err(bad_input!(
+                "`ArgWhere` takes one condition, and the formula has dimension {}",
+                f.dim()
             )
+            .advise("`Min` of conditions is true where all of them are, and `Max` where any is"));
+        }
+
+        let (domain, rows) = (Domain::Pairs { over, support: Option::None }, Domain::Points(over.other()));
+        let unless_self = |term: Term<'g>, empty: f64| match excludes_self {
+            true => graph.index(Axis::I).equals(graph.index(Axis::J)).select(empty, term),
+            false => term,
+        };
+        let of_row = |reducer, value: Term<'g>, weight: Option<Term<'g>>, part| {
+            let empty = match reducer {
+                Reducer::TopK(_) => f64::INFINITY,
+                Reducer::ShiftedExp | Reducer::SoftMax => f64::NEG_INFINITY,
+                _ => 0.0,
+            };
+            reduced(reducer, domain, unless_self(value, empty), weight, part)
+        };
+        let reducer = |reducer, value: Term<'g>, weight: Option<Term<'g>>, part| {
+            let own = |part| of_row(reducer, value, weight, part);
+            match reducer {
+                _ if !is_over_both => own(part),
+                Reducer::ShiftedExp => {
+                    reduced(reducer, rows, own(Part::Shift), Some(own(Part::Values)), part)
+                }
+                _ => reduced(reducer, rows, own(part), Option::None, part),
+            }
+        };
+        let is_met = |set: f64, clear: f64| match f.node().op {
+            Op::Select(mask, a, b)
+                if let (Some(a), Some(b)) = (graph.term(a).as_constant(), graph.term(b).as_constant()) =>
+            {
+                let [a, b] = [a, b].map(|value| if value == 0.0 { clear } else { set });
+                graph.term(mask).select(a, b)
+            }
+            _ => f.equals(0.0).select(clear, set),
         };
         let least = |f, part| reducer(Reducer::TopK(self.k().unwrap_or(1)), f, Option::None, part);
         // Each component of the weight has its own terms of weight 0, and so its own shift.
@@ -186,13 +250,53 @@ impl Reduce {
         let terms = match self {
             None => {
                 return Ok(vec![Outcome {
-                    term: f,
+                    term: unless_self(f, 0.0),
                     extent: Varies::PAIR,
                     shape: Shape::Vector,
                     padding: 0.0,
                 }]);
             }
             Sum => vec![reducer(Reducer::Sum, f, Option::None, Part::Values)],
+            Mean => {
+                let ones =
+                    |domain| reduced(Reducer::Sum, domain, graph.constant(1.0), Option::None, Part::Values);
+                // Counting in the loop over the pairs would keep it from skipping any.
+                let count = match pairing {
+                    Pairing::All if excludes_self => {
+                        let all = ones(Domain::Points(over));
+                        graph.index(over.other()).less(all).select(all - 1.0, all)
+                    }
+                    Pairing::All => ones(Domain::Points(over)),
+                    _ => of_row(Reducer::Sum, graph.constant(1.0), Option::None, Part::Values),
+                };
+                let count = if is_over_both {
+                    reduced(Reducer::Sum, rows, count, Option::None, Part::Values)
+                } else {
+                    count
+                };
+                vec![
+                    reducer(Reducer::Sum, f, Option::None, Part::Values)
+                        / count.equals(0.0).select(1.0, count),
+                ]
+            }
+            // A list is filtered. Any other pairs are counted first, and then the least terms of each row are those that meet it.
+            ArgWhere if pairing == Pairing::Listed => {
+                let term = unless_self(is_met(1.0, 0.0), 0.0);
+                return Ok(vec![Outcome { term, extent: Varies::PAIR, shape: Shape::Vector, padding: 0.0 }]);
+            }
+            ArgWhere => match pairing {
+                Pairing::Rows(k) => {
+                    vec![of_row(Reducer::TopK(k), is_met(0.0, f64::INFINITY), Option::None, Part::Indices)]
+                }
+                _ => vec![reducer(Reducer::Sum, is_met(1.0, 0.0), Option::None, Part::Values)],
+            },
+            SumSoftMaxWeight if is_over_both => {
+                let [total, shift] =
+                    [Part::Total, Part::Shift].map(|part| of_row(Reducer::SoftMax, f, weight, part));
+                let means = total.equals(0.0).select(0.0, of_row(Reducer::SoftMax, f, weight, Part::Values));
+                let masses = total.equals(0.0).select(f64::NEG_INFINITY, shift + total.log());
+                vec![reduced(Reducer::SoftMax, rows, masses, Some(means), Part::Values)]
+            }
             Min | KMin(_) => vec![least(f, Part::Values)],
             Max | KMax(_) => vec![-least(-f, Part::Values)],
             ArgMin | ArgKMin(_) => vec![least(f, Part::Indices)],
@@ -227,7 +331,12 @@ impl Reduce {
         let shape = self.k().filter(|_| f.dim() > 1).map_or(Shape::Vector, Shape::Ranked);
         Ok(terms
             .into_iter()
-            .map(|term| Outcome { term, extent: domain.result(), shape, padding: self.padding() })
+            .map(|term| Outcome {
+                term,
+                extent: if is_over_both { Varies::ONCE } else { domain.result() },
+                shape,
+                padding: self.padding(),
+            })
             .collect())
     }
 }

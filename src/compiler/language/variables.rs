@@ -26,6 +26,8 @@ pub struct Variable {
     pub dim: usize,
     /// Set for a tangent or a cotangent, whose shape is not the caller's to choose.
     pub shape: Option<Shape>,
+    /// An integer array is a variable for each of its limbs. They follow each other, and have one name.
+    pub limb: Option<usize>,
 }
 
 impl Variable {
@@ -33,6 +35,11 @@ impl Variable {
     pub fn answers_to(&self, name: &str) -> bool {
         self.name.as_deref() == Some(name)
             || self.position.is_some_and(|position| name.parse() == Ok(position))
+    }
+
+    /// Whether the user knows of it.
+    pub fn is_visible(&self) -> bool {
+        self.limb <= Some(0)
     }
 
     pub fn label(&self) -> String {
@@ -89,7 +96,7 @@ impl Declarations {
             parse_alias(text).map_err(|error| Error::syntax(error, text))?;
         let position = Some(position.unwrap_or(self.aliases));
         self.aliases += 1;
-        self.add(Variable { name, position, varies: varies_of(category), dim, shape: None })
+        self.add(Variable { name, position, varies: varies_of(category), dim, shape: None, limb: None })
     }
 
     /// Adds a variable, or finds that it is one that is there already.

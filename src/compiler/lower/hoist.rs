@@ -104,7 +104,7 @@ impl<'a> Hoisting<'a> {
             Op::Reduce(reduce, _) if self.outline.has(reduce) => Origin::Reducer,
             Op::Input(_) | Op::Position(_) | Op::Reduce(..) => Origin::Memory,
             _ if self.expanded.contains_key(&id) => Origin::Memory,
-            _ if is_free || self.class(id) == home => Origin::Computed,
+            _ if is_free && !self.graph.is_list(id) || self.class(id) == home => Origin::Computed,
             _ => Origin::Memory,
         }
     }

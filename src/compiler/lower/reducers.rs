@@ -61,6 +61,8 @@ enum Kind {
     ScatterAdd {
         len: usize,
         sums: Cells,
+        /// With a support, only one pair has a term other than 0 for each place.
+        errors: Option<Cells>,
     },
 }
 
@@ -203,7 +205,8 @@ impl ReducerState {
             }
             Reducer::SoftMax => unreachable!("`simplify` expands it"),
             Reducer::ScatterAdd(len) => {
-                Kind::ScatterAdd { len, sums: Cells::new(len, Ty::Real, dtype, state) }
+                let mut cells = || Cells::new(len, Ty::Real, dtype, state);
+                Kind::ScatterAdd { len, sums: cells(), errors: reduce.domain.support().is_none().then(cells) }
             }
         };
         let thresholds = match kind {
@@ -260,7 +263,9 @@ impl ReducerState {
         }
         match &self.kind {
             Kind::Sum(sums) => sums.start(b),
-            Kind::ScatterAdd { sums, .. } => sums.fill(b, 0.0),
+            Kind::ScatterAdd { sums, errors, .. } => {
+                [sums].into_iter().chain(errors).for_each(|cells| cells.fill(b, 0.0))
+            }
             Kind::ShiftedExp { shift, sums } => {
                 // A finite shift makes terms of minus infinity add 0, not NaN.
                 shift.fill(b, -b.dtype().max_finite());
@@ -340,10 +345,10 @@ impl ReducerState {
             let terms = self.terms(values, component);
             match &self.kind {
                 Kind::Sum(sums) => sums.add(b, component, terms),
-                Kind::ScatterAdd { sums, .. } => {
+                Kind::ScatterAdd { sums, errors, .. } => {
                     let places = self.reduce.weight.expect("the weight has the places");
                     for (column, term) in terms.into_iter().enumerate() {
-                        sums.add_at(b, values.element(places, column, component), term);
+                        sums.add_at(b, errors.as_ref(), values.element(places, column, component), term);
                     }
                 }
                 Kind::ShiftedExp { shift, sums } => self.step_exp(values, shift, sums, component, &terms),
@@ -516,9 +521,7 @@ impl ReducerState {
     pub fn merge(&self, b: &Builder) {
         let dim = if let Kind::ScatterAdd { len, .. } = self.kind { len } else { self.dim };
         sweep(b, dim, dim == 1, |component| match &self.kind {
-            Kind::ScatterAdd { sums, .. } => {
-                sums.set(b, component, b.add(sums.get(b, component), sums.load(b, Space::Other, component)))
-            }
+            Kind::ScatterAdd { sums, errors, .. } => sums.merge(b, errors.as_ref(), component),
             Kind::Sum(sums) => sums.merge(b, component, b.real(1.0)),
             Kind::ShiftedExp { shift, sums } => {
                 let (own, other) = (shift.get(b, component), shift.load(b, Space::Other, component));

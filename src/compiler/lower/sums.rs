@@ -77,10 +77,31 @@ impl Cells {
         }
     }
 
-    /// Adds to the component that each lane names.
-    pub fn add_at(&self, b: &Builder, at: Reg, term: Reg) {
-        let first = Place::new(Space::State, self.offset);
-        b.push(Instr::Scatter(first.clone(), at, b.add(b.gather(first, 1, at, Ty::Real), term)));
+    /// Adds to the component that each lane names. With `errors`, it is Kahan's step.
+    pub fn add_at(&self, b: &Builder, errors: Option<&Self>, at: Reg, term: Reg) {
+        let first = |cells: &Self| Place::new(Space::State, cells.offset);
+        let get = |cells| b.gather(first(cells), 1, at, Ty::Real);
+        let (total, term) = (get(self), errors.map_or(term, |errors| b.add(term, get(errors))));
+        let sum = b.add(total, term);
+        b.push(Instr::Scatter(first(self), at, sum));
+        errors.into_iter().for_each(|errors| {
+            b.push(Instr::Scatter(first(errors), at, if_finite(b, b.sub(term, b.sub(sum, total)))))
+        });
+    }
+
+    /// Adds the other state's sum, as [`Self::add_at`] has left it.
+    pub fn merge(&self, b: &Builder, errors: Option<&Self>, index: &Index) {
+        let (total, error) = (self.clone(), errors.cloned());
+        Sums {
+            dim: self.dim,
+            unrolled: false,
+            scheme: SumScheme::Kahan,
+            total,
+            error,
+            partial: None,
+            parked: None,
+        }
+        .merge(b, index, b.real(1.0))
     }
 
     /// Brings a held component up to date with the state.

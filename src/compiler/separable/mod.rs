@@ -193,8 +193,11 @@ pub fn separate(graph: &Graph, roots: &[Root], variables: usize) -> Result<(Stag
     let (mut depths, mut seen) = (FxHashMap::<NodeId, usize>::default(), FxHashSet::default());
     for &id in &nodes {
         let node = graph.node(id);
-        if matches!(node.op, Op::Input(_) | Op::Pick(..)) && node.varies == Varies::PAIR {
+        if matches!(node.op, Op::Input(_)) && node.varies == Varies::PAIR {
             return Err("a variable has a value for each pair".into());
+        }
+        if matches!(node.op, Op::Pick(..)) {
+            return Err("it looks values up in a table".into());
         }
         let depth = node.op.operands().iter().map(|operand| depths[operand]).max().unwrap_or(0);
         depths.insert(id, depth + usize::from(as_pair_reducer(node.op).is_some()));

@@ -1,4 +1,4 @@
-//! Sums an array over some of its axes, on a GPU, in double precision and in a fixed order.
+//! Sums an array over some of its axes on a GPU, in double precision and in a fixed order, or gathers it along one.
 
 use smallvec::SmallVec;
 
@@ -14,6 +14,24 @@ const THREADS: usize = 1 << 16;
 pub type Array<'a> = (u64, Element, &'a [isize]);
 
 impl Utilities {
+    /// Copies the listed points of an array of three axes to row-major records of this shape, or back.
+    pub fn copy_records(
+        &self,
+        (array, element, strides): (u64, Element, [isize; 3]),
+        [points, records]: [u64; 2],
+        [count, inner, dim]: [usize; 3],
+        scatters: bool,
+    ) -> Result<()> {
+        let (len, [along, across, component]) = (count * inner * dim, strides.map(|stride| stride as u64));
+        let args =
+            [array, element as u64, points, records, len as u64, inner as u64, dim as u64, scatters.into()];
+        if len == 0 {
+            Ok(())
+        } else {
+            self.launch("copy_records", len, &args, (&[along, across, component], 3))
+        }
+    }
+
     /// Sums over the axes along which `to` has stride 0. It adds to the old values, or else to `initial`.
     pub fn sum_axes(
         &self,

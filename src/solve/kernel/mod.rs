@@ -128,7 +128,8 @@ impl Kernel {
         let Ok(tree) = keopsc_grammar::parse(&self.text) else { return Vec::new() };
         let stated = self.params.iter().filter(|param| param.is_stated).map(|param| param.name.as_str());
         let bound = tree.bindings().iter().map(|binding| binding.name.as_str());
-        let mut known: std::collections::HashSet<_> = stated.chain(bound).chain(["x", "y", "pi"]).collect();
+        let mut known: std::collections::HashSet<_> =
+            stated.chain(bound).chain(["x", "y", "pi", "inf"]).collect();
         let names = tree
             .exprs()
             .iter()

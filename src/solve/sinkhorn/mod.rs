@@ -223,7 +223,8 @@ impl Sinkhorn {
     ) -> Result<Coupling> {
         self.check()?;
         let ((cost, _), clouds) = (self.cost_between([x, y])?, Clouds::new(self, engine, [x, y])?);
-        let (scaled, tuning) = (clouds.scaled(potentials, self.last_eps())?, self.tuning(crate::Dtype::F64));
+        let (scaled, tuning) =
+            (clouds.scaled(potentials, self.last_eps())?, self.tuning(crate::base::Dtype::F64));
         Ok(Coupling::new(clouds, (cost, tuning), scaled, self.last_eps(), self.watch.clone()))
     }
 

@@ -10,7 +10,7 @@ use std::str::FromStr;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Arg, ArgAction, Args, Parser, Subcommand, ValueEnum};
-use keopsc::{Axis, Device, Dtype, Emit, Precision, SumScheme, Target};
+use keopsc::{Device, Dtype, Emit, Precision, SumScheme, Target};
 use miette::Diagnostic;
 
 pub use self::learn::{FitOptions, Loss, ModelKind, PredictOptions, PreparedFitOptions};
@@ -141,9 +141,13 @@ pub struct FormulaOptions {
     #[arg(long, value_name = "FORMULA")]
     pub weight: Option<String>,
 
-    /// The index that is reduced
+    /// The index that is reduced, or both
     #[arg(long, value_enum, ignore_case = true, default_value = "j")]
     pub over: Over,
+
+    /// Leave out the pairs with i = j
+    #[arg(long)]
+    pub exclude_self: bool,
 
     /// How sums are accumulated: block, kahan or f64 [default: block]
     #[arg(long, value_name = "SCHEME", value_parser = by_library::<SumScheme>)]
@@ -193,6 +197,10 @@ pub struct ArrayOptions {
     /// Keep only these diagonal blocks: one row rows,columns for each
     #[arg(long, value_name = "FILE")]
     pub blocks: Option<PathBuf>,
+
+    /// Keep only the listed pairs: a table with each row's indices and -1 for none, or offsets and then indices
+    #[arg(long, value_name = "FILE", num_args = 1..=2, action = clap::ArgAction::Set)]
+    pub pairs: Vec<PathBuf>,
 
     /// What --grad applies to the values; a single number is broadcast [default: 1]
     #[arg(long, value_name = "SRC", requires = "grad")]
@@ -321,15 +329,7 @@ fn unless_kernel(formula: Arg) -> Arg {
 pub enum Over {
     J,
     I,
-}
-
-impl From<Over> for Axis {
-    fn from(over: Over) -> Self {
-        match over {
-            Over::J => Self::J,
-            Over::I => Self::I,
-        }
-    }
+    Ij,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

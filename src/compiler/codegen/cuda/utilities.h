@@ -1,4 +1,4 @@
-// Kernels that no formula changes: k-d orders of points, their bounding boxes, and sums over axes.
+// Kernels that no formula changes: k-d orders of points, their bounding boxes, sums over axes, and gathers.
 #define INLINE __device__ __forceinline__
 #if __CUDA_ARCH__ >= 700
 #define IN_PLACE __grid_constant__
@@ -121,4 +121,18 @@ extern "C" __global__ void sum_axes(long long from, long long from_element, long
 #pragma unroll 1
   for (int other = 1; other < team; other *= 2) sum += __shfl_xor_sync(~0u, sum, other);
   if (member == 0 && entry < count) write(to, to_element, place, sum + (adds ? read(to, to_element, place) : initial));
+}
+
+struct Strides { long long point, inner, component; };
+
+// Between the listed points of an array and row-major records. A point of all ones names none.
+extern "C" __global__ void copy_records(long long array, long long element, const unsigned *points, long long records, long long len,
+                                        long long inner, long long dim, long long scatters, const IN_PLACE Strides strides) {
+  const long long place = thread_number(), line = place / dim;
+  if (place >= len) return;
+  const unsigned point = points[line / inner];
+  if (point == ~0u) return;
+  const long long at = point * strides.point + line % inner * strides.inner + place % dim * strides.component;
+  if (scatters) write(array, element, at, read(records, element, place));
+  else write(records, element, place, read(array, element, at));
 }
