@@ -196,6 +196,8 @@ def run_section(section: str, options: argparse.Namespace, level: str) -> None:
             solvers.sinkhorn(version, options.peers, rounds)
         case "transport":
             transport.run(version)
+        case "graphs":
+            graphs.run(version)
         case "python":
             programs.run(version, rounds, seconds)
         case "operators":

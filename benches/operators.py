@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import json
-import os
-import shutil
-import subprocess
 import sys
 import timeit
 from collections.abc import Callable
 from typing import Any
 
-from processes import HERE, RunnerError, build
+from processes import package_jobs
 from report import at_most, paragraph, table
 
-PACKAGE = HERE.parent / "python"
 Steps = dict[str, Callable[[], Any]]
 # The most that the step of a `Reduction` may take, as a multiple of the dense one.
 LIMITS = {"torch": 1.5, "jax": 2.0}
@@ -74,17 +70,9 @@ def best_times(steps: Steps) -> dict[str, float]:
 
 
 def run(install: Callable[[str], str | None]) -> None:
-    for package in "torch==2.13.*", "jax":
-        if not install(package):
-            raise RunnerError(f"pip cannot install {package}")
-    shutil.copy(build("--lib")["keopsc_native"], PACKAGE / "keopsc/_native.abi3.so")
-    rows, environment = [], os.environ | {"PYTHONPATH": str(PACKAGE)}
+    ask, rows = package_jobs(__file__, install, "torch==2.13.*", "jax"), []
     for library, limit in LIMITS.items():
-        times = json.loads(
-            subprocess.check_output(
-                [sys.executable, __file__, library], env=environment
-            )
-        )
+        times = ask(library)
         for name, seconds in times.items():
             ratio = seconds / times["dense"]
             verdict = at_most(ratio, limit) if name == "Reduction" else ""

@@ -136,6 +136,11 @@ def check(path):
     with pytest.raises(ValueError, match="`y` is on the host, and `x` is on GPU 0"):
         product(x=Guest(x), y=y)
 
+    # Integers are copied to the host once their own stream has made them, and listed pairs are gathered on the GPU.
+    kinds, table = Lender(np.int32([1, 0, 1, 1, 0]), typestr="<i4"), Guest(np.float32([2, 3]))
+    listed = Reduction("Lookup(T,k,1)*y", j="y k")(y=Guest(y), k=kinds, T=table, pairs=[[4, 0], [-1, 2]])
+    assert listed.numpy().tolist() == [[16, 21], [12, 15]]
+
     def count(name):
         driver.stand_in_counter.restype = c_uint64
         return driver.stand_in_counter(name.encode())

@@ -8,6 +8,7 @@ mod digits;
 mod doctor;
 mod engines;
 mod files;
+mod graphs;
 mod help;
 mod learn;
 mod planted;

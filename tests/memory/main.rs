@@ -9,6 +9,7 @@ mod budgets;
 mod driver;
 mod far_field;
 mod faults;
+mod graphs;
 mod growth;
 mod jobs;
 mod libraries;
