@@ -116,9 +116,9 @@ def package_jobs(
     def ask(*job: str) -> Any:
         progress(" ".join(job))
         environment = os.environ | {"PYTHONPATH": str(package)}
-        return json.loads(
-            subprocess.check_output([sys.executable, script, *job], env=environment)
-        )
+        said = subprocess.check_output([sys.executable, script, *job], env=environment)
+        # A peer may print a greeting first.
+        return json.loads(said.splitlines()[-1])
 
     return ask
 

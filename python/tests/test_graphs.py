@@ -39,7 +39,9 @@ def derivatives(output, arrays, order=2):
     """The output, its gradients, and theirs."""
     found = [output]
     for seed in range(order):
-        total = sum((own.nan_to_num(0, 0, 0) * tensors(own.shape, seed=seed)[0].detach()).square().sum() for own in found)
+        total = sum(
+            (own.nan_to_num(0, 0, 0) * tensors(own.shape, seed=seed)[0].detach()).square().sum() for own in found
+        )
         found += torch.autograd.grad(total, arrays, create_graph=True, materialize_grads=True)
     return found
 
@@ -83,8 +85,8 @@ def test_jax_is_not_left_to_cut_integers_short():
 @pytest.mark.parametrize("index", ["s", "t", "s*3+t", "p"])
 @pytest.mark.parametrize("dim", [1, 2, 20])
 def test_look_ups_and_their_scatter_adds(index, dim):
-    x, y, table = arrays = tensors((9, 1), (7, 1), (9 * dim,))
-    s, t = torch.arange(9) % 3, torch.arange(7, dtype=torch.int32) % 3
+    x, y, table = arrays = tensors((11, 1), (7, 1), (9 * dim,))
+    s, t = torch.arange(11) % 3, torch.arange(7, dtype=torch.int32) % 3
     k = {"s": s[:, None], "t": t[None].long(), "s*3+t": s[:, None] * 3 + t, "p": torch.tensor([[4]])}[index]
     found = Reduction(f"Sin(Lookup(Exp(T),{index},{dim})*(x-y))", i="x s", j="y t")(x=x, y=y, s=s, t=t, p=4, T=table)
     dense = torch.sin(table.exp().view(9, dim)[k] * (x[:, None] - y)).sum(1)
@@ -169,6 +171,19 @@ def test_a_layer_over_listed_pairs_has_the_derivatives_of_torchs(reduce, over):
     layer = Reduction(LAYER, reduce, i="h", j="g", ij="e", over=over, weight=weight)
     found = layer(h=h, g=g, e=e, U=U, V=V, pairs=table)
     assert_close(derivatives(found, arrays), derivatives(dense, arrays), equal_nan=True)
+
+
+@pytest.mark.parametrize("device", ["cpu", "interpreter"])
+@pytest.mark.parametrize("channels, hidden", [(9, 20), (20, 17), (20, 3)])
+def test_the_gradients_of_wide_weights(device, channels, hidden):
+    table, sizes = graph(70, 40), [(70, channels), (40, channels), (2 * channels * hidden,), (5 * hidden,)]
+    i, j = edges(table)
+    h, g, U, V = arrays = tensors(*sizes)
+    inner = torch.cat([h[i], g[j] - h[i]], 1) @ U.view(hidden, -1).T
+    dense = torch.zeros(70, 5, dtype=h.dtype).index_add(0, i, torch.nn.functional.silu(inner) @ V.view(5, -1).T)
+    layer = Reduction(LAYER.replace("*e", ""), i="h", j="g")
+    found = layer(h=h, g=g, U=U, V=V, pairs=table, engine=Engine(device))
+    assert_close(derivatives(found, arrays, 1), derivatives(dense, arrays, 1))
 
 
 def test_a_pair_that_is_listed_twice_wins_once():

@@ -9,6 +9,9 @@ pub const ABSENT: u32 = u32::MAX;
 /// The values that one task copies.
 const TASK: usize = 1 << 15;
 
+/// Takes a line's offset and stride, and its places in a record.
+type VisitLine<'a> = dyn FnMut(isize, isize, std::ops::Range<usize>) + 'a;
+
 /// The points along one axis of an array that has no batch axes.
 pub struct Records<'a, 'b, T> {
     pub array: &'a Bound<'b, T>,
@@ -28,7 +31,7 @@ impl<T: Scalar> Records<'_, '_, T> {
 
     /// Visits the lines of one point: their offsets, their strides, and where its record has them.
     #[inline(always)]
-    fn lines(&self) -> impl Fn(u32, &mut dyn FnMut(isize, isize, std::ops::Range<usize>)) {
+    fn lines(&self) -> impl Fn(u32, &mut VisitLine<'_>) {
         let (layout, (count, step), dim) = (self.array.layout(&self.array.strides), self.inner(), self.dim());
         let len = if layout.is_uneven() { self.array.shape[self.array.shape.len() - 1] } else { dim };
         let (base, stride) = (self.array.offset, layout.along(Some(self.axis)));

@@ -21,12 +21,20 @@ struct Graph {
 impl Graph {
     fn random(rng: &mut StdRng, count: usize) -> Self {
         let table = Array2::from_shape_simple_fn([count, 12], || rng.random_range(-50..count as i64).max(-1));
-        let (x, kinds) = (Array3::from_shape_simple_fn([2, count, 3], || rng.random()), Array1::from_iter((0..count as i64).map(|k| k % 2)));
+        let (x, kinds) = (
+            Array3::from_shape_simple_fn([2, count, 3], || rng.random()),
+            Array1::from_iter((0..count as i64).map(|k| k % 2)),
+        );
         Self { x, kinds, list: PairList::padded(table.view()).unwrap() }
     }
 
     fn args(&self) -> Args<'_, f64> {
-        Args::new().i("x", &self.x).j("y", &self.x).j("t", Operand::integers(self.kinds.view())).param("T", &[1.0, 2.0]).with("e", 1.0)
+        Args::new()
+            .i("x", &self.x)
+            .j("y", &self.x)
+            .j("t", Operand::integers(self.kinds.view()))
+            .param("T", &[1.0, 2.0])
+            .with("e", 1.0)
     }
 }
 
@@ -36,7 +44,9 @@ fn gradient() -> Reduction {
 
 fn assert_close(found: &[Output<f64>], expected: &[Output<f64>]) {
     for (found, expected) in found.iter().zip(expected) {
-        let (Output::Values(found), Output::Values(expected)) = (found, expected) else { panic!("gradients are values") };
+        let (Output::Values(found), Output::Values(expected)) = (found, expected) else {
+            panic!("gradients are values")
+        };
         assert!(found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 1e-10));
     }
 }
@@ -48,8 +58,10 @@ fn a_job_over_listed_pairs_keeps_to_its_plan_under_any_budget() {
     let (mut rng, reduction) = (StdRng::seed_from_u64(26), gradient());
     for case in 0..12 {
         let device = [Device::Interpreter, Device::Cpu, Device::Cuda(0), several.clone()][case % 4].clone();
-        let (graph, budget) = (Graph::random(&mut rng, if case % 4 < 2 { 2000 } else { 300 }), 600_000 << (case / 4 * 2));
-        let (args, engine) = (graph.args().pairs(&graph.list), on(device.clone()).threads(1).memory(budget).build().unwrap());
+        let (graph, budget) =
+            (Graph::random(&mut rng, if case % 4 < 2 { 2000 } else { 300 }), 600_000 << (case / 4 * 2));
+        let (args, engine) =
+            (graph.args().pairs(&graph.list), on(device.clone()).threads(1).memory(budget).build().unwrap());
         let expected = Engine::new(Device::Interpreter).unwrap().run_all(&reduction, &args).unwrap();
         let mut outputs = spoiled(expected.clone());
         let mut destinations = destinations(&mut outputs);
@@ -59,14 +71,18 @@ fn a_job_over_listed_pairs_keeps_to_its_plan_under_any_budget() {
         let before = LIVE.load(Relaxed);
         let mut plan = engine.plan(&reduction, &args).unwrap();
         let held = LIVE.load(Relaxed).saturating_sub(before);
-        let (heap, ()) = heap_peak(|| (0..2).for_each(|_| plan.run_into_all(&args, &mut destinations).unwrap()));
+        let (heap, ()) =
+            heap_peak(|| (0..2).for_each(|_| plan.run_into_all(&args, &mut destinations).unwrap()));
         for usage in plan.usage() {
             let measured = match usage.gpu() {
                 None => held + heap + counter("peak_pinned_bytes").unwrap_or(0) as usize,
                 Some(gpu) => counter(&format!("peak_bytes:{gpu}")).unwrap_or(0) as usize,
             };
             let planned = usage.planned_bytes();
-            assert!(measured <= planned && planned <= budget, "{device:?} within {budget}: measured {measured}, {usage:?}");
+            assert!(
+                measured <= planned && planned <= budget,
+                "{device:?} within {budget}: measured {measured}, {usage:?}"
+            );
         }
         drop(destinations);
         assert_close(&outputs, &expected);
@@ -76,11 +92,15 @@ fn a_job_over_listed_pairs_keeps_to_its_plan_under_any_budget() {
 #[test]
 fn ranks_share_lists_and_find_them() {
     let _turn = take_turn();
-    let (graph, alone) = (Graph::random(&mut StdRng::seed_from_u64(1), 400), Engine::new(Device::Interpreter).unwrap());
+    let (graph, alone) =
+        (Graph::random(&mut StdRng::seed_from_u64(1), 400), Engine::new(Device::Interpreter).unwrap());
     let near = Reduction::new(Reduce::ArgWhere, "SqDist(x,y)<0.02").unwrap().pruning(Pruning::Always);
     let (listed, points) = (graph.args().pairs(&graph.list), Args::new().i("x", &graph.x).j("y", &graph.x));
     on_three_ranks(&on(Device::Interpreter), |_, engine| {
-        assert_close(&engine.run_all(&gradient(), &listed).unwrap(), &alone.run_all(&gradient(), &listed).unwrap());
+        assert_close(
+            &engine.run_all(&gradient(), &listed).unwrap(),
+            &alone.run_all(&gradient(), &listed).unwrap(),
+        );
         assert_eq!(engine.run_all(&near, &points).unwrap(), alone.run_all(&near, &points).unwrap());
     });
 }

@@ -26,8 +26,8 @@ impl<'a> Integers<'a> {
         // SAFETY: XLA keeps the memory during the call.
         let buffer = unsafe { cuda::Buffer::borrowed(gpu, array.data.addr() as u64, bytes) };
         // SAFETY: the words have this many bytes, and any bytes make words.
-        buffer
-            .download(0, unsafe { std::slice::from_raw_parts_mut(words.as_mut_ptr().cast::<u8>(), bytes) })?;
+        let target = unsafe { std::slice::from_raw_parts_mut(words.as_mut_ptr().cast::<u8>(), bytes) };
+        buffer.download(0, target)?;
         Ok(Self(array, Some(words)))
     }
 

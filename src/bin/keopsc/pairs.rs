@@ -20,7 +20,11 @@ pub fn load(sources: &[PathBuf]) -> Result<Option<(PairList, usize)>> {
             }
             (PairList::padded(table.view()), table.ndim() - 2)
         }
-        [offsets, indices, ..] => {
+        [_, _, _, ..] => {
+            return Err(bad_input!("--pairs has {} files", sources.len())
+                .fix("give one table, or offsets and then indices"));
+        }
+        [offsets, indices] => {
             let ((offsets, is_text), found) = (whole_numbers(offsets)?, whole_numbers(indices)?.0);
             if found.shape().iter().filter(|&&len| len > 1).count() > 1 {
                 let shape = shape_text(found.shape());

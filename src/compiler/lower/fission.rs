@@ -127,7 +127,7 @@ impl Fission<'_, '_> {
         self.below(&[vector], |id| self.is_scalar(id)).0.into_iter().find_map(|id| {
             let Op::Contract(map, ..) = graph.node(id).op else { return None };
             let is_whole = [graph.map(map).iterations(), graph.node(id).dim] == [graph.node(vector).dim; 2];
-            Some((id, graph.map(map).outer().filter(|_| is_whole && forms.of(id) == Form::Stored)?.1))
+            Some((id, graph.map(map).outer().filter(|_| is_whole && forms.of(id) != Form::Registers)?.1))
         })
     }
 

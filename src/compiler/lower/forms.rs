@@ -93,7 +93,19 @@ impl Forms {
                     let map = graph.map(map);
                     let is_small_product =
                         unrolls(&map) && map.reach(0) == node.dim && node.dim <= MOST_REGISTERS;
-                    if node.dim <= NARROW || is_small_product { Form::Registers } else { Form::Stored }
+                    // A sum takes an outer product term by term, which spares each pair a matrix in memory.
+                    let is_summed = map.outer().is_some()
+                        && map.iterations() == node.dim
+                        && matches!(node.op, Op::Contract(..))
+                        && uses[&id] == (1, false)
+                        && roots.contains(&id)
+                        && hoisting.is_only_summed(id)
+                        && home == Class::Pair;
+                    match () {
+                        _ if node.dim <= NARROW || is_small_product => Form::Registers,
+                        _ if is_summed && vectors().all(in_memory) => Form::Fused,
+                        _ => Form::Stored,
+                    }
                 }
                 Op::Warp(..) | Op::Scan(..) if node.dim > 1 => Form::Stored,
                 Op::Pick(_, places) if node.dim > NARROW && forms[&places] != Form::Registers => Form::Stored,

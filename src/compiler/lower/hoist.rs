@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::kernels::Outline;
 use crate::base::{Dtype, Ty};
-use crate::compiler::graph::{Array, Graph, NARROW, NodeId, Op, Unary, Varies};
+use crate::compiler::graph::{Array, Graph, NARROW, NodeId, Op, Reducer, Unary, Varies};
 use crate::compiler::ir::{Place, Space};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,6 +88,15 @@ impl<'a> Hoisting<'a> {
                 (true, true) => Class::Pair,
             },
         )
+    }
+
+    /// Whether all that this kernel's reducers and outputs do with the node is to add it up.
+    pub fn is_only_summed(&self, id: NodeId) -> bool {
+        let reduces = self.outline.reducers.iter().map(|own| own.reduce);
+        let mut users = reduces.filter(|own| own.value == id || own.weight == Some(id)).peekable();
+        users.peek().is_some()
+            && users.all(|own| own.reducer == Reducer::Sum)
+            && self.outline.emitted.iter().all(|own| own.1 != id)
     }
 
     pub fn origin(&self, id: NodeId, home: Class) -> Origin {

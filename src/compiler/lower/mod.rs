@@ -112,7 +112,7 @@ impl KernelIr {
         let ports: usize = function.inputs.iter().chain(&function.outputs).map(|port| port.dim).sum();
         which != Points::Once
             && !self.is_sample
-            && ports + packed > WIDE_POINT
+            && (ports + packed).max(function.scratch) > WIDE_POINT
             && function.instrs.len() <= MOST_POINT_INSTRUCTIONS
     }
 

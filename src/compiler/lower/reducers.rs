@@ -11,7 +11,7 @@ use super::tensor_sums::{self, TensorSums};
 use super::top_k::{TopK, Waiting};
 use super::values::{Value, Values, call, sweep};
 use crate::base::{Function, Ty};
-use crate::compiler::graph::{Graph, Guards, NodeId, Part, Reduce, Reducer, TensorTerm};
+use crate::compiler::graph::{self, Graph, Guards, NodeId, Part, Reduce, Reducer, TensorTerm};
 use crate::compiler::ir::{Builder, Dialect, Index, Instr, Op, Place, Reg, Scope, Space};
 
 /// The shift moves only when the powers of a group of columns add up to more than this. Moving it at every new
@@ -341,7 +341,7 @@ impl ReducerState {
 
     pub fn step(&self, values: &Values<'_>, hoisting: &mut Hoisting<'_>) {
         let b = values.builder;
-        sweep(b, self.dim, self.unrolled, |component| {
+        self.sweep_components(values, |component| {
             let terms = self.terms(values, component);
             match &self.kind {
                 Kind::Sum(sums) => sums.add(b, component, terms),
@@ -355,6 +355,20 @@ impl ReducerState {
                 Kind::TopK { .. } => self.step_least(values, hoisting, component, &terms),
             }
         });
+    }
+
+    /// A fused outer product needs a counter for each of its axes.
+    fn sweep_components(&self, values: &Values<'_>, mut visit: impl FnMut(&Index)) {
+        let (b, value) = (values.builder, self.reduce.value);
+        match values.graph.node(value).op {
+            graph::Op::Contract(map, ..)
+                if !self.unrolled && matches!(values.value(value, 0), Value::Fused) =>
+            {
+                let (_, width) = values.graph.map(map).outer().expect("no other product is fused");
+                b.repeat(self.dim / width, |row| b.repeat(width, |k| visit(&(&row * width as isize + k))));
+            }
+            _ => sweep(b, self.dim, self.unrolled, visit),
+        }
     }
 
     fn step_exp(&self, values: &Values<'_>, shift: &Cells, sums: &Sums, component: &Index, terms: &[Reg]) {

@@ -111,7 +111,7 @@ impl Sizes {
             splits: None,
             split_unit: 8,
             row_slots: panel(panels.rows + panels.state + 1, [4096, TASKS * NATIVE_ROW_TILE]),
-            column_slots: panel(panels.columns, [1024, DENSE_COLUMN_PANEL]),
+            column_slots: panel(panels.columns.max(1), [1024, DENSE_COLUMN_PANEL]),
         };
         let columns = kernel.columns.map_or(0, |axis| geometry.len(Some(axis)));
         let rows = geometry.len(kernel.rows);
@@ -122,7 +122,7 @@ impl Sizes {
             let lanes = rows.min(limits.row_slots / (panels.rows + panels.state + 1)).max(1);
             let column_panel =
                 (COLUMN_PANEL_OPERATIONS / lanes / kernel.cost.max(1)).max(4 * TILE).next_multiple_of(TILE);
-            limits.column_slots = limits.column_slots.min(column_panel.saturating_mul(panels.columns));
+            limits.column_slots = limits.column_slots.min(column_panel.saturating_mul(panels.columns.max(1)));
         }
         // Compiled code is worth a few idle lanes.
         let few_rows =
@@ -140,7 +140,8 @@ impl Sizes {
         if row_bytes.is_some() {
             chunking.lanes = even(rows, chunking.lanes).next_multiple_of(row_tile).min(chunking.lanes);
         }
-        let fit = (slots(BUFFER_BYTES) / (row_tile * ports).max(1))
+        // Each call sweeps the state, so a wide one is worth a buffer of its size.
+        let fit = (slots(BUFFER_BYTES.max(row_tile * panels.state * real)) / (row_tile * ports).max(1))
             .min((slots(BUFFER_BYTES) / panels.columns.max(1)).max(TILE));
         let fit = fit.min(CALL_OPERATIONS / row_tile / kernel.cost).min(columns).max(1);
         let call_columns = if fit < TILE || fit == columns { fit } else { fit / TILE * TILE };

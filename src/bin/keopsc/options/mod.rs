@@ -199,7 +199,7 @@ pub struct ArrayOptions {
     pub blocks: Option<PathBuf>,
 
     /// Keep only the listed pairs: a table with each row's indices and -1 for none, or offsets and then indices
-    #[arg(long, value_name = "FILE", num_args = 1..=2, action = clap::ArgAction::Set)]
+    #[arg(long, value_name = "FILE")]
     pub pairs: Vec<PathBuf>,
 
     /// What --grad applies to the values; a single number is broadcast [default: 1]
