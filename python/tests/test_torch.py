@@ -105,7 +105,7 @@ def test_bad_tensors_are_named():
     product, x = Genred("x*y", ["x=Vi(1)", "y=Vj(1)"]), torch.ones(2, 1)
     for y, kind in (
         (x.double(), TypeError),
-        (x.long(), TypeError),
+        (x.cfloat(), TypeError),
         (x.to("meta"), ValueError),
         (x.to_sparse(), ValueError),
     ):

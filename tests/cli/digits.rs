@@ -36,7 +36,10 @@ fn a_whole_number_that_f64_would_round_is_refused() {
     let (sandbox, nanoseconds) = (Sandbox::new(), START * 1_000_000_000 + 1);
     sandbox.save("t.npy", &[1], [nanoseconds]);
     sandbox.write("t.csv", format!("time\n{nanoseconds}\n"));
-    for t in ["t.npy", "t.csv", &nanoseconds.to_string()] {
+    sandbox.save("s.npy", &[1], [nanoseconds - 1]);
+    sandbox.run("t-s --i t=t.npy --j s=s.npy").prints("1.0\n");
+    sandbox.run(&format!("t-s --i t=t.npy --p s={}", nanoseconds - 1)).fails(2, &["`s` is read as floats"]);
+    for t in ["t.csv", &nanoseconds.to_string()] {
         sandbox.run(&format!("x --i x={t}")).fails(2, &["1700000000000000001", "`x`", "offset"]);
         sandbox.run(&format!("x --i x={t} --dtype f64")).prints("1.7e18\n");
     }

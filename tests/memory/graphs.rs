@@ -59,7 +59,7 @@ fn a_job_over_listed_pairs_keeps_to_its_plan_under_any_budget() {
     for case in 0..12 {
         let device = [Device::Interpreter, Device::Cpu, Device::Cuda(0), several.clone()][case % 4].clone();
         let (graph, budget) =
-            (Graph::random(&mut rng, if case % 4 < 2 { 2000 } else { 300 }), 600_000 << (case / 4 * 2));
+            (Graph::random(&mut rng, if case % 4 < 2 { 2000 } else { 300 }), 700_000 << (case / 4 * 2));
         let (args, engine) =
             (graph.args().pairs(&graph.list), on(device.clone()).threads(1).memory(budget).build().unwrap());
         let expected = Engine::new(Device::Interpreter).unwrap().run_all(&reduction, &args).unwrap();

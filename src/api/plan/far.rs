@@ -220,6 +220,7 @@ impl<T: Float> Launcher<T> for Launches<'_> {
             executable: &executable,
             problem: &problem,
             bytes: bytes + lists,
+            held: bytes + lists,
             monitor,
         };
         let outcome =

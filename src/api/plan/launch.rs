@@ -15,8 +15,10 @@ pub struct Launch<'a> {
     pub program: &'a Instance,
     pub executable: &'a Executable,
     pub problem: &'a Problem,
-    /// Its part of the budget. What earlier programs have left in the workspace goes if that would hold more.
+    /// Its part of the budget, which is the same on all ranks.
     pub bytes: usize,
+    /// What earlier programs have left in the workspace goes if that would hold more than this.
+    pub held: usize,
     pub monitor: &'a Monitor<'a>,
 }
 
@@ -27,7 +29,7 @@ impl Launch<'_> {
         [variables, outputs]: [&[Bound<'_, T>]; 2],
         workspace: &mut Workspace,
     ) -> Result<Memory> {
-        let Self { engine, program, executable, problem, bytes, monitor } = self;
+        let Self { engine, program, executable, problem, bytes, held, monitor } = self;
         let (executor, placement) = (
             engine.executor(executable, Budget::Part(bytes)),
             placement(engine, executable, variables, outputs, program)?,
@@ -35,7 +37,7 @@ impl Launch<'_> {
         let mut shards = executor.plan(problem, (placement, 0), usize::MAX, &|| workspace.held())?;
         executor.open(
             (problem, &mut shards),
-            (workspace, bytes),
+            (workspace, held),
             [&|| engine.release_workspaces(), &|| false],
         )?;
         if engine.ranks().size() > 1 {

@@ -124,6 +124,8 @@ impl<T: Float> Plan<T> {
         for _ in 0..ATTEMPTS {
             let ((offsets, mut indices), mut is_right) = (self.compressed(rows, &counts)?, true);
             let bytes = match self.budget {
+                // Ranks must cut alike, whatever each has free.
+                Budget::Free if self.engine.ranks().size() > 1 => CHUNK[0],
                 Budget::Free => (CHUNK[1] * size_of_val(&indices[..]))
                     .min(system::share(None, system::host_free()) / 2)
                     .max(CHUNK[0]),
@@ -147,7 +149,16 @@ impl<T: Float> Plan<T> {
                             indices[first..first + found.len()].copy_from_slice(found);
                         }
                     };
-                    self.top_k((binding, batch, &kept), (rows, &own, k), (&mut workspace, bytes), &mut take)?;
+                    let job = (binding, batch, &kept);
+                    if let Err(error) = self.top_k(job, (rows, &own, k), (&mut workspace, bytes), &mut take) {
+                        // The longest row says what budget would do for all.
+                        let longest = pending.iter().max_by_key(|&&row| counts[row as usize]);
+                        if let Some(&row) = longest.filter(|_| error.kind() == ErrorKind::Input) {
+                            let k = (counts[row as usize] as usize + 1).next_power_of_two();
+                            self.top_k(job, (rows, &[row], k), (&mut workspace, bytes), &mut |_, _| {})?;
+                        }
+                        return Err(error);
+                    }
                 }
             }
             if is_right {
@@ -220,14 +231,16 @@ impl<T: Float> Plan<T> {
         .map(|most| {
             let own = executor.everywhere(most * each + lists);
             let left = self.budget.bytes().saturating_sub(own.host);
-            let planned =
-                executor.plan::<Pruner>(&problem_of(&rows[..most]), (placement.clone(), 0), left, &|| {
-                    workspace.held()
-                })?;
+            let planned = engine.executor(&executable, Budget::Part(left)).plan::<Pruner>(
+                &problem_of(&rows[..most]),
+                (placement.clone(), 0),
+                usize::MAX,
+                &|| workspace.held(),
+            )?;
             Ok(((most, left), planned.memory + own))
         });
         let Fit { plan: (most, left), memory, .. } =
-            fit(&executor.everywhere(self.budget.bytes()), None, sizes)?;
+            fit(&executor.everywhere(self.budget.bytes()), Some(engine.ranks()), sizes)?;
         self.budget.check(&memory)?;
         self.report.planned_bytes = self.report.planned_bytes.max(memory.largest());
         self.report.peak_bytes = self.report.peak_bytes.max(memory.largest());
@@ -268,7 +281,7 @@ impl<T: Float> Plan<T> {
             }
             let output =
                 Bound::compact(Data::Indices(strided(&mut found)), &problem.geometry, axis.into(), k);
-            Launch { engine, program, executable: &executable, problem, bytes: left, monitor }
+            Launch { engine, program, executable: &executable, problem, bytes: left, held: left, monitor }
                 .run([&variables, &[output]], workspace)?;
             rows.iter().zip(found.chunks(k)).for_each(|(&row, found)| take(row, found));
         }

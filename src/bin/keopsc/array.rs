@@ -79,15 +79,15 @@ impl Array {
         self.encoding.operand(self.bytes.as_slice(), IxDyn(shape).set_f(self.fortran))
     }
 
-    /// The same for a formula. Integers that `T` would round are an integer variable, and others are faster as floats.
-    pub fn variable<T: Float>(&self, shape: &[usize]) -> Operand<'_, T> {
-        let bytes = self.bytes.as_slice();
-        let is_rounded = || {
-            self.has_long_integers()
-                || self.encoding.size() > 2 && !self.values().all(|value| T::DTYPE.holds(value))
-        };
-        let integers = self.encoding.integers(bytes, IxDyn(shape).set_f(self.fortran));
-        integers.filter(|_| is_rounded()).unwrap_or_else(|| self.operand(shape))
+    /// The same as an integer variable, if it is stored as integers.
+    pub fn integers<T: Float>(&self, shape: &[usize]) -> Option<Operand<'_, T>> {
+        self.encoding.integers(self.bytes.as_slice(), IxDyn(shape).set_f(self.fortran))
+    }
+
+    /// Whether it is stored as integers that `T` would round.
+    pub fn is_rounded_by<T: Float>(&self) -> bool {
+        let is_wide = !self.encoding.is_float() && self.encoding.size() > 2;
+        self.has_long_integers() || is_wide && !self.values().all(|value| T::DTYPE.holds(value))
     }
 
     /// Whether it is stored as integers that f64 would round.

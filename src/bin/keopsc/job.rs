@@ -39,7 +39,7 @@ struct Argument<'a, T> {
 impl<'a, T: Float> Argument<'a, T> {
     fn reshaped(name: &str, role: Option<Role>, array: &'a Array, shape: &[usize]) -> Self {
         warn_of_overflow::<T>(array, name);
-        Self { name: name.to_owned(), role, operand: array.variable(shape) }
+        Self { name: name.to_owned(), role, operand: array.operand(shape) }
     }
 
     fn broadcast(name: &str, value: f64) -> Self {
@@ -72,9 +72,27 @@ impl<'a, T: Float> Job<'a, T> {
     /// The values of `formula`, or else its gradients by `grad`, or its derivative along the inputs' tangents.
     pub fn new(mut formula: Formula, inputs: &'a Inputs, grad: &[String]) -> Result<Self> {
         let mut arguments = Vec::new();
+        // Floats are faster. But one float would round the integers that it meets, so all stay exact or none.
+        let exact = inputs.variables.iter().find(|variable| variable.array.is_rounded_by::<T>());
         for variable @ Variable { name, role, array, .. } in &inputs.variables {
             formula.reserve(name);
-            arguments.push(Argument::reshaped(name, Some(*role), array, &variable.bound_shape()));
+            let (shape, is_long) =
+                (variable.bound_shape(), |value: f64| value.is_finite() && value.abs() >= 2f64.powi(53));
+            let mut argument = Argument::reshaped(name, Some(*role), array, &shape);
+            match exact.map(|other| (other, array.integers(&shape))) {
+                Some((_, Some(integers))) => argument.operand = integers,
+                Some((other, None))
+                    if other.array.has_long_integers() && array.is_text() && array.values().any(is_long) =>
+                {
+                    return Err(bad_input!(
+                        "`{name}` is read as floats, which would round the integers of `{}`",
+                        other.name
+                    )
+                    .fix("save it as a .npy array of integers too"));
+                }
+                _ => {}
+            }
+            arguments.push(argument);
         }
         let mut job = Self { reduction: formula.reduction.clone(), layouts: Vec::new(), inputs, arguments };
         job.layouts = job.reduced_layouts()?;

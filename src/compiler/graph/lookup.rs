@@ -47,8 +47,9 @@ impl<'g> Term<'g> {
         if self.unrepeated().dim() == 1 {
             return self.unrepeated().repeat(places.dim());
         }
-        // The function that packs a list cannot read it back, so a table is read for each point at least.
+        // The function that packs a list cannot read it back, so a table is read for each point at least, and a point's list for each pair.
         let varies = match self.varies() | places.varies() {
+            _ if self.varies().axis().is_some() => Varies::PAIR,
             Varies::CONSTANT | Varies::ONCE => Varies::I,
             varies => varies,
         };

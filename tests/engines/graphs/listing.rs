@@ -30,10 +30,20 @@ fn the_pairs_within_a_radius_ascend_in_each_row() {
     let [offsets, indices] = compressed(near.view());
     assert_gives(&within, &args, &[&offsets, &indices], 0.0);
     for kind in KINDS {
-        let small = settings(kind).memory(60 << 10).build().unwrap();
-        let mut plan = plan_on(kind, &small, &within, &args).unwrap();
-        assert_eq!(widened(&plan.run(&args).unwrap()[1]).as_slice(), Some(&indices[..]), "{kind}");
-        assert!(plan.report().peak_bytes() <= 60 << 10);
+        let run = |budget| {
+            let mut plan =
+                plan_on(kind, &settings(kind).memory(budget).build().unwrap(), &within, &args).unwrap();
+            let found = plan.run(&args)?;
+            assert_eq!(widened(&found[1]).as_slice(), Some(&indices[..]), "{kind}");
+            assert!(plan.report().peak_bytes() <= budget);
+            keopsc::Result::Ok(())
+        };
+        // A GPU needs more, and must say how much.
+        if let Err(error) = run(60 << 10) {
+            assert_eq!(kind, EngineKind::Cuda);
+            let help = miette::Diagnostic::help(&error).unwrap().to_string();
+            run(help.split(' ').find_map(|word| word.parse().ok()).unwrap()).unwrap();
+        }
     }
     let gpu = engine(EngineKind::Cuda);
     let copies = [&x, &y].map(|points| gpu.upload(points).unwrap());

@@ -181,7 +181,7 @@ impl Listed {
         let sized = sizes.map(|bytes| {
             plan.size(engine, (binding, &placement), bytes).map(|()| (bytes, plan.memory.clone()))
         });
-        let Fit { plan: bytes, memory, .. } = fit(&everywhere, None, sized)?;
+        let Fit { plan: bytes, memory, .. } = fit(&everywhere, Some(engine.ranks()), sized)?;
         budget.check(&memory)?;
         system::check_host_has(memory.host, "the workspace for these pairs")?;
         if bytes != plan.chunk_bytes {

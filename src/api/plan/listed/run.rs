@@ -187,8 +187,9 @@ impl<'a, T: Float> Element<'a, T> {
     ) -> Result<()> {
         let Self { plan, engine, monitor, .. } = *self;
         let (program, executable) = (&stages_of(self.instance).1[number], &plan.executables[number]);
-        let bytes = (WORKSPACE * plan.chunk_bytes).min(plan.sizes[number].workspace);
-        Launch { engine, program, executable, problem, bytes, monitor }.run(arrays, workspace)?;
+        let bytes = WORKSPACE * plan.chunk_bytes;
+        let held = bytes.min(plan.sizes[number].workspace);
+        Launch { engine, program, executable, problem, bytes, held, monitor }.run(arrays, workspace)?;
         monitor.report();
         monitor.check()
     }
