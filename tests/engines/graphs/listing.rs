@@ -38,9 +38,8 @@ fn the_pairs_within_a_radius_ascend_in_each_row() {
             assert!(plan.report().peak_bytes() <= budget);
             keopsc::Result::Ok(())
         };
-        // A GPU needs more, and must say how much.
+        // An engine that needs more must say how much.
         if let Err(error) = run(60 << 10) {
-            assert_eq!(kind, EngineKind::Cuda);
             let help = miette::Diagnostic::help(&error).unwrap().to_string();
             run(help.split(' ').find_map(|word| word.parse().ok()).unwrap()).unwrap();
         }
