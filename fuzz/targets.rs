@@ -12,6 +12,7 @@ use miette::NarratableReportHandler;
 use sha2::{Digest, Sha256};
 
 use crate::command::read::Content;
+use crate::command::read::stored::Stored;
 
 pub struct Target {
     pub name: &'static str,
@@ -86,13 +87,18 @@ fn tables() -> Vec<Vec<u8>> {
 }
 
 fn table(bytes: &[u8]) {
-    let source = || Content::read(bytes, None);
+    let source = || Content::new(Stored::Memory(bytes.into()), None, None);
     match source().and_then(|content| content.into_array(&"it")) {
         Ok(array) => {
             assert_eq!(array.values().count(), array.shape.iter().product::<usize>());
             assert!(array.values().count() <= bytes.len());
         }
         Err(failure) => assert!(failure.exit_code() == 2 && !failure.render(false).is_empty()),
+    }
+    if let Ok((frame, columns)) = source().and_then(Content::into_frame) {
+        let values =
+            crate::command::read::frame::array(&*frame, &columns).map(|array| array.values().count());
+        assert!(values.unwrap_or(0) <= bytes.len());
     }
     if let Ok(labels) = source().and_then(|content| content.into_labels(2, &"it")) {
         assert!(matches!(labels.of_rows[..], [a, b] if (a.max(b) as usize) < labels.classes.len()));

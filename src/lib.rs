@@ -27,14 +27,18 @@
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
+// The executor has parts that only the solvers call.
+#![cfg_attr(not(feature = "solve"), allow(dead_code, unused_imports))]
 
 mod api;
 mod base;
 mod compiler;
 mod exec;
 mod farfield;
+#[cfg(feature = "solve")]
 mod linalg;
 mod prune;
+#[cfg(feature = "solve")]
 pub mod solve;
 mod spatial;
 
@@ -43,8 +47,8 @@ pub use keopsc_runtime::communicator::mpi;
 pub use {half, ndarray};
 
 pub use api::{
-    Args, Destination, Device, DeviceArray, Emit, Engine, EngineBuilder, EngineKind, Float, Operand, Output,
-    Plan, Reduce, Reduction, Report, Search, Target, Usage,
+    Args, Destination, Device, DeviceArray, Emit, Engine, EngineBuilder, EngineKind, Float, Neighbors,
+    Operand, Output, Plan, Reduce, Reduction, Report, Search, Target, Usage, nearest,
 };
 pub use base::Precision;
 pub use base::{Axis, Dtype, Error, ErrorKind, Result};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use keopsc_runtime::cuda;
 use keopsc_runtime::strided::{Strided, Untyped};
-use ndarray::{ArrayBase, ArrayView, ArrayView1, Data as ArrayData, Dimension};
+use ndarray::{ArrayBase, ArrayRef, ArrayView, ArrayView1, Data as ArrayData, Dimension};
 
 use super::binding::checked_len;
 use super::{DeviceArray, Float};
@@ -19,8 +19,8 @@ use crate::exec::{
 
 /// A borrowed array, or a number.
 ///
-/// It is made with `into` from an `ndarray` array or view of any strides, a slice, a `Vec`, a number, a
-/// [`DeviceArray`] or [`SparseRows`]. An array of one axis is one column, unless its variable is declared wider: then it holds row after
+/// It is made with `into` from an `ndarray` array or view of any strides, a slice or a `Vec` of numbers or of points such as
+/// `[f32; 3]`, a number, a [`DeviceArray`] or [`SparseRows`]. An array of one axis is one column, unless its variable is declared wider: then it holds row after
 /// row. A matrix for each point, or as a parameter, may keep its two axes if its variable is declared.
 #[derive(Clone, Debug)]
 pub struct Operand<'a, T> {
@@ -286,6 +286,30 @@ impl<'a, T: Float, const N: usize> From<&'a [T; N]> for Operand<'a, T> {
 impl<'a, T: Float> From<&'a Vec<T>> for Operand<'a, T> {
     fn from(vector: &'a Vec<T>) -> Self {
         vector.as_slice().into()
+    }
+}
+
+impl<'a, T: Float, D: Dimension> From<&'a ArrayRef<T, D>> for Operand<'a, T> {
+    fn from(array: &'a ArrayRef<T, D>) -> Self {
+        array.view().into()
+    }
+}
+
+impl<'a, T: Float, const D: usize> From<&'a [[T; D]]> for Operand<'a, T> {
+    fn from(points: &'a [[T; D]]) -> Self {
+        ndarray::aview2(points).into()
+    }
+}
+
+impl<'a, T: Float, const D: usize, const N: usize> From<&'a [[T; D]; N]> for Operand<'a, T> {
+    fn from(points: &'a [[T; D]; N]) -> Self {
+        points.as_slice().into()
+    }
+}
+
+impl<'a, T: Float, const D: usize> From<&'a Vec<[T; D]>> for Operand<'a, T> {
+    fn from(points: &'a Vec<[T; D]>) -> Self {
+        points.as_slice().into()
     }
 }
 

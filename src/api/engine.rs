@@ -49,6 +49,18 @@ pub struct EngineBuilder {
     overrides: Overrides,
 }
 
+/// Once, and on stderr, since few programs listen to `tracing`.
+fn warn_if_unoptimised() {
+    use std::io::Write;
+    const WARNING: &str = "keopsc was built without optimisation, and is up to 100 times slower. Use --release, or add to Cargo.toml:
+    [profile.dev.package.\"*\"]
+    opt-level = 3";
+    static SAID: std::sync::Once = std::sync::Once::new();
+    if cfg!(unoptimised) {
+        SAID.call_once(|| _ = writeln!(std::io::stderr(), "{WARNING}"));
+    }
+}
+
 impl EngineBuilder {
     /// The default is [`Device::Auto`].
     pub fn device(self, device: Device) -> Self {
@@ -96,6 +108,7 @@ impl EngineBuilder {
 
     /// Opens the device. A CPU engine never touches a GPU.
     pub fn build(mut self) -> Result<Engine> {
+        warn_if_unoptimised();
         self.overrides.exact_allocations |= keopsc_runtime::cuda::is_sanitized()?;
         let threads = self.threads.unwrap_or_else(Pool::default_threads);
         if !(1..=MOST_THREADS).contains(&threads) {

@@ -4,6 +4,9 @@ use std::fmt::{Debug, Display};
 
 use super::instantiated::Instantiated;
 use crate::base::{Dtype, Lane, Scalar};
+#[cfg(not(feature = "solve"))]
+use crate::exec::Real as Dense;
+#[cfg(feature = "solve")]
 use crate::linalg::dense::Dense;
 
 /// `f32` or `f64`.

@@ -11,6 +11,7 @@ mod instance;
 mod instantiated;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod neighbors;
 mod output;
 mod plan;
 mod recent;
@@ -27,6 +28,7 @@ pub use device_array::DeviceArray;
 pub use engine::{Engine, EngineBuilder};
 pub use float::Float;
 pub use inspect::{Emit, Target};
+pub use neighbors::{Neighbors, nearest};
 pub use output::{Destination, Output};
 pub use plan::Plan;
 pub(crate) use recent::Recent;

@@ -26,10 +26,10 @@ pub enum ErrorKind {
 }
 
 /// An error that names its cause. As a [`miette::Diagnostic`] it also points into the formula, and offers help.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Error(Box<Details>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 struct Details {
     kind: ErrorKind,
     message: String,
@@ -132,6 +132,23 @@ impl From<keopsc_runtime::Error> for Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)
+    }
+}
+
+/// All of it, for a person, since `?` in `main` and `unwrap` print this.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { message, help, text, labels, .. } = &*self.0;
+        f.write_str(message)?;
+        for (text, (span, label)) in text.iter().flat_map(|text| std::iter::repeat(text).zip(labels)) {
+            let (before, rest) = text.split_at(text.floor_char_boundary(span.start));
+            let [before, rest] =
+                [before.rsplit('\n').next(), rest.lines().next()].map(Option::unwrap_or_default);
+            let marked = rest.char_indices().take_while(|&(at, _)| span.start + at < span.end).count();
+            let indent: String = before.chars().map(|c| if c == '\t' { c } else { ' ' }).collect();
+            write!(f, "\n    {before}{rest}\n    {indent}{} {label}", "^".repeat(marked.max(1)))?;
+        }
+        help.iter().try_for_each(|help| write!(f, "\nhelp: {help}"))
     }
 }
 

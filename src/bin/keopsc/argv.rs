@@ -42,7 +42,13 @@ pub fn disambiguate(mut program: Command, mut words: Vec<OsString>) -> Vec<OsStr
     };
     let mut rest = classify(command, &words.split_off(place + 1));
     let strongest = rest.iter().map(|word| word.claim).max().filter(|&claim| claim > Claim::None);
-    let formula = rest.iter().position(|word| Some(word.claim) == strongest).map(|place| rest.remove(place));
+    // Further words of a list are no table, and a table is optional.
+    let is_optional = command.get_positionals().any(|own| own.get_id() == "table");
+    let is_first = |word: &Word| Some(word.claim) == strongest;
+    let formula = rest.iter().position(|word| {
+        is_first(word) && !(is_optional && (word.follows.is_some() || word.claim < Claim::Certain))
+    });
+    let formula = formula.map(|place| rest.remove(place));
     let mut strays = Vec::new();
     for word in rest {
         match (word.claim >= Claim::Certain, word.follows) {

@@ -44,6 +44,10 @@ pub struct Array {
     pub too_long: Option<i128>,
     /// Of a table's columns, if its header gives each its own.
     pub names: Vec<String>,
+    /// Whether the user has chosen its columns, and their order.
+    pub is_chosen: bool,
+    /// If it is a grid, the points along each axis.
+    pub grid: Vec<usize>,
 }
 
 impl Array {
@@ -57,6 +61,26 @@ impl Array {
             origin,
             too_long: None,
             names: Vec::new(),
+            is_chosen: false,
+            grid: Vec::new(),
+        }
+    }
+
+    /// A copy of some columns of a matrix.
+    pub fn with_columns(&self, columns: &[usize]) -> Self {
+        let ([rows, width], size) = ([self.shape[0], self.shape[1]], self.encoding.size());
+        let (all, mut bytes) = (self.bytes.as_slice(), Vec::with_capacity(rows * columns.len() * size));
+        for (row, column) in (0..rows).flat_map(|row| columns.iter().map(move |&column| (row, column))) {
+            let place = if self.fortran { column * rows + row } else { row * width + column };
+            bytes.extend_from_slice(&all[place * size..][..size]);
+        }
+        Self {
+            bytes: Bytes::Read(bytes),
+            shape: vec![rows, columns.len()],
+            fortran: false,
+            names: columns.iter().filter_map(|&column| self.names.get(column).cloned()).collect(),
+            grid: self.grid.clone(),
+            ..*self
         }
     }
 

@@ -32,6 +32,11 @@ impl Failure {
         Self { help: Some(help.to_string()), ..self }
     }
 
+    /// Adds another way out.
+    pub fn also(self, more: &str) -> Self {
+        Self { help: self.help.map(|help| format!("{help}; {more}")), ..self }
+    }
+
     /// Names the option or the file that the message is about.
     pub fn within(self, place: impl Display) -> Self {
         Self { message: format!("{place}: {}", self.message), ..self }

@@ -1,6 +1,6 @@
 //! Loads the arrays that the options name.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::rc::Rc;
 
@@ -11,7 +11,7 @@ use crate::failure::{Result, bad_input};
 use crate::formula::Formula;
 use crate::options::{ArrayOptions, Binding, FloatType};
 use crate::precision::default_precision;
-use crate::{pairs, ranks, source};
+use crate::{columns, pairs, ranks, source};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -106,6 +106,15 @@ impl Inputs {
                 });
             }
         }
+        // An order that the user chose leads.
+        let mut leading: Vec<Rc<Array>> = variables.iter().map(|variable| variable.array.clone()).collect();
+        leading.sort_by_key(|array| !array.is_chosen);
+        let names =
+            |array: &Array| array.names.iter().map(|name| name.to_lowercase()).collect::<BTreeSet<_>>();
+        for Variable { name, array, .. } in &mut variables {
+            let first = leading.iter().find(|first| names(first) == names(array)).expect("it is among them");
+            *array = columns::ordered_like(array.clone(), first, &format!("`{name}`"));
+        }
         let cotangent = options.cotangent.as_deref().map(|source| files.load(source)).transpose()?;
         let tangents =
             options.tangent.iter().map(|tangent| Ok((tangent.name.clone(), files.load(&tangent.source)?)));
@@ -117,6 +126,15 @@ impl Inputs {
             blocks: options.blocks.as_deref().map(|file| index_rows(file, "rows,columns")).transpose()?,
             pairs: pairs::load(&options.pairs)?,
         })
+    }
+
+    /// The sizes of a grid among the variables.
+    pub fn grid(&self) -> &[usize] {
+        self.variables
+            .iter()
+            .map(|variable| &variable.array.grid[..])
+            .find(|grid| !grid.is_empty())
+            .unwrap_or_default()
     }
 
     pub fn default_precision(&self) -> Result<FloatType> {
@@ -152,7 +170,7 @@ impl<'a> Files<'a> {
         if let Some(array) = self.0.get(source) {
             return Ok(array.clone());
         }
-        let array = Rc::new(source::array(source)?);
+        let array = Rc::new(columns::without_identifiers(source::array(source)?, &source.display()));
         if array.is_blank() {
             return Err(bad_input!("{}: the file holds no numbers", source.display())
                 .fix("an array with no rows needs a .npy file, which records its width"));

@@ -5,6 +5,7 @@
 mod argv;
 mod array;
 mod cache;
+mod columns;
 mod compile;
 mod completions;
 mod doctor;
@@ -46,6 +47,7 @@ fn main() -> ExitCode {
     let command = &command_line.command;
     log::start(command_line.verbose, command.records().is_some_and(|records| records.trace.is_some()));
     interrupt::watch();
+    command_line.header.inspect(|&has_header| _ = source::HAS_HEADER.set(has_header));
     overwrite::note_outputs(command);
     let (ranks, outcome) = match if command.is_shared() { Launch::join() } else { Ok(Launch::default()) } {
         Ok(ranks) => (ranks, execute(command)),
@@ -69,6 +71,7 @@ fn execute(command: &Command) -> Result<()> {
         Command::Run(options) => run::execute(options),
         Command::Fit(options) => learn::fit::execute(options),
         Command::Predict(options) => learn::predict::execute(options),
+        Command::Show { model } => learn::show::execute(model),
         Command::Transport(options) => learn::transport::execute(options),
         Command::Compile(options) => compile::execute(options),
         Command::Explain(options) => explain::execute(options),

@@ -24,6 +24,7 @@ pub fn execute(options: &RunOptions) -> Result<()> {
     let formula = Formula::new(&options.formula)?.pruned(&options.pruning)?;
     let (destinations, records) = Records::start(&options.output, &options.records)?;
     let inputs = Inputs::load(&options.arrays, &formula)?;
+    let destinations = destinations.into_iter().map(|own| own.on_grid(inputs.grid())).collect();
     let grad = &options.formula.grad;
     match options.formula.dtype.map_or_else(|| inputs.default_precision(), Ok)? {
         FloatType::F32 => run(options, &Job::<f32>::new(formula, &inputs, grad)?, destinations, records),

@@ -197,6 +197,29 @@ impl AnyModel {
     }
 }
 
+impl Model<'static, f32> {
+    /// Reads a model file of single precision.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        match AnyModel::load(&path)? {
+            AnyModel::F32(model) => Ok(model),
+            AnyModel::F64(_) => {
+                Err(Error::input(format!("{}: the model is in f64", path.as_ref().display()))
+                    .advise("use `Model::<f64>::load`, or fit it in f32"))
+            }
+        }
+    }
+}
+
+impl Model<'static, f64> {
+    /// Reads a model file of either precision.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        match AnyModel::load(path)? {
+            AnyModel::F32(model) => model.to_f64(),
+            AnyModel::F64(model) => Ok(model),
+        }
+    }
+}
+
 fn read<T: Float, U: Float>(
     mut input: Hashed<impl Read>,
     header: &Value,

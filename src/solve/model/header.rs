@@ -36,7 +36,7 @@ pub fn write<T: Float>(model: &Model<'_, T>, is_linear: bool) -> Value {
             "standard_error": number(process.standard_error),
         })
     };
-    json!({
+    let mut header = json!({
         "dtype": T::DTYPE.to_string(),
         "arithmetic": model.arithmetic().to_string(),
         "kernel": model.kernel().text(),
@@ -52,7 +52,11 @@ pub fn write<T: Float>(model: &Model<'_, T>, is_linear: bool) -> Value {
         "features": model.features(),
         "targets": model.targets(),
         "process": model.process().map(process),
-    })
+    });
+    if !model.metadata().is_empty() {
+        header["metadata"] = model.metadata().into();
+    }
+    header
 }
 
 pub fn invalid(key: &str) -> Error {
@@ -126,5 +130,6 @@ pub fn read(header: &Value, ratios: Vec<f64>) -> Result<Header> {
         classes: list(header, "classes", &[0, outputs, outputs.max(2)], text)?,
         features: list(header, "features", &[0, dim], text)?,
         targets: list(header, "targets", &[0, outputs], text)?,
+        metadata: text(&header["metadata"]).unwrap_or_default(),
     })
 }

@@ -40,6 +40,7 @@ pub struct Header {
     classes: Vec<String>,
     features: Vec<String>,
     targets: Vec<String>,
+    metadata: String,
 }
 
 #[derive(Clone)]
@@ -58,8 +59,9 @@ impl<'a, T: Float> Terms<'a, T> {
 
 impl Header {
     fn new(kernel: Kernel, dim: usize) -> Self {
-        let (scaling, intercept, is_logistic, process, classes, features, targets) = Default::default();
-        Self { kernel, dim, scaling, intercept, is_logistic, process, classes, features, targets }
+        let (scaling, intercept, is_logistic, process, classes, features, targets, metadata) =
+            Default::default();
+        Self { kernel, dim, scaling, intercept, is_logistic, process, classes, features, targets, metadata }
     }
 }
 
@@ -124,6 +126,18 @@ impl<'a, T: Float> Model<'a, T> {
         }
     }
 
+    /// A copy of the centres, before any [`Self::scaling`]. A model with the linear kernel keeps none.
+    pub fn centers(&self) -> Option<Array2<T>> {
+        let is_linear = match &self.terms {
+            Terms::Own(expansion) => expansion.is_linear(),
+            Terms::Double(expansion, _) => expansion.is_linear(),
+        };
+        let [centres, _] = self.arrays();
+        let shape = (centres.len(), centres.dim());
+        (!is_linear)
+            .then(|| Array2::from_shape_fn(shape, |(row, column)| T::from_f64(centres.get(row, column))))
+    }
+
     /// The type that it computes in. That is `f64` for a model of `f32` whose coefficients need more digits, which
     /// [`Self::to_f64`] has.
     pub fn arithmetic(&self) -> Dtype {
@@ -180,6 +194,17 @@ impl<'a, T: Float> Model<'a, T> {
     /// The names of a prediction's columns, if they are known.
     pub fn targets(&self) -> &[String] {
         &self.header.targets
+    }
+
+    /// Keeps a text of your own with the model, and in its file.
+    pub fn with_metadata(mut self, metadata: String) -> Self {
+        self.header.metadata = metadata;
+        self
+    }
+
+    /// That text. `keopsc fit` keeps there how it read its table.
+    pub fn metadata(&self) -> &str {
+        &self.header.metadata
     }
 
     /// Whether it was fitted with the logistic loss, so that it has [`Self::probabilities`].

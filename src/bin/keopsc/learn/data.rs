@@ -1,16 +1,21 @@
 //! The training data that the options of `fit` name.
 
+use std::path::Path;
 use std::rc::Rc;
 
 use keopsc::{Float, Operand};
 use ndarray::Array2;
 
+use super::features::Record;
 use super::shape_for;
+use super::targets::Known;
+use super::training_table::TrainingTable;
 use crate::array::{Array, Origin};
 use crate::failure::{Result, bad_input};
 use crate::inputs::Files;
-use crate::options::{FitOptions, FloatType, Loss};
+use crate::options::{FitOptions, FloatType, Loss, ModelKind};
 use crate::precision::default_precision;
+use crate::read::frame::position;
 use crate::read::labels::Labels;
 use crate::source;
 
@@ -21,6 +26,10 @@ pub struct Data {
     pub x: Rc<Array>,
     pub targets: Targets,
     weights: Option<Rc<Array>>,
+    /// Of the targets' columns, if they have names.
+    pub target_names: Vec<String>,
+    /// How a table was read, if the data are from one.
+    pub record: Option<Record>,
 }
 
 pub enum Targets {
@@ -31,25 +40,78 @@ pub enum Targets {
 
 impl Data {
     pub fn load(options: &FitOptions) -> Result<Self> {
-        let mut files = Files::default();
-        let x = files.load(&options.x)?;
-        let mut weights = options.weights.as_deref().map(|source| files.load(source)).transpose()?;
-        let targets = if options.classify {
-            let labels = source::labels(&options.y, x.rows())?;
-            if options.balanced {
-                weights = Some(Rc::new(balanced(&labels, weights.as_deref())?));
+        let (x, y) = match (&options.table, &options.x, &options.y) {
+            (Some(table), ..) => {
+                return Self::of_table(table, options).map_err(|failure| failure.within(table.display()));
             }
-            Targets::of_labels(labels, options.falkon.loss.unwrap_or(Loss::Squared))
-                .map_err(|failure| failure.within(options.y.display()))?
-        } else {
-            Targets::Values(files.load(&options.y).map_err(|failure| {
-                match source::has_text_labels(&options.y, x.rows()) {
-                    true => failure.fix("if these are class labels, add --classify"),
-                    false => failure,
-                }
-            })?)
+            (_, Some(x), Some(y)) => (x, y),
+            _ => unreachable!("the options require one or the other"),
         };
-        Ok(Self { x, targets, weights })
+        let mut files = Files::default();
+        let x = files.load(x)?;
+        let mut weights = options.weights.as_deref().map(|source| files.load(source)).transpose()?;
+        let (targets, target_names) = if options.classify {
+            let labels = source::labels(y, x.rows())?;
+            // With no header, the first label passes for a name.
+            let mut names = source::label_name(y);
+            names.retain(|name| !labels.classes.contains(name));
+            let targets = Targets::of_labels(labels, &mut weights, options);
+            (targets.map_err(|failure| failure.within(y.display()))?, names)
+        } else {
+            let values = files.load(y).map_err(|failure| match source::has_text_labels(y, x.rows()) {
+                true => failure.fix("if these are class labels, add --classify"),
+                false => failure,
+            })?;
+            (Targets::Values(values.clone()), values.names.clone())
+        };
+        let data = Self { x, targets, weights, target_names, record: None };
+        data.check_target_is_no_feature().map(|()| data)
+    }
+
+    fn of_table(source: &Path, options: &FitOptions) -> Result<Self> {
+        let TrainingTable { points, targets, target_names, weights, features, lines } =
+            TrainingTable::load(source, options)?;
+        let mut weights = weights.map(Rc::new);
+        let targets = match targets {
+            Known::Values(values) => Targets::Values(Rc::new(values)),
+            Known::Labels(_) if options.model == ModelKind::Gp => {
+                return Err(bad_input!(
+                    "`{}` holds labels, and a Gaussian process needs numbers",
+                    target_names[0]
+                )
+                .fix("leave out --model gp"));
+            }
+            Known::Labels(labels) => Targets::of_labels(labels, &mut weights, options)?,
+        };
+        Ok(Self {
+            x: Rc::new(points),
+            targets,
+            weights,
+            target_names,
+            record: Some(Record { features, summary: lines }),
+        })
+    }
+
+    /// The same name alone proves nothing: `x` and `y` of one cloud may be mapped to those of another.
+    fn check_target_is_no_feature(&self) -> Result<()> {
+        for (target, name) in self.target_names.iter().enumerate() {
+            let Some(feature) = position(&self.x.names, name) else { continue };
+            let is_same = match &self.targets {
+                Targets::Values(y) => self
+                    .x
+                    .values()
+                    .skip(feature)
+                    .step_by(self.x.names.len())
+                    .eq(y.values().skip(target).step_by(y.names.len())),
+                Targets::Classes(..) => true,
+            };
+            if is_same {
+                return Err(bad_input!("`{name}` is the target, and among the features of --x").fix(
+                    format!("choose the features, as in FILE:a,b, or use `fit TABLE --target {name}`"),
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// The points, the targets and the weights.
@@ -71,7 +133,11 @@ impl Data {
 
 impl Targets {
     /// A column of 0 and 1 for each class. For two classes, the logistic loss takes one column of -1 and 1.
-    fn of_labels(Labels { classes, of_rows }: Labels, loss: Loss) -> Result<Self> {
+    fn of_labels(labels: Labels, weights: &mut Option<Rc<Array>>, options: &FitOptions) -> Result<Self> {
+        if options.balanced {
+            *weights = Some(Rc::new(balanced(&labels, weights.as_deref())?));
+        }
+        let (doubts, Labels { classes, of_rows }) = (labels.doubts(), labels);
         let (points, count) = (of_rows.len(), classes.len());
         if count < 2 {
             return Err(bad_input!("a classifier needs two classes, and the labels have {count}"));
@@ -79,7 +145,8 @@ impl Targets {
             return Err(bad_input!("there are {count} different labels among {points} points")
                 .fix("for a regression, leave out --classify"));
         }
-        let columns = if loss == Loss::Logistic && count == 2 { 1 } else { count };
+        doubts.iter().for_each(|doubt| tracing::warn!("{doubt}"));
+        let columns = if options.falkon.loss == Some(Loss::Logistic) && count == 2 { 1 } else { count };
         let codes = bytemuck::allocation::try_zeroed_vec(points * columns).map_err(|()| {
             bad_input!(
                 "{count} classes of {points} points need {} bytes, which are not free",

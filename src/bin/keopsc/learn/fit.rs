@@ -8,6 +8,7 @@ use keopsc::solve::{Costs, Estimator, GaussianProcess, Model};
 use keopsc::{Engine, Float};
 
 use super::data::{Data, Targets};
+use super::features::Record;
 use super::summary::Findings;
 use super::{Account, drawing, kernel};
 use crate::failure::{Failure, Result, bad_input, counted};
@@ -41,6 +42,11 @@ pub fn execute(options: &FitOptions) -> Result<()> {
         );
     }
     let data = Data::load(options)?;
+    let learner = match (learner, &data.targets) {
+        (Learner::Falkon(estimator), Targets::Classes(..)) => Learner::Falkon(estimator.classifier()),
+        _ if options.balanced => return Err(Failure::input("--balanced needs classes").fix("add --classify")),
+        (learner, _) => learner,
+    };
 
     match options.solver.dtype.map_or_else(|| data.default_precision(), Ok)? {
         FloatType::F32 => fit::<f32>(options, learner, &data, destination, records),
@@ -82,7 +88,6 @@ fn estimator(options: &FitOptions) -> Result<Estimator> {
     estimator = solver.maxiter.into_iter().fold(estimator, Estimator::max_iterations);
     estimator = solver.accuracy.into_iter().fold(estimator, Estimator::accuracy);
     estimator = if falkon.kmeans { estimator.kmeans() } else { estimator };
-    estimator = if options.classify { estimator.classifier() } else { estimator };
     Ok(if falkon.loss == Some(Loss::Logistic) { estimator.logistic() } else { estimator })
 }
 
@@ -166,19 +171,26 @@ fn fit<T: Float>(
         Ok((model, findings, account.add(costs, start.elapsed())))
     };
     (1..options.records.repeat).try_for_each(|_| once().map(drop))?;
-    let (model, Findings { lines, warning, figures: own }, mut figures) = once()?;
+    let (model, Findings { mut lines, warning, figures: own }, mut figures) = once()?;
     bar.iter().for_each(Bar::clear);
     figures.as_object_mut().into_iter().for_each(|figures| figures.extend(own.clone()));
-    let model = match &data.targets {
-        Targets::Classes(classes, _) => {
-            model.with_classes(classes.clone())?.with_names(data.x.names.clone(), Vec::new())?
+    let (model, targets) = match (&data.targets, &data.target_names[..]) {
+        // Each output is a score for the same column.
+        (Targets::Classes(classes, _), names) => {
+            let names = names.iter().cycle().take(model.outputs()).cloned().collect();
+            (model.with_classes(classes.clone())?, names)
         }
-        Targets::Values(y) => {
-            // One column may be written as a row.
-            let targets = if y.names.len() == model.outputs() { y.names.clone() } else { Vec::new() };
-            model.with_names(data.x.names.clone(), targets)?
-        }
+        // One column may be written as a row.
+        (_, names) if names.len() != model.outputs() => (model, Vec::new()),
+        (_, names) => (model, names.to_vec()),
     };
+    let mut model = model.with_names(data.x.names.clone(), targets)?;
+    if let Some(Record { features, summary }) = &data.record {
+        lines.splice(..0, summary.iter().map(|line| line.replace(char::is_control, " ")));
+        let record = Record { features: features.clone(), summary: lines.clone() };
+        model =
+            model.with_metadata(serde_json::to_string(&record).expect("it has only text and finite numbers"));
+    }
     let mut delivery = Delivery::default();
     delivery.write(destination, |out| model.write_to(out))?;
     warning.inspect(|warning| tracing::warn!("{warning}"));

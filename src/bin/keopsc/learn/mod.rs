@@ -1,11 +1,16 @@
 //! The commands that run a solver: `keopsc fit`, `keopsc predict` and `keopsc transport`.
 
 mod data;
+mod features;
 pub mod fit;
 pub mod kernel;
 pub mod predict;
 mod score;
+pub mod show;
 mod summary;
+mod targets;
+mod test_table;
+mod training_table;
 pub mod transport;
 
 use std::ops::ControlFlow;

@@ -1,6 +1,5 @@
 //! Scores predictions against the true targets.
 
-use std::collections::HashSet;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -10,14 +9,17 @@ use ndarray::ArrayView2;
 use serde_json::Value;
 
 use super::shape_for;
+use super::summary::short;
 use crate::array::{Array, shape_text};
+use crate::columns::as_fitted;
 use crate::failure::{Failure, Result, bad_input};
 use crate::inputs::Files;
-use crate::read::labels::{Labels, is_same_label};
+use crate::read::labels::{Labels, class_named};
 use crate::source;
 
 pub enum Truth {
     Values(Rc<Array>),
+    /// With the name that the model has for each class.
     Labels(Labels),
 }
 
@@ -33,11 +35,11 @@ impl Truth {
             return Err(Failure::input("there are no points to score"));
         }
         if !model.classes().is_empty() {
-            let labels = source::labels(source, points)?;
-            warn_of_unknown(&labels.classes, model.classes());
-            return Ok(Self::Labels(labels));
+            return Ok(Self::of_labels(source::labels(source, points)?, model.classes()));
         }
         let (y, outputs) = (files.load(source)?, model.outputs());
+        let y =
+            if outputs > 1 || y.names.len() > 1 && y.rows() > 1 { as_fitted(y, model.targets())? } else { y };
         let shape = shape_for(points, &y);
         let is_one_row = points == 1 && y.is_text() && shape == [outputs];
         if !(y.shape == [points, outputs] || outputs == 1 && shape == [points] || is_one_row) {
@@ -57,6 +59,46 @@ impl Truth {
         Ok(Self::Values(y))
     }
 
+    pub fn of_labels(mut labels: Labels, known: &[String]) -> Self {
+        let mut unknown = None;
+        for label in &mut labels.classes {
+            match class_named(known, label) {
+                Some(class) => label.clone_from(&known[class]),
+                None => unknown = unknown.or(Some(label.clone())),
+            }
+        }
+        unknown.inspect(|label| {
+            tracing::warn!("the model has no class `{label}`, so the points of that class count as errors")
+        });
+        Self::Labels(labels)
+    }
+
+    /// The score of the best constant for these points, beside that in `figures`.
+    pub fn baseline(&self, figures: &mut Value) -> String {
+        match self {
+            Self::Labels(Labels { classes, of_rows }) => {
+                let mut counts = vec![0; classes.len()];
+                of_rows.iter().for_each(|&class| counts[class as usize] += 1);
+                let share = f64::from(counts.into_iter().max().unwrap_or(0)) / of_rows.len() as f64;
+                figures["baseline_accuracy"] = share.into();
+                format!("baseline: accuracy {share:.4} for the commonest class")
+            }
+            Self::Values(y) => {
+                let y = y.to_f64();
+                let variance = y.var_axis(ndarray::Axis(0), 0.0).mean().unwrap_or(0.0);
+                let error = figures["mean_squared_error"].as_f64().unwrap_or(f64::NAN);
+                let r2 = 1.0 - error / variance;
+                (figures["baseline_mean_squared_error"], figures["r2"]) = (variance.into(), r2.into());
+                let r2 = if variance > 0.0 { format!("R2 {r2:.4}; ") } else { String::new() };
+                format!(
+                    "{r2}RMSE {}, against {} for the mean as the baseline",
+                    short(error.sqrt()),
+                    short(variance.sqrt())
+                )
+            }
+        }
+    }
+
     /// Adds the score to `figures`, and gives it in words.
     pub fn score<'a, T: Float>(
         &self,
@@ -67,9 +109,7 @@ impl Truth {
     ) -> String {
         match self {
             Self::Labels(Labels { classes, of_rows }) => {
-                let wrong = labels
-                    .zip(of_rows)
-                    .filter(|&(label, &class)| !is_same_label(label, &classes[class as usize]));
+                let wrong = labels.zip(of_rows).filter(|&(label, &class)| label != classes[class as usize]);
                 let (errors, points) = (wrong.count(), of_rows.len());
                 let rate = errors as f64 / points as f64;
                 (figures["error_rate"], figures["accuracy"]) = (rate.into(), (1.0 - rate).into());
@@ -106,13 +146,4 @@ fn calibration<T: Float>(
     let [nats, inside] = [nats, inside].map(|sum| sum / deviations.len() as f64);
     (figures["negative_log_density"], figures["coverage"]) = (nats.into(), inside.into());
     format!("; negative log density: {nats:.4}; inside the 95% interval: {:.1}%", 100.0 * inside)
-}
-
-fn warn_of_unknown(found: &[String], known: &[String]) {
-    let spelled: HashSet<&String> = known.iter().collect();
-    let is_unknown =
-        |label: &&String| !spelled.contains(label) && !known.iter().any(|class| is_same_label(class, label));
-    if let Some(label) = found.iter().find(is_unknown) {
-        tracing::warn!("the model has no class `{label}`, so the points of that class count as errors");
-    }
 }

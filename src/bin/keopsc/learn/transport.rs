@@ -9,9 +9,10 @@ use keopsc::solve::{Cloud, Kernel, Sinkhorn};
 use ndarray::Array2;
 use serde_json::json;
 
-use super::predict::{in_order, points_shape};
+use super::predict::points_shape;
 use super::{Account, drawing, kernel, shape_for};
 use crate::array::Array;
+use crate::columns::ordered_like;
 use crate::engine;
 use crate::failure::{Failure, Result};
 use crate::formula::text_of;
@@ -39,14 +40,9 @@ pub fn execute(options: &TransportOptions) -> Result<()> {
     let (x, y) = (files.load(&options.x)?, files.load(&options.y)?);
     let mut load = |source| Option::as_deref(source).map(|source| files.load(source)).transpose();
     let (weights, new) = ([load(&options.a)?, load(&options.b)?], load(&options.map)?);
-    let like_x = |own: Rc<Array>| {
-        let has_its_names = own.names.len() == x.names.len()
-            && x.names
-                .iter()
-                .all(|name| own.names.iter().any(|other| other.to_lowercase() == name.to_lowercase()));
-        Ok::<_, Failure>(if has_its_names { in_order(&own, &x.names)?.map_or(own, Rc::new) } else { own })
-    };
-    let arrays = Arrays { new: new.map(like_x).transpose()?, points: [x.clone(), like_x(y)?], weights };
+    let like_x = |own, name| ordered_like(own, &x, &name);
+    let arrays =
+        Arrays { new: new.map(|own| like_x(own, "--map")), points: [x.clone(), like_x(y, "--y")], weights };
 
     let named = [("--x", &*arrays.points[0]), ("--y", &*arrays.points[1])];
     match options.dtype.map_or_else(|| default_precision(named), Ok)? {
@@ -124,9 +120,9 @@ fn transport<T: Float + Item>(
         let rows: Array2<f64> =
             filled.map(|(at, &mass)| [at.0 as f64, columns[at] as f64, mass]).collect::<Vec<_>>().into();
         delivery.write(destination, |out| match destination.format() {
-            Format::Csv => {
-                rows.outer_iter().try_for_each(|row| writeln!(out, "{},{},{:?}", row[0], row[1], row[2]))
-            }
+            Format::Csv(mark) => rows
+                .outer_iter()
+                .try_for_each(|row| writeln!(out, "{}{mark}{}{mark}{:?}", row[0], row[1], row[2])),
             format => format.write(rows.view().into_dyn(), 1, out),
         })?;
     }

@@ -9,23 +9,67 @@ use super::{Binding, EngineOptions, FloatType, RecordOptions, at_least_one, bind
 
 #[derive(Args)]
 pub struct FitOptions {
+    /// A table with the features and the target in named columns
+    #[arg(requires = "target", required_unless_present = "x", conflicts_with_all = ["x", "y"])]
+    pub table: Option<PathBuf>,
+
+    /// The column to predict; one of text makes a classifier
+    #[arg(
+        long,
+        value_name = "COLUMN",
+        requires = "table",
+        conflicts_with = "x",
+        help_heading = "From a table"
+    )]
+    pub target: Vec<String>,
+
+    /// The columns to use [default: all others but identifiers]
+    #[arg(
+        long,
+        value_name = "COLUMN",
+        requires = "table",
+        conflicts_with = "x",
+        help_heading = "From a table"
+    )]
+    pub features: Vec<String>,
+
+    /// Columns to leave out
+    #[arg(
+        long,
+        value_name = "COLUMN",
+        requires = "table",
+        conflicts_with = "x",
+        help_heading = "From a table"
+    )]
+    pub drop: Vec<String>,
+
+    /// Columns to take as categories, even if they hold numbers
+    #[arg(
+        long,
+        value_name = "COLUMN",
+        requires = "table",
+        conflicts_with = "x",
+        help_heading = "From a table"
+    )]
+    pub categorical: Vec<String>,
+
     /// The training points, with a row for each
-    #[arg(long, value_name = "SRC", allow_hyphen_values = true)]
-    pub x: PathBuf,
+    #[arg(long, value_name = "SRC", allow_hyphen_values = true, requires = "y")]
+    pub x: Option<PathBuf>,
 
     /// The targets, with a row for each point; with --classify, the labels
-    #[arg(long, value_name = "SRC", allow_hyphen_values = true)]
-    pub y: PathBuf,
+    #[arg(long, value_name = "SRC", allow_hyphen_values = true, requires = "x")]
+    pub y: Option<PathBuf>,
 
-    /// Take --y as class labels, which may be text or numbers
+    /// Take the targets as class labels, which may be text or numbers
     #[arg(long)]
     pub classify: bool,
 
     /// Weigh each class inversely to its size
-    #[arg(long, requires = "classify")]
+    #[arg(long)]
     pub balanced: bool,
 
-    /// A weight for each point
+    /// A weight for each point; with a table, the name of their column
     #[arg(long, value_name = "SRC", allow_hyphen_values = true)]
     pub weights: Option<PathBuf>,
 
@@ -163,6 +207,7 @@ impl FitOptions {
             ][..],
             ModelKind::Gp => &[
                 ("--classify", self.classify),
+                ("--balanced", self.balanced),
                 ("--penalty", falkon.penalty.is_some()),
                 ("--standardize", falkon.standardize.is_some()),
                 ("--loss", falkon.loss.is_some()),
@@ -195,9 +240,17 @@ pub struct PredictOptions {
     /// A file that fit wrote
     pub model: PathBuf,
 
+    /// A table with the model's columns, in any order; if it has the target too, prints the test score
+    #[arg(required_unless_present = "x", conflicts_with_all = ["x", "y"])]
+    pub table: Option<PathBuf>,
+
+    /// Columns of the table to copy to the output
+    #[arg(long, value_name = "COLUMN", requires = "table", conflicts_with = "x")]
+    pub keep: Vec<String>,
+
     /// The points, with a row for each
     #[arg(long, value_name = "SRC")]
-    pub x: PathBuf,
+    pub x: Option<PathBuf>,
 
     /// The true targets or labels; prints the test score
     #[arg(long, value_name = "SRC")]
@@ -206,7 +259,7 @@ pub struct PredictOptions {
     #[command(flatten)]
     pub engine: EngineOptions,
 
-    /// Where the predictions go: .npy, or else CSV [default: CSV on stdout, unless --y is given]
+    /// Where the predictions go: .npy, .tsv, .png for a grid, or else CSV [default: CSV on stdout, unless --y is given]
     #[arg(short, long, value_name = "FILE", help_heading = "Output")]
     pub output: Option<PathBuf>,
 

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::builder::{BoolishValueParser, OsStringValueParser, TypedValueParser};
 use clap::{Arg, ArgAction, Args, Parser, Subcommand, ValueEnum};
 use keopsc::{Device, Dtype, Emit, Precision, SumScheme, Target};
 use miette::Diagnostic;
@@ -19,12 +19,15 @@ pub use self::transport::TransportOptions;
 const EXAMPLE: &str = "Example:
   keopsc run 'Exp(-SqDist(x,y)/l)*b' --i x=x.npy --j y=y.csv --j b=b.npy --p l=0.5 -o a.npy";
 const FIT_EXAMPLE: &str = "Example:
+  keopsc fit penguins.csv --target species -o model
+  keopsc predict model new.csv --keep id -o predictions.csv
   keopsc fit --x X.npy --y Y.npy -o model
   keopsc predict model --x T.npy -o P.npy";
 const TRANSPORT_EXAMPLE: &str = "Example:
   keopsc transport --x X.npy --y Y.npy --blur 0.05 -o moved.npy";
 const SOURCES: &str =
-    "SRC is a .npy file, a text table, - for standard input, or numbers such as 0.5 or 1,2,3.";
+    "SRC is a file (.npy, .npz, CSV, Parquet, PLY, .pts, .xyz, gzip), some of its columns as FILE:lon,lat,
+- for standard input, numbers such as 0.5 or 1,2,3, or a grid such as grid:0:1:200,0:1:100.";
 
 /// Computes a_i = Reduce_j F(x_i, y_j, p) for a formula F, without storing the N x M matrix
 #[derive(Parser)]
@@ -36,6 +39,10 @@ pub struct CommandLine {
     /// Log what happens; -vv and -vvv log more
     #[arg(short, long, action = ArgAction::Count, global = true, help_heading = "Logging")]
     pub verbose: u8,
+
+    /// Whether text tables start with a header [default: told from their cells]
+    #[arg(long, value_name = "yes|no", value_parser = BoolishValueParser::new(), hide_possible_values = true, global = true, help_heading = "Input")]
+    pub header: Option<bool>,
 }
 
 #[derive(Subcommand)]
@@ -49,6 +56,11 @@ pub enum Command {
     /// Apply a fitted model to new points, and score it
     #[command(after_help = format!("{SOURCES}\n\n{FIT_EXAMPLE}"))]
     Predict(PredictOptions),
+    /// Describe a fitted model
+    Show {
+        /// A file that fit wrote
+        model: PathBuf,
+    },
     /// Solve an optimal transport between two clouds of points
     #[command(after_help = format!("{SOURCES}\n\n{TRANSPORT_EXAMPLE}"))]
     Transport(TransportOptions),

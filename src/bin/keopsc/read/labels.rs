@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 
+use unicode_normalization::UnicodeNormalization;
+
 use super::table::{self, Line, Separator};
 use crate::array::{Array, shape_text};
 use crate::failure::{Failure, Result, bad_input, counted};
@@ -21,16 +23,107 @@ pub struct Labels {
     pub of_rows: Vec<u32>,
 }
 
-/// `1` and `1.0` are one label.
-pub fn is_same_label(first: &str, second: &str) -> bool {
-    first == second || first.parse::<f64>().is_ok_and(|value| second.parse() == Ok(value))
+/// Whether a cell has no label.
+pub fn is_unlabelled(text: &str) -> bool {
+    MISSING.contains(&text) || table::is_spreadsheet_error(text) || text.parse::<f64>().is_ok_and(f64::is_nan)
+}
+
+/// As a code has: `007`.
+pub fn has_leading_zero(text: &str) -> bool {
+    matches!(text.as_bytes(), [b'0', b'0'..=b'9', ..])
+}
+
+/// The plain spelling of a whole number such as `2.0`. A code or a long integer is no such number.
+pub fn whole(text: &str) -> Option<String> {
+    let value = table::with_decimal_mark(text, '.')
+        .filter(|_| !text.contains(','))
+        .or_else(|| text.strip_suffix(",0")?.parse().ok())?;
+    // Adding 0 turns -0 into 0.
+    (value.fract() == 0.0 && value.abs() < 2f64.powi(53) && !has_leading_zero(text))
+        .then(|| (value + 0.0).to_string())
+}
+
+/// What is left of a word without its letter case, the encoding of its accents and a stray full stop.
+pub fn folded(text: &str) -> String {
+    let word = text.trim().strip_suffix('.').filter(|rest| rest.ends_with(char::is_alphabetic));
+    word.unwrap_or(text.trim()).nfkc().flat_map(char::to_lowercase).collect()
+}
+
+/// The class that a label names: itself, or else the only one with its value or its letters.
+pub fn class_named(classes: &[String], label: &str) -> Option<usize> {
+    let value = |text: &str| {
+        text.parse::<f64>()
+            .ok()
+            .filter(|_| !has_leading_zero(text) && text.len() < 16 || text.contains(['.', 'e']))
+    };
+    let is_alike = |class: &str| {
+        folded(class) == folded(label) || value(class).is_some_and(|own| value(label) == Some(own))
+    };
+    let mut alike = (0..classes.len()).filter(|&class| is_alike(&classes[class]));
+    classes
+        .iter()
+        .position(|class| class == label)
+        .or_else(|| alike.next().filter(|_| alike.next().is_none()))
+}
+
+/// Takes off the apostrophe of [`needs_apostrophe`].
+pub fn unguarded(text: &str) -> &str {
+    text.strip_prefix('\'').filter(|rest| needs_apostrophe(rest)).unwrap_or(text)
 }
 
 /// Whether a label is saved after an apostrophe. A spreadsheet would take it for a formula, or drop its own apostrophe.
 pub fn needs_apostrophe(label: &str) -> bool {
     let is_formula =
         |text: &str| text.trim_start().starts_with(['=', '+', '-', '@']) || text.starts_with(['\t', '\r']);
-    is_formula(label.trim_start_matches('\'')) && !label.parse::<f64>().is_ok_and(f64::is_finite)
+    is_formula(label.trim_start_matches('\''))
+        && !label.replacen(',', ".", 1).parse::<f64>().is_ok_and(f64::is_finite)
+}
+
+/// Gives each different label a number, as they come.
+#[derive(Default)]
+pub struct Numbering {
+    numbers: HashMap<String, u32>,
+    of_rows: Vec<u32>,
+}
+
+impl Numbering {
+    pub fn push(&mut self, name: &str, place: impl Fn() -> String) -> Result<()> {
+        if !self.numbers.contains_key(name) {
+            if is_unlabelled(name) {
+                let shown = if name.is_empty() { "empty".into() } else { format!("`{name}`") };
+                return Err(bad_input!("{}: the label is {shown}, which marks a missing value", place())
+                    .fix("remove that point, or give it a class"));
+            } else if name.contains(char::REPLACEMENT_CHARACTER) {
+                return Err(bad_input!("{}: the label `{name}` has a letter that is not in UTF-8", place())
+                    .fix("save the file as UTF-8"));
+            }
+            self.numbers.insert(name.to_owned(), self.numbers.len() as u32);
+        }
+        self.of_rows.push(self.numbers[name]);
+        Ok(())
+    }
+
+    /// Labels stay as they are written, unless all are whole numbers.
+    pub fn finish(self) -> Labels {
+        let Self { numbers, mut of_rows } = self;
+        let are_whole = numbers.keys().all(|name| whole(name).is_some());
+        let names = numbers
+            .into_iter()
+            .map(|(name, number)| (whole(&name).filter(|_| are_whole).unwrap_or(name), number));
+        let mut sorted: Vec<_> =
+            names.map(|(name, number)| (name.parse::<f64>().ok(), name, number)).collect();
+        if sorted.iter().any(|(value, ..)| value.is_none()) {
+            sorted.iter_mut().for_each(|(value, ..)| *value = None);
+        }
+        sorted.sort_by(|first, second| first.partial_cmp(second).expect("no value is NaN"));
+        let (mut classes, mut places) = (Vec::new(), vec![0; sorted.len()]);
+        for (_, name, number) in sorted {
+            classes.extend((classes.last() != Some(&name)).then_some(name));
+            places[number as usize] = classes.len() as u32 - 1;
+        }
+        of_rows.iter_mut().for_each(|number| *number = places[*number as usize]);
+        Labels { classes, of_rows }
+    }
 }
 
 impl Labels {
@@ -47,42 +140,31 @@ impl Labels {
         names: impl Iterator<Item = S>,
         place: impl Fn(usize) -> String,
     ) -> Result<Self> {
-        let (mut numbers, mut of_rows) = (HashMap::<String, u32>::new(), Vec::new());
+        let mut numbering = Numbering::default();
         for (row, name) in names.enumerate() {
-            let name = name.as_ref();
-            if !numbers.contains_key(name) {
-                if MISSING.contains(&name)
-                    || table::is_spreadsheet_error(name)
-                    || name.parse::<f64>().is_ok_and(f64::is_nan)
-                {
-                    let shown = if name.is_empty() { "empty".into() } else { format!("`{name}`") };
-                    return Err(bad_input!(
-                        "{}: the label is {shown}, which marks a missing value",
-                        place(row)
-                    )
-                    .fix("remove that point, or give it a class"));
-                }
-                if name.contains(char::REPLACEMENT_CHARACTER) {
-                    return Err(bad_input!(
-                        "{}: the label `{name}` has a letter that is not in UTF-8",
-                        place(row)
-                    )
-                    .fix("save the file as UTF-8"));
-                }
-                numbers.insert(name.to_owned(), numbers.len() as u32);
+            numbering.push(name.as_ref(), || place(row))?;
+        }
+        Ok(numbering.finish())
+    }
+
+    /// What may be a mistake in them.
+    pub fn doubts(&self) -> Vec<String> {
+        let (mut spellings, mut doubts) = (HashMap::new(), Vec::new());
+        // Single letters in both cases are the classes of handwriting.
+        for class in self.classes.iter().filter(|class| class.chars().nth(1).is_some()) {
+            if let Some(other) = spellings.insert(folded(class), class) {
+                doubts.push(format!(
+                    "`{other}` and `{class}` are taken as two classes; if they are one, spell them alike"
+                ));
             }
-            of_rows.push(numbers[name]);
         }
-        let mut classes: Vec<_> =
-            numbers.into_iter().map(|(name, number)| (name.parse::<f64>().ok(), name, number)).collect();
-        if classes.iter().any(|(value, ..)| value.is_none()) {
-            classes.iter_mut().for_each(|(value, ..)| *value = None);
+        let (classes, rows) = (self.classes.len(), self.of_rows.len());
+        if classes > 20 && 4 * classes > rows {
+            doubts.push(format!(
+                "there are {classes} classes for {rows} rows; the labels may be measurements or identifiers"
+            ));
         }
-        classes.sort_by(|first, second| first.partial_cmp(second).expect("no value is NaN"));
-        let mut places = vec![0; classes.len()];
-        classes.iter().zip(0..).for_each(|(&(.., number), place)| places[number as usize] = place);
-        of_rows.iter_mut().for_each(|number| *number = places[*number as usize]);
-        Ok(Self { classes: classes.into_iter().map(|(_, name, _)| name).collect(), of_rows })
+        doubts
     }
 
     /// A table of numbers, or one name on each line. A name looks like a header, so the number of points tells them apart.
@@ -99,7 +181,31 @@ impl Labels {
         let numbers = (above_numbers < lines.len()).then(|| table::parse(text, file));
         let is_all_numbers = above_numbers <= 1 && lines[above_numbers..].iter().all(is_numeric);
         match numbers {
-            Some(Ok(array)) if is_all_numbers || lines.len() != points => Self::of_numbers(&array, points),
+            Some(Ok(array)) if is_all_numbers || lines.len() != points => {
+                let labels = Self::of_numbers(&array, points)?;
+                // The numbers end the lines, or fill the last. Their spelling is part of them.
+                let words = |line: &Line| {
+                    let text = table::uncommented(line.text);
+                    Separator::of(text)
+                        .split(text)
+                        .iter()
+                        .map(|cell| cell.text.to_owned())
+                        .collect::<Vec<_>>()
+                };
+                let mut rows = lines
+                    .iter()
+                    .rev()
+                    .map(words)
+                    .filter(|words| words.last().is_some_and(|word| table::is_number(word)));
+                let mut texts: Vec<String> = match array.rows() {
+                    1 => rows.next().into_iter().flatten().rev().take(points).collect(),
+                    _ => rows.filter_map(|mut words| words.pop()).take(points).collect(),
+                };
+                texts.reverse();
+                let is_same = texts.len() == points
+                    && texts.iter().zip(array.values()).all(|(text, value)| text.parse() == Ok(value));
+                if is_same { Self::of_names(texts.iter(), |row| format!("row {row}")) } else { Ok(labels) }
+            }
             Some(Err(failure))
                 if lines.iter().skip(1).all(|line| cells(line).iter().all(|cell| table::is_number(cell))) =>
             {
@@ -145,9 +251,7 @@ impl Labels {
             }
             _ => {}
         }
-        let names = names
-            .iter()
-            .map(|name| name.strip_prefix('\'').filter(|rest| needs_apostrophe(rest)).unwrap_or(name));
+        let names = names.iter().map(|name| unguarded(name));
         Self::of_names(names, |row| format!("line {}", rows[row].number))
     }
 }
@@ -246,6 +350,13 @@ mod tests {
         for text in ["10\n2.0\n-0\n2\n", "Title\ndigit\n1e1\n2\n0\n2\n", "10,2,0,2"] {
             assert_eq!(read(text, 4).as_deref(), Ok("10|2|0|2"), "{text:?}");
             assert_eq!(Labels::of_text(text, 4, &"labels").unwrap().classes, ["0", "2", "10"]);
+        }
+    }
+
+    #[test]
+    fn codes_and_fractions_keep_their_spelling() {
+        for labels in ["01234|1234|007", "1.10|1.1|2.0", "9007199254740993|9007199254740992|1"] {
+            assert_eq!(read(&format!("code\n{}", labels.replace('|', "\n")), 3).as_deref(), Ok(labels));
         }
     }
 

@@ -38,6 +38,8 @@ impl Npy {
             Encoding::new(letter, kind.size_field() as usize, kind.endianness() == Endianness::Big);
         Ok(Array {
             names: Vec::new(),
+            is_chosen: false,
+            grid: Vec::new(),
             too_long: None,
             bytes,
             encoding: encoding.ok_or_else(|| not_numbers(&kind))?,

@@ -22,6 +22,8 @@ pub struct Destination {
     /// As the user wrote it.
     name: PathBuf,
     kind: Kind,
+    /// The width and the height of the grid that its values are on.
+    grid: Option<[usize; 2]>,
 }
 
 #[derive(PartialEq)]
@@ -39,12 +41,17 @@ impl Destination {
     pub fn stdout() -> Self {
         Self {
             name: "standard output".into(),
+            grid: None,
             kind: if ranks::is_leader() { Kind::Stdout } else { Kind::Nowhere },
         }
     }
 
     pub fn nowhere() -> Self {
-        Self { name: "a temporary file".into(), kind: Kind::Nowhere }
+        Self { name: "a temporary file".into(), kind: Kind::Nowhere, grid: None }
+    }
+
+    pub fn on_grid(self, sizes: &[usize]) -> Self {
+        Self { grid: sizes.try_into().ok(), ..self }
     }
 
     /// Checks that each path can be written and that no two are the same file. Nothing is changed.
@@ -56,7 +63,7 @@ impl Destination {
                 return Err(bad_input!("{} is named for two outputs", name.display())
                     .fix("give each output a file of its own"));
             }
-            checked.push(Self { name: name.clone(), kind });
+            checked.push(Self { name: name.clone(), kind, grid: None });
         }
         Ok(checked)
     }
@@ -80,14 +87,28 @@ impl Destination {
 
     /// The format in which it takes an array.
     pub fn format(&self) -> Format {
-        Format::named_by(&self.name).unwrap_or(Format::Csv)
+        match Format::named_by(&self.name) {
+            Some(Format::Png(_)) => Format::Png(self.grid),
+            named => named.unwrap_or(Format::Csv(',')),
+        }
+    }
+
+    /// Refuses a picture of this many values, unless they fill its grid.
+    pub fn check_picture(&self, values: usize) -> Result<()> {
+        let Format::Png(grid) = self.format() else { return Ok(()) };
+        super::picture::size(grid, values)
+            .map(drop)
+            .map_err(|error| Failure::input(cannot_write(&self.name, &error)))
     }
 
     pub fn warn_of_unknown_format(&self) {
         if Format::named_by(&self.name).is_none()
             && self.name.extension().is_some_and(|ending| ending != "txt")
         {
-            tracing::warn!("{} will hold CSV: the only other format is .npy", self.name.display());
+            tracing::warn!(
+                "{} will hold CSV: the other formats are .npy, .tsv and .png",
+                self.name.display()
+            );
         }
     }
 }

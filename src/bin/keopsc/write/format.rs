@@ -1,4 +1,4 @@
-//! The two formats of a result: `.npy` and CSV.
+//! The formats of a result: `.npy`, CSV with commas or tabs, and PNG.
 
 use std::fmt::Debug;
 use std::io::{self, Write};
@@ -8,17 +8,33 @@ use bytemuck::Pod;
 use ndarray::ArrayViewD;
 use npyz::AutoSerialize;
 
+use super::picture;
 use crate::array::shape_text;
 
 /// A type of which an output holds values.
-pub trait Item: AutoSerialize + Debug + Pod {}
+pub trait Item: AutoSerialize + Debug + Pod {
+    fn widened(self) -> f64;
+}
 
-impl<A: AutoSerialize + Debug + Pod> Item for A {}
+macro_rules! item {
+    ($($t:ty),*) => {$(
+        impl Item for $t {
+            fn widened(self) -> f64 {
+                self as f64
+            }
+        }
+    )*};
+}
+
+item!(f32, f64, i64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     Npy,
-    Csv,
+    /// With its separator.
+    Csv(char),
+    /// With the width and the height of the grid that the values are on, if they are.
+    Png(Option<[usize; 2]>),
 }
 
 impl Format {
@@ -26,7 +42,9 @@ impl Format {
     pub fn named_by(path: &Path) -> Option<Self> {
         match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
             "npy" => Some(Self::Npy),
-            "csv" => Some(Self::Csv),
+            "csv" => Some(Self::Csv(',')),
+            "tsv" | "tab" => Some(Self::Csv('\t')),
+            "png" => Some(Self::Png(None)),
             _ => None,
         }
     }
@@ -43,11 +61,12 @@ impl Format {
                 out.write_all(&npy_header::<A>(array.shape()))?;
                 array.iter().try_for_each(|value| out.write_all(bytemuck::bytes_of(value)))
             }
-            Self::Csv => {
+            Self::Png(grid) => picture::write(grid, array.iter().map(|value| value.widened()), out),
+            Self::Csv(separator) => {
                 let [_, columns] = table_shape(array.shape(), row_axes);
                 // `Debug` gives the fewest digits that read back exactly, and an exponent at the extremes.
                 array.iter().zip(1..).try_for_each(|(value, count)| {
-                    write!(out, "{value:?}{}", if count % columns == 0 { '\n' } else { ',' })
+                    write!(out, "{value:?}{}", if count % columns == 0 { '\n' } else { separator })
                 })
             }
         }
@@ -83,7 +102,7 @@ mod tests {
 
     fn csv<T: Item>(array: ArrayViewD<T>, row_axes: usize) -> String {
         let mut text = Vec::new();
-        Format::Csv.write(array, row_axes, &mut text).unwrap();
+        Format::Csv(',').write(array, row_axes, &mut text).unwrap();
         String::from_utf8(text).unwrap()
     }
 

@@ -3,5 +3,6 @@
 pub mod destination;
 pub mod format;
 pub mod labels;
+mod picture;
 pub mod store;
 pub mod temporary;

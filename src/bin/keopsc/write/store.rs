@@ -40,6 +40,7 @@ enum Memory {
 
 impl<'a, A: Item> Store<'a, A> {
     pub fn reserve(destination: &'a Destination, layout: &'a FileLayout) -> Result<Self> {
+        destination.check_picture(layout.shape.iter().fold(1, |len, &own| own.saturating_mul(len)))?;
         let memory = Memory::reserve::<A>(destination, &layout.shape).map_err(|error| {
             let (name, shape) = (destination.name().display(), shape_text(&layout.shape));
             bad_input!("there is no room for the output of shape {shape} to {name}: {error}")
@@ -83,7 +84,7 @@ impl Memory {
         let len = shape.iter().product::<usize>();
         let Some(target) = destination.file() else { return Self::scratch(len * size_of::<A>(), None) };
         let temporary = Temporary::beside(target)?;
-        if destination.format() == Format::Csv {
+        if destination.format() != Format::Npy {
             let scratch = Self::scratch(len * size_of::<A>(), Some(folder_of(target)))?;
             // Each value takes a separator, and no text is shorter than that of zero.
             check_room(&temporary.file, len * (format!("{:?}", A::zeroed()).len() + 1))?;

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use super::layout::{TableFormat, numbers_its_columns};
 use super::lines::{Cell, Line, Separator};
-use super::number::{has_thousands, is_integer, parse, shown};
+use super::number::{has_thousands, is_integer, mark_after_groups, parse, shown};
 use crate::failure::{Result, bad_input};
 
 const INDEX_NAMES: [&str; 7] = ["index", "idx", "id", "row", "rowid", "no", "no."];
@@ -12,20 +12,20 @@ const INDEX_NAMES: [&str; 7] = ["index", "idx", "id", "row", "rowid", "no", "no.
 const FRACTION_DIGITS: usize = 9;
 
 /// A cell, and the number of its line.
-type Witness<'a> = Option<(usize, &'a str)>;
+type Witness = Option<(usize, String)>;
 
 /// How the cells use the point, or the comma.
 #[derive(Default)]
-struct Mark<'a> {
-    first: Witness<'a>,
+struct Mark {
+    first: Witness,
     /// Some cell, such as `0.5`, cannot be digits in groups of three.
     decimal: bool,
 }
 
-impl<'a> Mark<'a> {
-    fn see(&mut self, mark: u8, line: &Line, text: &'a str) {
+impl Mark {
+    fn see(&mut self, mark: u8, line: &Line, text: &str) {
         if !self.decimal && text.as_bytes().contains(&mark) {
-            self.first.get_or_insert((line.number, text));
+            self.first.get_or_insert_with(|| (line.number, text.into()));
             self.decimal = !has_thousands(text);
         }
     }
@@ -33,31 +33,32 @@ impl<'a> Mark<'a> {
 
 /// What the rows have shown so far.
 #[derive(Default)]
-pub struct Evidence<'a> {
+pub struct Evidence {
     rows: usize,
-    point: Mark<'a>,
-    comma: Mark<'a>,
+    point: Mark,
+    comma: Mark,
     some_integer: bool,
     some_integer_below_first_row: bool,
     some_fraction: bool,
     /// A row of two cells that looks like one number with a decimal comma: `0,05`.
-    split_number: Witness<'a>,
+    split_number: Witness,
     some_signed_second_cell: bool,
     /// The first cell of the latest row, while the first column counts up from 0 or 1.
     counter: Option<usize>,
-    fractional_label: Witness<'a>,
+    fractional_label: Witness,
 }
 
-impl<'a> Evidence<'a> {
-    pub fn see(&mut self, layout: &TableFormat, line: &Line<'a>, cells: &[Cell<'a>]) {
+impl Evidence {
+    pub fn see(&mut self, layout: &TableFormat, line: &Line, cells: &[Cell]) {
         for cell in &cells[usize::from(layout.labelled)..] {
             if is_integer(cell.text) {
                 self.some_integer = true;
                 self.some_integer_below_first_row |= self.rows > 0;
             } else {
                 self.some_fraction = true;
-                self.point.see(b'.', line, cell.text);
-                self.comma.see(b',', line, cell.text);
+                let text = &cell.text[mark_after_groups(cell.text).unwrap_or(0)..];
+                self.point.see(b'.', line, text);
+                self.comma.see(b',', line, text);
             }
         }
         let first = cells[0].text;
@@ -65,7 +66,7 @@ impl<'a> Evidence<'a> {
             let digits = second.text.len();
             let padded = digits > 1 && second.text.starts_with('0');
             if padded || first == "-0" || digits >= FRACTION_DIGITS && first.len() <= 3 {
-                self.split_number.get_or_insert((line.number, line.text));
+                self.split_number.get_or_insert_with(|| (line.number, line.text.into()));
             }
             self.some_signed_second_cell |=
                 second.text.starts_with('-') || second.quoted || line.text.contains(", ");
@@ -76,23 +77,23 @@ impl<'a> Evidence<'a> {
             self.counter = self.counter.map(|last| last + 1).filter(|&next| first.parse() == Ok(next));
         }
         if layout.labelled && !cells[0].quoted && parse(first).is_some_and(|label| label.fract() != 0.0) {
-            self.fractional_label.get_or_insert((line.number, first));
+            self.fractional_label.get_or_insert_with(|| (line.number, first.into()));
         }
         self.rows += 1;
     }
 
     /// `file` names the table in a warning.
-    pub fn settle(&self, layout: &TableFormat, file: &dyn Display) -> Result<()> {
+    pub fn settle(&self, layout: &TableFormat, values: &[f64], file: &dyn Display) -> Result<()> {
         self.decimal_mark(layout)?;
         self.comma_as_separator(layout)?;
         self.first_column(layout)?;
-        self.first_row(layout, file)
+        self.first_row(layout, values, file)
     }
 
     fn decimal_mark(&self, layout: &TableFormat) -> Result<()> {
         // Semicolons come from the countries that write decimal commas, and points between thousands.
         let continental = layout.separator == Separator::Semicolon;
-        let (line, text) = match (self.point.first, self.comma.first) {
+        let (line, text) = match (&self.point.first, &self.comma.first) {
             (Some((point_line, point)), Some((comma_line, comma))) => {
                 return Err(bad_input!(
                     "line {point_line} has a point in {}, but line {comma_line} has a comma in {}",
@@ -117,17 +118,17 @@ impl<'a> Evidence<'a> {
         let row = layout.first_row;
         let witness = match layout.header() {
             Some((_, names)) if names.len() == 2 => None,
-            Some((line, _)) if line.number + 1 == row.number => Some((row.number, row.text)),
-            _ => self.split_number,
+            Some((line, _)) if line.number + 1 == row.number => Some((row.number, row.text.into())),
+            _ => self.split_number.clone(),
         };
         witness.map_or(Ok(()), |(line, text)| {
-            Err(bad_input!("line {line}: {} may be two numbers, or one with a decimal comma", shown(text))
+            Err(bad_input!("line {line}: {} may be two numbers, or one with a decimal comma", shown(&text))
                 .fix("for one column add the first line `sep=;`, and for two add a header such as `a,b`"))
         })
     }
 
     fn first_column(&self, layout: &TableFormat) -> Result<()> {
-        if let Some((line, text)) = self.fractional_label {
+        if let Some((line, text)) = &self.fractional_label {
             return Err(bad_input!(
                 "line {line}: the first column has no name, like an index, but holds {}",
                 shown(text)
@@ -143,13 +144,26 @@ impl<'a> Evidence<'a> {
                 "line {}: the first column counts the rows, so it may be an index or data",
                 line.number
             )
-            .fix("to skip it, name it \"\" in the header; to read it, give it a name such as x"));
+            .fix("choose the columns to read, as in FILE:a,b or FILE:2-5"));
         }
         Ok(())
     }
 
-    fn first_row(&self, layout: &TableFormat, file: &dyn Display) -> Result<()> {
+    fn first_row(&self, layout: &TableFormat, values: &[f64], file: &dyn Display) -> Result<()> {
         let row = layout.first_row;
+        if layout.has_header.is_some() {
+            return Ok(());
+        }
+        let (first, below) = values.split_at(layout.width.min(values.len()));
+        let is_bare = layout.header().is_none_or(|(_, names)| names.len() < layout.width);
+        if is_bare && !layout.labelled && heads_smaller_values(first, below.iter().copied()) {
+            return Err(bad_input!(
+                "line {}: {} may be data, or a header of numbers",
+                row.number,
+                shown(row.text)
+            )
+            .fix("say which by --header yes or --header no"));
+        }
         let floats_below = self.rows > 1 && !self.some_integer_below_first_row;
         if !layout.preamble.is_empty()
             || !floats_below
@@ -170,6 +184,19 @@ impl<'a> Evidence<'a> {
             row.number,
             shown(row.text)
         )
-        .fix("start the line with # if it is a header, or write 0.0 for its 0 if it is data"))
+        .fix("say which by --header yes or --header no"))
     }
+}
+
+/// Whether a first row looks like wavelengths or years: rising whole numbers, well above all the values below, some of which are fractions.
+pub fn heads_smaller_values(first: &[f64], below: impl Iterator<Item = f64>) -> bool {
+    let is_rising =
+        first.len() > 1 && first.is_sorted_by(|a, b| a < b) && first.iter().all(|value| value.fract() == 0.0);
+    let (mut count, mut has_fractions) = (0, false);
+    is_rising
+        && below
+            .inspect(|value| (count, has_fractions) = (count + 1, has_fractions || value.fract() != 0.0))
+            .all(|value| 2.0 * value.abs() < first[0])
+        && has_fractions
+        && count >= 2 * first.len()
 }

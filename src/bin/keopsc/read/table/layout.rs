@@ -7,7 +7,7 @@ use super::{bad_cell, number};
 use crate::failure::{Failure, Result, bad_input, counted};
 
 /// More lines than any title and header take. A file of text is refused without reading all of it twice.
-const LONGEST_PREAMBLE: usize = 1000;
+pub const LONGEST_PREAMBLE: usize = 1000;
 
 pub struct TableFormat<'a> {
     pub separator: Separator,
@@ -18,23 +18,36 @@ pub struct TableFormat<'a> {
     pub width: usize,
     /// Whether the first column is an index, as pandas and R write it.
     pub labelled: bool,
+    /// What the user has said.
+    pub has_header: Option<bool>,
 }
 
 impl<'a> TableFormat<'a> {
     /// Gives `None` for a table with no values at all.
-    pub fn find(lines: impl Iterator<Item = Line<'a>>) -> Result<Option<Self>> {
+    pub fn find(lines: impl Iterator<Item = Line<'a>>, has_header: Option<bool>) -> Result<Option<Self>> {
         let mut lines = lines.peekable();
         let announced = lines.peek().and_then(|line| Separator::announced(line.text));
         let separator_of = |line: &Line| announced.unwrap_or_else(|| Separator::of(line.text));
         let mut preamble: Vec<Line> = Vec::new();
-        for line in lines {
+        while let Some(line) = lines.next() {
             let separator = separator_of(&line);
             let cells = separator.split(line.text);
-            let numbers_from = |start| cells[start..].iter().all(|cell| number::parse(cell.text).is_some());
+            let numbers_from = |start| cells[start..].iter().all(|cell| number::value(cell.text).is_some());
+            let has_numbers = |line: &Line| {
+                separator.split(line.text).iter().any(|cell| number::parse(cell.text).is_some())
+            };
+            let has_no_header = preamble.last().is_none_or(|last| {
+                separator.split(last.text).len() < cells.len()
+                    && !announces_labels(&preamble, separator, &cells)
+            });
+            // `true` may name a column of numbers.
+            let is_header = has_no_header
+                && (has_header == Some(true) || !has_numbers(&line) && lines.peek().is_some_and(has_numbers));
             let labelled =
                 cells.len() > 1 && numbers_from(1) && announces_labels(&preamble, separator, &cells);
-            if labelled || numbers_from(0) {
-                let layout = Self { separator, preamble, first_row: line, width: cells.len(), labelled };
+            if !is_header && (labelled || numbers_from(0)) {
+                let layout =
+                    Self { separator, preamble, first_row: line, width: cells.len(), labelled, has_header };
                 return layout.check_preamble().map(|()| Some(layout));
             }
             if preamble.len() == LONGEST_PREAMBLE {
@@ -58,6 +71,11 @@ impl<'a> TableFormat<'a> {
     pub fn names(&self) -> Option<Vec<String>> {
         let columns = self.width - usize::from(self.labelled);
         let fits = |cells: &Vec<Cell>| (columns..=self.width).contains(&cells.len());
+        let cells_of = |line: &Line<'a>| {
+            let mut cells = self.separator.split(line.text);
+            cells.truncate(if self.ends_in_empty_columns(cells.len()) { self.width } else { cells.len() });
+            cells
+        };
         let is_distinct = |names: &Vec<String>| {
             names.iter().filter(|name| !name.is_empty()).collect::<HashSet<_>>().len() == columns
         };
@@ -66,9 +84,19 @@ impl<'a> TableFormat<'a> {
         };
         // A title fits a single column too.
         let lines = self.preamble.iter().rev().take(if columns > 1 { 2 } else { 1 });
-        let headers = lines.map(|line| self.separator.split(line.text)).take_while(fits);
-        let is_named = |cells: &Vec<Cell>| !cells.iter().any(|cell| number::parse(cell.text).is_some());
+        let headers = lines.map(cells_of).take_while(fits);
+        let is_named = |cells: &Vec<Cell>| {
+            self.has_header == Some(true) || !cells.iter().any(|cell| number::parse(cell.text).is_some())
+        };
         headers.take_while(is_named).last().map(names).filter(is_distinct)
+    }
+
+    /// Whether the first row has this many cells, with the empty ones at its end.
+    fn ends_in_empty_columns(&self, cells: usize) -> bool {
+        let ending =
+            self.first_row.text.chars().rev().take_while(|&c| c.is_whitespace() || matches!(c, ',' | ';'));
+        let empty = ending.filter(|c| matches!(c, ',' | ';' | '\t')).count();
+        cells > self.width && cells == self.width + empty
     }
 
     /// Refuses to pass over a line that may be a spoilt row, or a header that does not fit the rows.
@@ -78,7 +106,9 @@ impl<'a> TableFormat<'a> {
             let values = cells.iter().filter(|cell| number::resembles_value(cell.text)).count();
             // Above the header, export details such as `Rows,40` are harmless.
             let is_header = place + 1 == self.preamble.len();
-            let spoilt = if is_header {
+            let spoilt = if is_header && self.has_header == Some(true) {
+                false
+            } else if is_header {
                 // Among names, `-` is the unit of a column that has none.
                 let is_measured = |cell: &Cell| number::resembles_value(cell.text) && cell.text != "-";
                 let is_name = |cell: &Cell| !cell.text.is_empty() && cell.text != "-";
@@ -94,7 +124,10 @@ impl<'a> TableFormat<'a> {
             // Between spaces, a name may be several words.
             Some((line, names)) if self.separator != Separator::Spaces && !self.labelled => {
                 let fits = |line: &Line| self.separator.split(line.text).len() == self.width;
-                if names.len() == 1 || self.preamble.iter().any(fits) && names.len() <= self.width {
+                if names.len() == 1
+                    || self.ends_in_empty_columns(names.len())
+                    || self.preamble.iter().any(fits) && names.len() <= self.width
+                {
                     return Ok(());
                 }
                 Err(bad_input!(
@@ -136,14 +169,16 @@ fn no_clean_row(lines: &[Line], separator_of: impl Fn(&Line) -> Separator) -> Op
     let failure = (values(&cells) > 0).then(|| first_fault(line, &cells, false))?;
     let is_name = |cell: &Cell| !cell.text.is_empty() && !number::resembles_value(cell.text);
     Some(if cells.iter().any(is_name) {
-        failure.fix("remove the columns of text; only a first column whose header cell is empty is skipped")
+        failure.fix(
+            "choose the columns of numbers, as in FILE:a,b or FILE:2-5; `fit TABLE --target` takes text too",
+        )
     } else {
         failure
     })
 }
 
 fn first_fault(line: &Line, cells: &[Cell], labelled: bool) -> Failure {
-    let is_fault = |&column: &usize| number::parse(cells[column].text).is_none();
+    let is_fault = |&column: &usize| number::value(cells[column].text).is_none();
     let column = (usize::from(labelled)..cells.len()).find(is_fault).unwrap_or(0);
     bad_cell(line, column, cells[column].text)
 }

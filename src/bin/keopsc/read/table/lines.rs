@@ -18,11 +18,6 @@ pub fn lines(text: &str) -> impl Iterator<Item = Line<'_>> {
         .filter(|line| !is_empty(line.text))
 }
 
-/// The lines that are blank, or hold nothing but separators.
-pub fn empty_rows(text: &str) -> impl Iterator<Item = Line<'_>> {
-    every_line(text).filter(|line| is_empty(line.text))
-}
-
 pub fn every_line(text: &str) -> impl Iterator<Item = Line<'_>> {
     let mut rest = text;
     let raw = std::iter::from_fn(move || {
@@ -37,7 +32,7 @@ pub fn every_line(text: &str) -> impl Iterator<Item = Line<'_>> {
     raw.zip(1..).map(|(text, number)| Line { number, text })
 }
 
-fn uncommented(line: &str) -> &str {
+pub fn uncommented(line: &str) -> &str {
     let start = line.trim_start();
     if start.starts_with('%') || start.starts_with("//") || start.starts_with("```") {
         return "";

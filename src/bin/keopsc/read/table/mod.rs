@@ -8,50 +8,72 @@ mod number;
 mod tests;
 
 use std::fmt::Display;
+use std::io::{BufRead, BufReader, Read};
 
 use self::doubts::Evidence;
-use self::layout::TableFormat;
-pub use self::lines::{Cell, Line, Separator, every_line, is_empty};
-use self::lines::{empty_rows, lines};
-pub use self::number::{is_spreadsheet_error, resembles_value};
+pub use self::doubts::heads_smaller_values;
+use self::layout::{LONGEST_PREAMBLE, TableFormat};
+use self::lines::lines;
+pub use self::lines::{Cell, Line, Separator, every_line, is_empty, uncommented};
+pub use self::number::{
+    boolean, diagnose, is_absent, is_integer, is_missing, is_spreadsheet_error, resembles_value, shown,
+    with_decimal_mark,
+};
+use super::unreadable;
 use crate::array::{Array, Origin};
 use crate::encoding::text_too_long;
 use crate::failure::{Failure, Result, bad_input, counted};
+
+/// The text that is in memory at once.
+const BLOCK: usize = 1 << 20;
 
 pub fn is_number(text: &str) -> bool {
     number::parse(text).is_some()
 }
 
-/// Gives a matrix, of shape (0, 0) if the text holds no values. `file` names it in the log.
 pub fn parse(text: &str, file: &dyn Display) -> Result<Array> {
-    match TableFormat::find(lines(text))? {
-        Some(layout) => read_rows(text, &layout, file),
-        None => Ok(Array::parsed(vec![0, 0], Vec::new(), Origin::Table)),
-    }
+    read(text.as_bytes(), None, file)
 }
 
-fn read_rows(text: &str, layout: &TableFormat, file: &dyn Display) -> Result<Array> {
-    let labels = usize::from(layout.labelled);
-    let (mut values, mut cells, mut evidence) = (Vec::new(), Vec::new(), Evidence::default());
-    let (mut last_row, mut too_long) = (layout.first_row.number, None);
-    for line in lines(text).skip(layout.preamble.len()) {
-        layout.separator.split_into(line.text, &mut cells);
-        values.try_reserve(cells.len()).map_err(|_| super::too_large())?;
-        for (column, cell) in cells.iter().enumerate().skip(labels) {
-            let value = number::parse(cell.text).ok_or_else(|| bad_cell(&line, column, cell.text))?;
-            too_long = too_long.or_else(|| text_too_long(cell.text, value));
-            values.push(value);
+/// Gives a matrix, of shape (0, 0) if the UTF-8 text holds no values. `file` names it in the log.
+pub fn read(text: impl Read, has_header: Option<bool>, file: &dyn Display) -> Result<Array> {
+    let mut text = BufReader::new(text);
+    let mut next_lines = |len: usize| {
+        let mut bytes = Vec::new();
+        text.by_ref()
+            .take(len as u64)
+            .read_to_end(&mut bytes)
+            .and_then(|_| text.read_until(b'\n', &mut bytes))
+            .map_err(unreadable)?;
+        Ok::<_, Failure>(String::from_utf8(bytes).expect("it ends with a line"))
+    };
+    let mut start = next_lines(BLOCK)?;
+    while !matches!(TableFormat::find(lines(&start), has_header), Ok(Some(_)))
+        && lines(&start).nth(LONGEST_PREAMBLE).is_none()
+    {
+        let more = next_lines(start.len())?;
+        if more.is_empty() {
+            break;
         }
-        check_width(layout, &line, &cells)?;
-        evidence.see(layout, &line, &cells);
-        last_row = line.number;
+        start += &more;
     }
-    evidence.settle(layout, file)?;
-    let columns = layout.width - labels;
+    let Some(layout) = &TableFormat::find(lines(&start), has_header)? else {
+        return Ok(Array::parsed(vec![0, 0], Vec::new(), Origin::Table));
+    };
+    let mut rows = Rows::default();
+    rows.add(layout, &start)?;
+    while let Some(block) = Some(next_lines(BLOCK)?).filter(|block| !block.is_empty()) {
+        rows.add(layout, &block)?;
+    }
+    let Rows { values, evidence, too_long, gap, last_row, .. } = rows;
+    evidence.settle(layout, &values, file)?;
+    if let Some(line) = gap.filter(|&line| line < last_row) {
+        tracing::warn!(
+            "{file}: line {line}: empty rows are skipped; if they stand for missing values, remove those points from every file"
+        );
+    }
+    let columns = layout.width - usize::from(layout.labelled);
     let rows = values.len() / columns;
-    if last_row - layout.preamble.last().map_or(0, |line| line.number) > rows {
-        warn_of_empty_rows(text, layout, last_row, file);
-    }
     tracing::info!(
         "{file}: {} of {} from line {}{}",
         counted(rows, "row"),
@@ -66,13 +88,42 @@ fn read_rows(text: &str, layout: &TableFormat, file: &dyn Display) -> Result<Arr
     })
 }
 
-/// A blank line in a single column, or a row of bare separators, is also how missing values are saved.
-fn warn_of_empty_rows(text: &str, layout: &TableFormat, last_row: usize, file: &dyn Display) {
-    let among_rows = layout.preamble.last().map_or(0, |line| line.number) + 1..last_row;
-    let may_be_missing = |line: &Line| layout.width == 1 || line.text.contains([',', ';', '\t']);
-    if let Some(line) = empty_rows(text).filter(may_be_missing).find(|line| among_rows.contains(&line.number))
-    {
-        tracing::warn!("{file}: line {}: empty rows are skipped; write nan for a missing value", line.number);
+#[derive(Default)]
+struct Rows {
+    values: Vec<f64>,
+    evidence: Evidence,
+    too_long: Option<i128>,
+    /// The lines so far, and the last of them that was a row.
+    lines: usize,
+    last_row: usize,
+    /// A blank line in a single column, or a row of bare separators, is also how missing values are saved.
+    gap: Option<usize>,
+}
+
+impl Rows {
+    fn add(&mut self, layout: &TableFormat, text: &str) -> Result<()> {
+        let (mut cells, preamble_end) = (Vec::new(), layout.preamble.last().map_or(0, |line| line.number));
+        for Line { text: whole, .. } in every_line(text) {
+            self.lines += 1;
+            let line = Line { number: self.lines, text: uncommented(whole) };
+            if line.number <= preamble_end || is_empty(line.text) {
+                let may_be_missing =
+                    is_empty(whole) && (layout.width == 1 || whole.contains([',', ';', '\t']));
+                self.gap = self.gap.or((may_be_missing && line.number > preamble_end).then_some(line.number));
+                continue;
+            }
+            layout.separator.split_into(line.text, &mut cells);
+            self.values.try_reserve(cells.len()).map_err(|_| super::too_large())?;
+            for (column, cell) in cells.iter().enumerate().skip(usize::from(layout.labelled)) {
+                let value = number::value(cell.text).ok_or_else(|| bad_cell(&line, column, cell.text))?;
+                self.too_long = self.too_long.or_else(|| text_too_long(cell.text, value));
+                self.values.push(value);
+            }
+            check_width(layout, &line, &cells)?;
+            self.evidence.see(layout, &line, &cells);
+            self.last_row = line.number;
+        }
+        Ok(())
     }
 }
 
@@ -97,7 +148,7 @@ fn check_width(layout: &TableFormat, line: &Line, cells: &[Cell]) -> Result<()> 
     Err(if found + layout.width == 3 && (lone || layout.separator == Separator::Comma) {
         failure.fix("give every row the same number of values; for decimal commas add the first line `sep=;`")
     } else {
-        failure.fix("give every row the same number of values, with nan for a missing one")
+        failure.fix("give every row the same number of values, or remove the rows that lack some")
     })
 }
 

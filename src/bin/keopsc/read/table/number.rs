@@ -1,6 +1,7 @@
 //! What the text of one cell means.
 
-const MISSING: [&str; 9] = ["", "-", "--", "?", ".", "na", "n/a", "null", "none"];
+const MISSING: [&str; 11] = ["", "-", "--", "?", ".", "na", "n/a", "<na>", "\\N", "null", "none"];
+const FILL: &str = "remove that row or fill it in, or choose other columns, as in FILE:a,b; `fit TABLE --target` does so by itself";
 const GROUP_MARKS: [char; 7] = [',', '.', ' ', '\u{a0}', '\u{202f}', '\'', '’'];
 
 /// Reads a number with a decimal point or comma. Whether the table agrees on that mark is checked later.
@@ -18,6 +19,35 @@ pub fn parse(text: &str) -> Option<f64> {
     let value: f64 = text.parse().ok().or_else(respelled)?;
     let overflowed = value.is_infinite() && text.ends_with(|c: char| c.is_ascii_digit());
     (!overflowed).then_some(value)
+}
+
+/// The same where the mark is known, so that any other stands between thousands.
+pub fn with_decimal_mark(text: &str, mark: char) -> Option<f64> {
+    let groups = |c: char| c != mark && GROUP_MARKS.contains(&c);
+    if !text.contains(groups) {
+        return parse(text);
+    }
+    let first = text.chars().find(|c| GROUP_MARKS.contains(c))?;
+    (groups(first) && has_thousands(text)).then(|| parse(&text.replace(first, ""))).flatten().filter(|_| {
+        text.chars().all(|c| c == first || !groups(c))
+            && !text.split_once(mark).is_some_and(|own| own.1.contains(first))
+    })
+}
+
+/// The decimal mark of a number that has the other mark between its thousands: `4,450.0`.
+pub fn mark_after_groups(text: &str) -> Option<usize> {
+    text.rfind(['.', ',']).filter(|_| text.contains('.') && text.contains(','))
+}
+
+pub fn boolean(text: &str) -> Option<f64> {
+    let is = |words: [&str; 2]| words.iter().any(|word| text.eq_ignore_ascii_case(word));
+    if is(["true", "yes"]) { Some(1.0) } else { is(["false", "no"]).then_some(0.0) }
+}
+
+/// A cell in a table of numbers alone, where `yes` and `no` could be a header.
+pub fn value(text: &str) -> Option<f64> {
+    let grouped = || with_decimal_mark(text, text[mark_after_groups(text)?..].chars().next()?);
+    parse(text).or_else(grouped).or_else(|| boolean(text).filter(|_| text.len() > 3))
 }
 
 pub fn is_integer(text: &str) -> bool {
@@ -43,7 +73,13 @@ pub fn is_spreadsheet_error(text: &str) -> bool {
     })
 }
 
-fn is_missing(text: &str) -> bool {
+/// Whether a cell marks a missing value, or is NaN.
+pub fn is_absent(text: &str) -> bool {
+    !text.starts_with(|c: char| c.is_ascii_digit())
+        && (is_missing(text) || ["nan", "-nan", "nat"].iter().any(|word| text.eq_ignore_ascii_case(word)))
+}
+
+pub fn is_missing(text: &str) -> bool {
     MISSING.iter().any(|word| text.eq_ignore_ascii_case(word)) || is_spreadsheet_error(text)
 }
 
@@ -58,9 +94,11 @@ pub fn diagnose(text: &str) -> (String, &'static str) {
     let shown = shown(text);
     let bare = text.trim_matches(['(', ')', '-']);
     if text.is_empty() {
-        ("the cell is empty".into(), "fill it in, or write nan")
+        ("the cell is empty".into(), FILL)
     } else if is_missing(text) {
-        (format!("{shown} marks a missing value"), "fill it in, or write nan")
+        (format!("{shown} marks a missing value"), FILL)
+    } else if parse(text).is_some() {
+        (format!("{shown} is not finite"), FILL)
     } else if text.parse::<f64>().is_ok() {
         (format!("{shown} is too large for a 64-bit float"), "write inf if that is what it means")
     } else if has_thousands(text) {

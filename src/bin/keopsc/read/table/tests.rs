@@ -81,6 +81,21 @@ fn one_column() {
 }
 
 #[test]
+fn booleans_thousands_and_an_empty_last_column_are_read() {
+    for text in ["a,b,c\nTrue,\"4,450.0\",\nFALSE,2.5,\n", "true;4.450,0\nfalse;2,5\n"] {
+        assert_eq!(read(text), array![[1.0, 4450.0], [0.0, 2.5]].into_dyn(), "{text:?}");
+    }
+    assert_eq!(read("true\n0.5\n"), array![[0.5]].into_dyn());
+}
+
+#[test]
+fn a_long_table_keeps_its_line_numbers() {
+    let rows = "1.5,2.5\r\n".repeat(300_000);
+    assert_eq!(read(&rows).shape(), [300_000, 2]);
+    assert_refused(&[(&format!("{rows}x,1"), "line 300001, column 1")]);
+}
+
+#[test]
 fn whole_numbers_are_data() {
     assert_eq!(read("0,1\n1,25\n"), array![[0.0, 1.0], [1.0, 25.0]].into_dyn());
     assert_eq!(read("i,j\n0,01\n1,25\n"), array![[0.0, 1.0], [1.0, 25.0]].into_dyn());
@@ -124,11 +139,9 @@ fn a_bad_cell_is_named_with_its_place() {
         ("1,2\n3,1e999\n", "too large"),
         ("1,2\n3,(4)\n", "minus sign in front"),
         ("1,2\n3,４\n", "ASCII digits"),
-        ("1,2\n3,\"1,234.5\"\n", "thousands separator"),
-        ("1;2\n3;1.234,5\n", "thousands separator"),
         ("1 234,5\t2\n", "thousands separator"),
         ("1,2\n3,4\nTotal,6\n", "line 3, column 1"),
-        ("name,x\nfirst,1\n", "remove the columns of text"),
+        ("name,x\nfirst,1\n", "choose the columns of numbers"),
         ("[[1, 2],\n [3, 4]]\n", "line 1, column 1: `[[1` is not a number"),
         (&"words\n".repeat(2000), "no numbers in the first"),
     ]);
@@ -161,7 +174,7 @@ fn ragged_tables_are_refused() {
         ("1,2,\n4,5,6\n", "line 2: `4,5,6` has 3 values, but line 1 has 2"),
         ("2\n1,5\n3,4\n", "sep=;"),
         ("1,5\n3\n", "sep=;"),
-        ("x,y,z\n1,2,\n3,4,\n", "line 1 has 3 names, but line 2 has 2 values"),
+        ("x,y,z\n1,2\n3,4\n", "line 1 has 3 names, but line 2 has 2 values"),
         ("x,y\n1,5,2,5\n", "line 1 has 2 names, but line 2 has 4 values"),
     ]);
 }
@@ -177,6 +190,7 @@ fn tables_with_two_readings_are_refused() {
         ("1,5\n0,05\n", "line 2: `0,05` may be two numbers"),
         ("0,8414709848\n", "may be two numbers"),
         ("0,1,2\n0.5,1.0,2.5\n", "column names that pandas makes up"),
+        ("400,410,420\n0.5,1,2.5\n0.5,1,2.5\n", "--header yes"),
         ("id,x\n1,0.5\n2,0.7\n", "may be an index or data"),
         ("  x y\n0 1.5 2\n1 3 4\n", "may be an index or data"),
         (",y\n0.5,1\n", "has no name, like an index"),
