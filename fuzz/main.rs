@@ -13,7 +13,7 @@ mod command {
     pub mod failure;
     pub mod read;
 }
-use command::{array, encoding, failure};
+use command::{array, encoding, failure, read};
 
 #[cfg(fuzzing)]
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -11,8 +11,8 @@ use keopsc_cache::{Cache, Origin, Request};
 use miette::NarratableReportHandler;
 use sha2::{Digest, Sha256};
 
-use crate::command::read::Content;
-use crate::command::read::stored::Stored;
+use crate::read::Content;
+use crate::read::stored::Stored;
 
 pub struct Target {
     pub name: &'static str,
@@ -96,8 +96,7 @@ fn table(bytes: &[u8]) {
         Err(failure) => assert!(failure.exit_code() == 2 && !failure.render(false).is_empty()),
     }
     if let Ok((frame, columns)) = source().and_then(Content::into_frame) {
-        let values =
-            crate::command::read::frame::array(&*frame, &columns).map(|array| array.values().count());
+        let values = crate::read::frame::array(&*frame, &columns).map(|array| array.values().count());
         assert!(values.unwrap_or(0) <= bytes.len());
     }
     if let Ok(labels) = source().and_then(|content| content.into_labels(2, &"it")) {

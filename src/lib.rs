@@ -24,6 +24,14 @@
 //!
 //! A [`Reduction`] says what to compute, and [`Args`] binds its variables. An [`Engine`] chooses the device. A
 //! [`Plan`] states its memory before it runs, and writes into the caller's arrays.
+//!
+//! The default features are `solve`, for the solvers, and `cli`, for the command. A debug build is fast only with this in
+//! your `Cargo.toml`:
+//!
+//! ```toml
+//! [profile.dev.package."*"]
+//! opt-level = 3
+//! ```
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]

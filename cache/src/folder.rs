@@ -1,15 +1,13 @@
 //! The files of a trusted folder: their names, and each single operation on them.
 
-use std::fs::{self, DirBuilder, File, Metadata, Permissions};
-use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use rustix::fs::{Access, Mode, OFlags};
-
 use crate::entry::{self, Entry};
-use crate::{CacheError, Key, trust};
+use crate::os::{self, create_private, open_to_read, trust};
+use crate::{CacheError, Key};
 
 const ENTRY_SUFFIX: &str = ".keopsc";
 const PIN_SUFFIX: &str = ".keopsc-pin";
@@ -78,10 +76,8 @@ impl Folder {
         &self.path
     }
 
-    /// Root could write whatever the mode, but a folder marked read-only is meant to stay as it is.
     pub(crate) fn is_writable(&self) -> bool {
-        fs::metadata(&self.path).is_ok_and(|metadata| metadata.mode() & 0o200 != 0)
-            && rustix::fs::access(&self.path, Access::WRITE_OK).is_ok()
+        os::is_writable(&self.path)
     }
 
     pub(crate) fn entry_path(&self, key: Key) -> PathBuf {
@@ -134,7 +130,7 @@ impl Folder {
                 names.prefix(TEMPORARY_PREFIX).suffix(TEMPORARY_SUFFIX).tempfile_in(&self.path)?;
             let mut file = temporary.as_file();
             file.write_all(content)?;
-            file.set_permissions(Permissions::from_mode(0o644))?;
+            os::make_readable(file)?;
             if durable {
                 file.sync_all()?;
             }
@@ -175,24 +171,4 @@ pub(crate) fn delete(path: &Path) -> Result<bool, CacheError> {
 
 fn resolve(path: &Path) -> Result<PathBuf, CacheError> {
     fs::canonicalize(path).map_err(CacheError::io("find", path))
-}
-
-fn create_private(folder: &Path) -> io::Result<()> {
-    match DirBuilder::new().mode(0o700).create(folder) {
-        // The umask may have taken the user's own bits.
-        Ok(()) => fs::set_permissions(folder, Permissions::from_mode(0o700)),
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-        Err(error) => Err(error),
-    }
-}
-
-fn open_to_read(path: &Path) -> io::Result<(File, Metadata)> {
-    // Without NONBLOCK, a named pipe in an entry's place would hang the process.
-    let file = File::from(rustix::fs::open(
-        path,
-        OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC,
-        Mode::empty(),
-    )?);
-    let metadata = file.metadata()?;
-    Ok((file, metadata))
 }

@@ -1,4 +1,4 @@
-//! A content-addressed store of compiled kernels, for Unix. Internal to keopsc, with no stable API.
+//! A content-addressed store of compiled kernels. Internal to keopsc, with no stable API.
 //!
 //! The cache changes time, never results: whatever happens to its folder, [`Cache::get`] gives the bytes that
 //! were put, or nothing. Any number of threads and processes may share a folder, and none waits for a file lock.
@@ -52,8 +52,10 @@ mod error;
 mod folder;
 mod key;
 mod memory;
+#[cfg_attr(unix, path = "os/unix/mod.rs")]
+#[cfg_attr(windows, path = "os/windows.rs")]
+mod os;
 mod store;
-mod trust;
 mod upkeep;
 
 pub use entry::Origin;

@@ -1,9 +1,7 @@
 //! Finds and runs the system's C compiler.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -13,7 +11,8 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use crate::{Error, environment};
+use crate::os::{self, is_executable, kill_group, wait_without_reaping};
+use crate::{Error, environment, files};
 
 const COMPILE_TIMEOUT: Duration = Duration::from_secs(300);
 const VERSION_TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,6 +28,9 @@ pub struct CCompiler {
 impl CCompiler {
     /// Takes `KEOPSC_CC` if that is set, or else the first of `cc`, `gcc` and `clang` on `PATH`. Runs nothing.
     pub fn find() -> Result<Self, Error> {
+        if !os::RUNS_COMPILED_KERNELS {
+            return Err(Error::NoCCompiler { reason: "compiled CPU kernels need Linux or macOS".to_owned() });
+        }
         match environment::setting("KEOPSC_CC") {
             Some(program) => Self::named(&program).ok_or_else(|| Error::NoCCompiler {
                 reason: format!("KEOPSC_CC is {program:?}, which is not a program"),
@@ -95,14 +97,13 @@ impl CCompiler {
         let run = || {
             let log = File::create(&log_path)?;
             let mut running = running();
-            let child = Command::new(&self.path)
+            let child = os::in_own_group(&mut Command::new(&self.path))
                 .args(arguments)
                 .current_dir(folder)
                 .env("TMPDIR", folder)
                 .stdin(Stdio::null())
                 .stdout(log.try_clone()?)
                 .stderr(log)
-                .process_group(0)
                 .spawn()?;
             running.push((child.id(), folder.to_owned()));
             drop(running);
@@ -139,19 +140,9 @@ pub fn abandon_all() {
     std::mem::forget(running);
 }
 
-fn kill_group(leader: u32) {
-    // SAFETY: `killpg` touches no memory. The leader is not reaped yet, so the group is still ours.
-    unsafe { libc::killpg(leader as libc::pid_t, libc::SIGKILL) };
-}
-
-fn is_executable(path: &Path) -> bool {
-    path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-}
-
 /// A temporary folder that only the user can enter.
 pub(crate) fn private_folder() -> Result<TempDir, Error> {
-    let made =
-        tempfile::Builder::new().prefix("keopsc-").permissions(Permissions::from_mode(0o700)).tempdir();
+    let made = files::with_mode(0o700).prefix("keopsc-").tempdir();
     made.map_err(|cause| Error::system("make a temporary folder (TMPDIR says where)", cause))
 }
 
@@ -175,12 +166,4 @@ fn wait_or_kill(mut child: Child, timeout: Duration) -> io::Result<Option<ExitSt
     running().retain(|&(leader, _)| leader != id);
     let status = child.wait()?;
     Ok((!timed_out?).then_some(status))
-}
-
-fn wait_without_reaping(id: u32) {
-    let mut info = std::mem::MaybeUninit::<libc::siginfo_t>::uninit();
-    // SAFETY: `waitid` only writes to `info`.
-    while unsafe { libc::waitid(libc::P_PID, id, info.as_mut_ptr(), libc::WEXITED | libc::WNOWAIT) } != 0
-        && io::Error::last_os_error().kind() == io::ErrorKind::Interrupted
-    {}
 }

@@ -194,8 +194,7 @@ fn detect() -> Level {
 
 /// The machine's cores, including those that this process is not allowed to use.
 pub fn online() -> Option<usize> {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.try_into().ok()
+    crate::os::online_cores()
 }
 
 #[cfg(test)]

@@ -14,7 +14,8 @@ pub mod files;
 mod library;
 pub mod native;
 pub mod nvrtc;
-pub mod signals;
+mod os;
 pub mod strided;
 
 pub use error::Error;
+pub use os::{available_memory, signals};

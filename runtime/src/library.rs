@@ -1,12 +1,12 @@
 //! Opens and inspects shared libraries.
 
 use std::error::Error as _;
-use std::ffi::{CStr, OsStr, c_void};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::c_void;
 use std::path::{Path, PathBuf};
 
 use libloading::Library;
-use libloading::os::unix::{Library as UnixLibrary, RTLD_LOCAL, RTLD_NOW};
+
+use crate::os;
 
 /// Opens a library, or gives the loader's reason for refusing it.
 ///
@@ -16,10 +16,8 @@ use libloading::os::unix::{Library as UnixLibrary, RTLD_LOCAL, RTLD_NOW};
 /// The library's initialisers and finalisers must be sound to run.
 pub(crate) unsafe fn open(path: &Path) -> Result<Library, String> {
     // SAFETY: the caller vouches for the library.
-    let opened = unsafe { UnixLibrary::open(Some(path.as_os_str()), RTLD_NOW | RTLD_LOCAL) };
-    opened
-        .map(Library::from)
-        .map_err(|error| error.source().map_or_else(|| error.to_string(), ToString::to_string))
+    let opened = unsafe { os::open_library(path) };
+    opened.map_err(|error| error.source().map_or_else(|| error.to_string(), ToString::to_string))
 }
 
 /// The address of a symbol, if the library has it.
@@ -65,12 +63,6 @@ pub(crate) use functions;
 
 /// The file in which the loader found a symbol.
 pub(crate) fn file_of(library: &Library, symbol: &str) -> Option<PathBuf> {
-    let address = address(library, symbol)?;
-    // SAFETY: `Dl_info` holds only raw pointers, which may be null. `dladdr` leaves in it a C string that
-    // lives as long as the borrowed library.
-    unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        let found = libc::dladdr(address, &mut info) != 0 && !info.dli_fname.is_null();
-        found.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
-    }
+    // SAFETY: the library is borrowed, and so stays loaded.
+    unsafe { os::file_at(address(library, symbol)?) }
 }

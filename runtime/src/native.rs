@@ -103,7 +103,7 @@ impl Kernel {
 ///
 /// # Safety
 /// `pairs` must be sound to call with these arguments.
-#[cfg(target_arch = "x86_64")]
+#[cfg(all(target_arch = "x86_64", unix))]
 #[inline]
 unsafe fn invoke(pairs: Function, rows: usize, columns: usize, inputs: [Input; 4], outputs: [Output; 3]) {
     const FLUSH_TO_ZERO: u32 = 1 << 15;
@@ -141,7 +141,7 @@ unsafe fn invoke(pairs: Function, rows: usize, columns: usize, inputs: [Input; 4
 
 /// # Safety
 /// `pairs` must be sound to call with these arguments.
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(not(all(target_arch = "x86_64", unix)))]
 #[inline]
 unsafe fn invoke(pairs: Function, rows: usize, columns: usize, inputs: [Input; 4], outputs: [Output; 3]) {
     let ([a, b, c, d], [e, f, g]) = (inputs, outputs);

@@ -25,7 +25,7 @@ pub fn share(place: Place<'_>, free: usize) -> usize {
 
 /// The bytes that this process can still get: the least that the machine, its control groups and its own limits leave.
 pub fn host_free() -> usize {
-    let machine = field(&read("/proc/meminfo"), "MemAvailable:").map(|kilobytes| kilobytes << 10);
+    let machine = keopsc_runtime::available_memory();
     let groups = free_in_groups(Path::new("/sys/fs/cgroup"), &read("/proc/self/cgroup"));
     [machine, groups, free_under_limits()].into_iter().flatten().min().unwrap_or(usize::MAX)
 }

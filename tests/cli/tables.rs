@@ -65,6 +65,10 @@ fn a_table_gives_a_model_that_says_what_it_did_and_a_table_of_predictions() {
         &[&parts[..], &["regression", "island=cedar"]].concat(),
     );
 
+    let model = keopsc::solve::Model::<f64>::load(sandbox.path("model")).unwrap();
+    assert_eq!(model.centers().unwrap().row(0).to_vec()[..5], [1.0, 1.0, 0.0, 0.0, 30.25]);
+    assert!(keopsc::solve::Model::<f32>::load(sandbox.path("model")).is_err());
+
     let outcome = sandbox.keopsc("predict model birds.csv --keep note mass -o out.tsv --report r.json");
     assert_mentions(&outcome.stdout, &["test on 59 rows", "as the baseline"]);
     assert!(sandbox.json("r.json")["r2"].as_f64().unwrap() > 0.95);

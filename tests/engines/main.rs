@@ -8,6 +8,7 @@ mod generated;
 mod gpu;
 mod graphs;
 mod pitfalls;
+mod points;
 mod pruning;
 mod ranks;
 mod solvers;

@@ -12,9 +12,7 @@ use libloading::Library;
 
 use crate::Error;
 use crate::library::{self, functions};
-
-/// The driver's own name. `libcuda.so` may be a toolkit's stub, which serves only to link.
-const NAME: &str = "libcuda.so.1";
+use crate::os::DRIVER as NAME;
 
 functions!(Api -> CUresult {
     fn cuInit(flags: c_uint);

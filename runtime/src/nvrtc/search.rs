@@ -3,9 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::environment::folders;
-
-/// Names for the system's loader to look up in `LD_LIBRARY_PATH` and its own cache.
-const SYSTEM_NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
+use crate::os::NVRTC as SYSTEM_NAMES;
 
 /// Where a toolkit or a conda environment keeps its libraries.
 const TOOLKIT_FOLDERS: [&str; 4] = ["lib64", "lib", "lib/*-linux-gnu", "targets/*/lib"];

@@ -6,8 +6,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{fs, mem, thread};
 
 use keopsc_runtime::{cc, signals};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
-use signal_hook::iterator::Signals;
 
 static POSTPONED: Mutex<()> = Mutex::new(());
 static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -17,11 +15,7 @@ pub fn watch() {
     let (registered, is_registered) = std::sync::mpsc::channel::<()>();
     // Registering in the thread leaves the signals' default action in place if no thread can be had.
     let spawned = thread::Builder::new().name("signals".into()).stack_size(256 << 10).spawn(move || {
-        // Under `nohup`, a hang-up must stay ignored.
-        let others = [SIGHUP, SIGQUIT].into_iter().filter(|&signal| !signals::is_ignored(signal));
-        let signals = Signals::new([SIGINT, SIGTERM].into_iter().chain(others));
-        drop(registered);
-        if let Some(signal) = signals.ok().and_then(|mut signals| signals.forever().next()) {
+        if let Some(signal) = wait(signals::stopping(), || drop(registered)) {
             mem::forget(postpone());
             abandon_work();
             signals::die_by(signal);
@@ -29,6 +23,29 @@ pub fn watch() {
     });
     if spawned.is_ok() {
         _ = is_registered.recv();
+    }
+}
+
+#[cfg(unix)]
+fn wait(signals: Vec<i32>, on_registered: impl FnOnce()) -> Option<i32> {
+    let signals = signal_hook::iterator::Signals::new(signals);
+    on_registered();
+    signals.ok()?.forever().next()
+}
+
+/// On Windows, `signal_hook` can only set a flag.
+#[cfg(windows)]
+fn wait(signals: Vec<i32>, on_registered: impl FnOnce()) -> Option<i32> {
+    let last = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));
+    signals
+        .into_iter()
+        .for_each(|signal| _ = signal_hook::flag::register_usize(signal, last.clone(), signal as usize));
+    on_registered();
+    loop {
+        thread::sleep(std::time::Duration::from_millis(50));
+        if let signal @ 1.. = last.load(std::sync::atomic::Ordering::Relaxed) {
+            return Some(signal as i32);
+        }
     }
 }
 

@@ -1,26 +1,22 @@
 //! Keeps a command from replacing a file that it reads by something of another kind.
 
-use std::fs::{self, Metadata};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::OnceLock;
+
+use keopsc_runtime::files::{Identity, identity};
 
 use crate::failure::{Result, bad_input};
 use crate::options::Command;
 
 /// A file that is there, and that an option will replace.
 struct Replaced {
-    identity: (u64, u64),
+    identity: Identity,
     option: &'static str,
     /// An array may take the place of the one that it was computed from.
     is_array: bool,
 }
 
 static REPLACED: OnceLock<Vec<Replaced>> = OnceLock::new();
-
-fn identity(path: &Path) -> Option<(u64, u64)> {
-    fs::metadata(path).ok().filter(Metadata::is_file).map(|file| (file.dev(), file.ino()))
-}
 
 pub fn note_outputs(command: &Command) {
     let (results, is_array) = match command {
@@ -53,7 +49,7 @@ pub fn check_input(path: &Path, is_array: bool) -> Result<()> {
     let own = identity(path);
     let mut replaced = REPLACED.get().into_iter().flatten();
     let Some(Replaced { option, .. }) =
-        replaced.find(|file| Some(file.identity) == own && !(is_array && file.is_array))
+        replaced.find(|file| Some(&file.identity) == own.as_ref() && !(is_array && file.is_array))
     else {
         return Ok(());
     };

@@ -3,8 +3,6 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs::File;
-use std::io;
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -73,7 +71,10 @@ pub fn text_file(path: &Path) -> Result<String> {
 fn split(source: &Path) -> (&Path, Option<&str>) {
     let text = source.to_str().filter(|_| !source.exists()).unwrap_or_default();
     let parts = text.rmatch_indices(':').map(|(at, _)| (Path::new(&text[..at]), Some(&text[at + 1..])));
-    parts.into_iter().find(|(file, _)| *file == Path::new("-") || file.exists()).unwrap_or((source, None))
+    parts
+        .into_iter()
+        .find(|(file, _)| *file == Path::new("-") || file.exists() && !file.is_dir())
+        .unwrap_or((source, None))
 }
 
 fn content(source: &Path, is_array: bool) -> Result<Content<'_>> {
@@ -101,8 +102,7 @@ fn open(path: &Path, is_array: bool) -> Result<Stored> {
     if let Some(stored) = OPENED.with_borrow(|opened| opened.get(path).cloned()) {
         return Ok(stored);
     }
-    let file =
-        if is_stdin { io::stdin().as_fd().try_clone_to_owned().map(File::from) } else { File::open(path) };
+    let file = if is_stdin { keopsc_runtime::files::stdin() } else { File::open(path) };
     let stored = Stored::of_file(file.map_err(unreadable)?)?;
     OPENED.with_borrow_mut(|opened| opened.insert(path.to_owned(), stored.clone()));
     Ok(stored)

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use ndarray::Array2;
@@ -115,8 +114,8 @@ impl<T: Float> Model<'_, T> {
             if old.as_ref().is_some_and(|old| !old.is_file()) {
                 return self.write_to(BufWriter::new(File::create(path)?));
             }
-            let mut builder = tempfile::Builder::new();
-            builder.prefix(".keopsc-").permissions(fs::Permissions::from_mode(0o666));
+            let mut builder = keopsc_runtime::files::with_mode(0o666);
+            builder.prefix(".keopsc-");
             let temporary =
                 builder.tempfile_in(path.parent().unwrap_or(&path)).map_err(|error| error.kind())?;
             old.into_iter().try_for_each(|old| temporary.as_file().set_permissions(old.permissions()))?;

@@ -88,6 +88,6 @@ fn empty_input_gives_empty_values_and_the_next_call_works() {
 fn gradients_over_no_pairs_are_zero() {
     let backward = gradient(&sum("Exp(p*x*y)"), &["x", "y", "p"]);
     let args = Args::new().param("p", 2.0).with("e", 1.0);
-    assert_gives(&backward, &args.clone().i("x", &[]).j("y", &[1.0]), &[&[], &[0.0], &[0.0]], 0.0);
-    assert_gives(&backward, &args.i("x", &[1.0]).j("y", &[]), &[&[0.0], &[], &[0.0]], 0.0);
+    assert_gives(&backward, &args.clone().i("x", &[0.0; 0]).j("y", &[1.0]), &[&[], &[0.0], &[0.0]], 0.0);
+    assert_gives(&backward, &args.i("x", &[1.0]).j("y", &[0.0; 0]), &[&[0.0], &[], &[0.0]], 0.0);
 }

@@ -4,12 +4,12 @@ mod learn;
 mod transport;
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::builder::{BoolishValueParser, OsStringValueParser, TypedValueParser};
 use clap::{Arg, ArgAction, Args, Parser, Subcommand, ValueEnum};
+use clap_lex::OsStrExt;
 use keopsc::{Device, Dtype, Emit, Precision, SumScheme, Target};
 use miette::Diagnostic;
 
@@ -402,11 +402,9 @@ fn binding() -> impl TypedValueParser<Value = Binding> {
 }
 
 fn parse_binding(text: &OsStr) -> Result<Binding, &'static str> {
-    let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=');
-    let name = parts.next().and_then(|name| str::from_utf8(name).ok()).map(str::trim);
-    match (name, parts.next()) {
-        (Some(name), Some(source)) if !name.is_empty() && !source.is_empty() => {
-            Ok(Binding { name: name.to_owned(), source: OsStr::from_bytes(source).into() })
+    match text.split_once("=").map(|(name, source)| (name.to_str().map(str::trim), source)) {
+        Some((Some(name), source)) if !name.is_empty() && !source.is_empty() => {
+            Ok(Binding { name: name.to_owned(), source: source.into() })
         }
         _ => Err("expected NAME=SRC, such as x=points.npy or l=0.5"),
     }

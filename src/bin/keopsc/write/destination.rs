@@ -1,11 +1,10 @@
 //! Places to write to. They are checked before the work starts, and files change all together or not at all.
 
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
-use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use keopsc_runtime::files::{is_pipe, is_stdout};
 use tempfile::{Builder, NamedTempFile};
 
 use super::format::Format;
@@ -124,7 +123,7 @@ impl Kind {
         match fs::metadata(path) {
             Ok(metadata) if is_stdout(&metadata) => return Ok(Self::Stdout),
             // Opening a pipe would wait for its reader, and closing it would end the reader's input.
-            Ok(metadata) if metadata.file_type().is_fifo() => return Ok(Self::Stream),
+            Ok(metadata) if is_pipe(&metadata) => return Ok(Self::Stream),
             Ok(metadata) => {
                 File::options().append(true).open(path)?;
                 if !metadata.is_file() {
@@ -141,11 +140,6 @@ impl Kind {
         Temporary::beside(&file)?;
         Ok(Self::File(file))
     }
-}
-
-fn is_stdout(file: &Metadata) -> bool {
-    let stdout = io::stdout().as_fd().try_clone_to_owned().and_then(|fd| File::from(fd).metadata());
-    stdout.is_ok_and(|stdout| (stdout.dev(), stdout.ino()) == (file.dev(), file.ino()))
 }
 
 /// Follows links, even to a file that does not exist, but not those by which `/proc` shows a descriptor.
@@ -282,6 +276,7 @@ pub fn print(text: &str) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use std::fs::Permissions;
+    use std::os::unix::fs::MetadataExt;
     use std::os::unix::fs::{PermissionsExt, symlink};
 
     use super::*;

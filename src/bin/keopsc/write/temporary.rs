@@ -1,8 +1,7 @@
 //! A file that is being written, and that vanishes unless it is put in its place.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use keopsc_runtime::files;
@@ -30,18 +29,15 @@ impl Temporary {
             })?,
         };
         if let Ok(old) = fs::metadata(target) {
-            // Only root may give a file away, and some file systems have neither owners nor modes.
-            let _ = fchown(&temporary.file, None, Some(old.gid()));
-            let _ = temporary.file.set_permissions(old.permissions());
-            let _ = fchown(&temporary.file, Some(old.uid()), None);
+            files::imitate(&temporary.file, &old);
         }
         Ok(temporary)
     }
 
     fn named(target: &Path) -> io::Result<Self> {
         let mut unfinished = unfinished_files();
-        let mut builder = Builder::new();
-        builder.prefix(PREFIX).permissions(Permissions::from_mode(0o666));
+        let mut builder = files::with_mode(0o666);
+        builder.prefix(PREFIX);
         let (file, name) = builder.tempfile_in(folder_of(target))?.keep()?;
         unfinished.push(name.clone());
         Ok(Self { file, target: target.to_owned(), name: Some(name) })

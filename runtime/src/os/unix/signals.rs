@@ -20,7 +20,7 @@ pub fn report_file_faults() {
     }
 }
 
-pub fn is_ignored(signal: c_int) -> bool {
+fn is_ignored(signal: c_int) -> bool {
     // SAFETY: zeros are a valid action, and with no new one the call only writes the old one to it.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
@@ -37,4 +37,10 @@ pub fn die_by(signal: c_int) -> ! {
         // The first process of a container outlives a signal that has no handler.
         libc::_exit(128 + signal)
     }
+}
+
+/// The signals that ask the process to stop. Under `nohup`, a hang-up must stay ignored.
+pub fn stopping() -> Vec<c_int> {
+    let others = [libc::SIGHUP, libc::SIGQUIT].into_iter().filter(|&signal| !is_ignored(signal));
+    [libc::SIGINT, libc::SIGTERM].into_iter().chain(others).collect()
 }
