@@ -50,7 +50,7 @@ pub enum Error {
     NoDriver { reason: String },
 
     /// A driver is installed, and does not load or start.
-    #[error("no usable CUDA driver was found: libcuda.so.1 is present, but {reason}")]
+    #[error("no usable CUDA driver was found: {} is present, but {reason}", crate::os::DRIVER)]
     UnusableDriver { reason: String },
 
     /// The driver has no GPU of this number.
@@ -98,6 +98,7 @@ impl Error {
             Self::NvrtcTooNew { driver_version, .. } => {
                 return Some(format!("update the driver, or {}", how_to_get_nvrtc(Some(*driver_version))));
             }
+            Self::NoCCompiler { .. } if !crate::os::RUNS_COMPILED_KERNELS => "run keopsc under WSL",
             Self::NoCCompiler { .. } => {
                 "install gcc or clang (on Debian or Ubuntu, `apt install gcc`), or set KEOPSC_CC to a C compiler"
             }

@@ -105,10 +105,21 @@ fn the_same_names_in_another_order_are_matched() {
         assert_eq!(outcome.stdout, "0.0\n");
         assert_mentions(&outcome.stderr, &["matched by name"]);
     }
-    sandbox.shell("cat b.csv | keopsc run x-y --i x=-:lat --j y=-:lon").prints("40.0\n");
+    sandbox.shell("cat b.csv | \"$0\" run x-y --i x=-:lat --j y=-:lon").prints("40.0\n");
     sandbox.run("x --i x=a.csv:lon -o a.csv").fails(2, &["overwrite"]);
     sandbox.run("x --i x=a.csv -o out.tsv").prints("");
     assert_eq!(sandbox.read("out.tsv"), "10.0\t50.0\n");
+}
+
+#[test]
+fn a_row_with_one_cell_too_many_is_read_only_if_that_is_its_name() {
+    let sandbox = Sandbox::new();
+    sandbox.write("x.csv", "\"a\" \"b\"\n\"1\" 5 6\n\"2\" 7 8\n");
+    sandbox.run("x --i x=x.csv:a").prints("5.0\n7.0\n");
+    for text in ["a,b\n7,5,2\n3,25,4\n", "a, b, c\n1, 5, \"x, y\"\n2, 6, \"x, y\"\n"] {
+        sandbox.write("x.csv", text);
+        sandbox.run("x --i x=x.csv:a").fails(2, &["line 2", "cells, but the table has"]);
+    }
 }
 
 #[test]

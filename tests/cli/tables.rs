@@ -40,7 +40,7 @@ fn fitted(target: &str) -> (Sandbox, String) {
     let sandbox = Sandbox::new();
     sandbox.write("birds.csv", text(&birds(), ","));
     let said = sandbox
-        .keopsc(&format!("fit birds.csv --target {target} -o model --device interpreter"))
+        .keopsc(&format!("fit --target {target} birds.csv -o model --device interpreter"))
         .succeeds()
         .to_owned();
     (sandbox, said)

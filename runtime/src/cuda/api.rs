@@ -12,7 +12,7 @@ use libloading::Library;
 
 use crate::Error;
 use crate::library::{self, functions};
-use crate::os::DRIVER as NAME;
+use crate::os::{self, DRIVER as NAME};
 
 functions!(Api -> CUresult {
     fn cuInit(flags: c_uint);
@@ -75,8 +75,7 @@ fn opened() -> Result<&'static (Library, Api), Error> {
     }
     // SAFETY: the library is the system's CUDA driver.
     let driver = unsafe { library::open(Path::new(NAME)) }.map_err(|reason| {
-        // The loader has no codes. Where it misses a dependency, it names that instead.
-        if reason.contains(NAME) && reason.to_lowercase().contains("no such file") {
+        if os::is_absent(NAME, &reason) {
             Error::NoDriver { reason: format!("{NAME} is not on the system's library path") }
         } else {
             unusable(reason)

@@ -14,6 +14,11 @@ pub unsafe fn open_library(path: &Path) -> Result<libloading::Library, libloadin
     unsafe { libloading::Library::new(path.as_os_str()) }
 }
 
+/// 126 is `ERROR_MOD_NOT_FOUND`.
+pub fn is_absent(_: &str, reason: &str) -> bool {
+    reason.contains("os error 126")
+}
+
 pub unsafe fn file_at(_: *const c_void) -> Option<PathBuf> {
     None
 }

@@ -4,6 +4,7 @@
 //! are rewritten first: each option is joined to its value, and the formula goes last, after `--`.
 
 use std::ffi::{OsStr, OsString};
+use std::path::Path;
 
 use clap::{Arg, ArgAction, Command};
 
@@ -42,13 +43,16 @@ pub fn disambiguate(mut program: Command, mut words: Vec<OsString>) -> Vec<OsStr
     };
     let mut rest = classify(command, &words.split_off(place + 1));
     let strongest = rest.iter().map(|word| word.claim).max().filter(|&claim| claim > Claim::None);
-    // Further words of a list are no table, and a table is optional.
+    // A table is optional, and a further word of a list is one only if it names a file.
     let is_optional = command.get_positionals().any(|own| own.get_id() == "table");
     let is_first = |word: &Word| Some(word.claim) == strongest;
     let formula = rest.iter().position(|word| {
         is_first(word) && !(is_optional && (word.follows.is_some() || word.claim < Claim::Certain))
     });
-    let formula = formula.map(|place| rest.remove(place));
+    let has_points = rest.iter().any(|word| word.text.as_encoded_bytes().starts_with(b"--x="));
+    let is_table =
+        |word: &Word| is_optional && !has_points && is_first(word) && Path::new(&word.text).is_file();
+    let formula = formula.or_else(|| rest.iter().position(is_table)).map(|place| rest.remove(place));
     let mut strays = Vec::new();
     for word in rest {
         match (word.claim >= Claim::Certain, word.follows) {

@@ -26,6 +26,11 @@ pub unsafe fn open_library(path: &Path) -> Result<libloading::Library, libloadin
     unsafe { Library::open(Some(path.as_os_str()), RTLD_NOW | RTLD_LOCAL) }.map(Into::into)
 }
 
+/// Whether the loader's reason says that there is no such library. Where it misses a dependency, it names that instead.
+pub fn is_absent(name: &str, reason: &str) -> bool {
+    reason.contains(name) && reason.to_lowercase().contains("no such file")
+}
+
 /// # Safety
 /// The library that has the address must stay loaded during the call.
 pub unsafe fn file_at(address: *const c_void) -> Option<PathBuf> {

@@ -3,11 +3,10 @@
 use std::io::Read;
 
 use csv::{ReaderBuilder, StringRecord};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Frame, Place, Row, Visit, dates};
+use super::{Frame, Place, Row, Visit, bare, dates};
 use crate::failure::{Failure, Result, bad_input, counted};
-use crate::read::labels::unguarded;
 use crate::read::stored::Stored;
 use crate::read::table::{Separator, boolean, heads_smaller_values, is_absent, shown, with_decimal_mark};
 use crate::read::text;
@@ -210,7 +209,7 @@ impl Delimited {
             }
             return Ok(Self { stored, separator, names, skipped: first, header: None });
         }
-        let mut names: Vec<String> = top.iter().map(|name| unguarded(name.trim()).to_owned()).collect();
+        let mut names: Vec<String> = top.iter().map(|name| bare(name).to_owned()).collect();
         if let Some(name) = names[0].strip_prefix("# ") {
             names[0] = name.to_owned();
         }
@@ -218,7 +217,17 @@ impl Delimited {
         let is_unused = |column: usize| {
             rows.iter().all(|row| row.1.get(column).is_none_or(|cell| cell.trim().is_empty()))
         };
-        if names.len() + 1 == sample.width && !is_unused(names.len()) {
+        // R gives no name to the rows' own names. A stray separator in each row would look the same.
+        let are_row_names = || {
+            let firsts: Vec<&str> = rows.iter().map(|row| &row.1[0]).collect();
+            let numbers: Option<Vec<u64>> = firsts.iter().map(|cell| cell.parse().ok()).collect();
+            let is_distinct = firsts.iter().collect::<FxHashSet<_>>().len() == firsts.len();
+            let is_split = |row: &(u64, StringRecord)| row.1.iter().any(|cell| cell.starts_with(" \""));
+            numbers.map_or(is_distinct && !firsts.iter().any(|cell| is_value(cell)), |all| {
+                all.is_sorted_by(|a, b| a < b)
+            }) && !rows.iter().any(is_split)
+        };
+        if names.len() + 1 == sample.width && !is_unused(names.len()) && are_row_names() {
             names.insert(0, String::new());
         }
         while names.len() > 1 && names[names.len() - 1].is_empty() && is_unused(names.len() - 1) {
@@ -255,7 +264,7 @@ impl Delimited {
                 "line {line}: {start} has {cells}, but the table has {}",
                 counted(width, "column")
             )
-            .fix("give every row a cell for each column, in quotes if it has the separator"));
+            .fix("give every row a cell for each column, in quotes if it has the separator, and with no space before those"));
         }
         Ok(())
     }

@@ -69,8 +69,14 @@ pub struct Row<'a> {
 impl<'a> Row<'a> {
     /// In the `chosen`-th of the scanned columns.
     pub fn cell(&self, chosen: usize) -> &'a str {
-        unguarded(self.record[self.columns[chosen]].trim())
+        bare(&self.record[self.columns[chosen]])
     }
+}
+
+/// A cell without its padding. After a space, its quotes are still there.
+fn bare(cell: &str) -> &str {
+    let unquoted = cell.strip_prefix(' ').and_then(|rest| rest.trim().strip_prefix('"')?.strip_suffix('"'));
+    unguarded(unquoted.unwrap_or(cell).trim())
 }
 
 /// The coordinates, if the frame has such names.

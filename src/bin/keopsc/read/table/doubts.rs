@@ -190,8 +190,9 @@ impl Evidence {
 
 /// Whether a first row looks like wavelengths or years: rising whole numbers, well above all the values below, some of which are fractions.
 pub fn heads_smaller_values(first: &[f64], below: impl Iterator<Item = f64>) -> bool {
-    let is_rising =
-        first.len() > 1 && first.is_sorted_by(|a, b| a < b) && first.iter().all(|value| value.fract() == 0.0);
+    let is_rising = first.len() > 1
+        && first.is_sorted_by(|a, b| a < b)
+        && first.iter().all(|value| value.fract() == 0.0 && *value < 1e6);
     let (mut count, mut has_fractions) = (0, false);
     is_rising
         && below

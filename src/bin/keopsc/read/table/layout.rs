@@ -34,7 +34,10 @@ impl<'a> TableFormat<'a> {
             let cells = separator.split(line.text);
             let numbers_from = |start| cells[start..].iter().all(|cell| number::value(cell.text).is_some());
             let has_numbers = |line: &Line| {
-                separator.split(line.text).iter().any(|cell| number::parse(cell.text).is_some())
+                separator
+                    .split(line.text)
+                    .iter()
+                    .any(|cell| number::value(cell.text).is_some() && number::boolean(cell.text).is_none())
             };
             let has_no_header = preamble.last().is_none_or(|last| {
                 separator.split(last.text).len() < cells.len()
