@@ -26,6 +26,7 @@ import pruning
 import sass
 import solvers
 import sweep
+import tables
 import transport
 from cases import CASES
 from peers import CORES
@@ -55,6 +56,7 @@ SECTIONS = (
     "sinkhorn",
     "transport",
     "graphs",
+    "tables",
     "python",
     "operators",
 )
@@ -198,6 +200,8 @@ def run_section(section: str, options: argparse.Namespace, level: str) -> None:
             transport.run(version)
         case "graphs":
             graphs.run(version)
+        case "tables":
+            tables.run()
         case "python":
             programs.run(version, rounds, seconds)
         case "operators":

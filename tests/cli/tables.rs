@@ -97,6 +97,8 @@ fn every_way_to_save_a_table_gives_the_same_model() {
         dates(|day| format!("3/{day}/2021")).into(),
         dates(|day| format!("{day} March 2021 00:00")).into(),
         text(&reversed, ",").into(),
+        plain.replacen('\n', "\n-,-,-,mm,g,-,-,-,-\n", 1).into(),
+        plain.replacen('\n', "\n-,-,-,-,-,-,-,-,-\n", 1).into(),
         format!("Birds, as counted\n\n{}", plain.replace("\n2", "\n,,,,,,,,\r\n\n2")).into(),
     ];
     for (number, form) in forms.into_iter().enumerate() {

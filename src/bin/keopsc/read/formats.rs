@@ -62,8 +62,6 @@ pub fn of(start: &[u8]) -> Result<Format> {
         (b"\x1f\x8b", Format::Gzip),
         (b"PK\x03\x04", Format::Zip),
         (b"PAR1\x15", Format::Parquet),
-        (b"ply\n", Format::Ply),
-        (b"ply\r", Format::Ply),
     ];
     if let Some((_, format)) = known.into_iter().find(|(magic, _)| start.starts_with(magic)) {
         return Ok(format);
@@ -71,6 +69,9 @@ pub fn of(start: &[u8]) -> Result<Format> {
         return Err(npy::cut_in_header());
     }
     let text = UTF_8.decode(start).0;
+    if text.split_whitespace().next() == Some("ply") && text.contains("format ") {
+        return Ok(Format::Ply);
+    }
     let has = |magic: &&[u8]| start.starts_with(magic) || text.as_bytes().starts_with(magic);
     let by_magic = REFUSED.iter().find(|own| own.0.iter().any(has)).map(|&(_, name, fix)| (name, fix));
     if let Some((name, fix)) = by_magic.or_else(|| by_keywords(&text)) {
@@ -129,6 +130,7 @@ mod tests {
         ] {
             assert!(of(start).unwrap_err().to_string().contains(name), "{name}");
         }
+        assert!(matches!(of(b"\xef\xbb\xbfply \nformat ascii 1.0\n"), Ok(Format::Ply)));
         assert!(matches!(of(b"OFF\nON\nOFF\n"), Ok(Format::Text)));
     }
 }

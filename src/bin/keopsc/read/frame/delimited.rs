@@ -233,9 +233,11 @@ impl Delimited {
         while names.len() > 1 && names[names.len() - 1].is_empty() && is_unused(names.len() - 1) {
             names.pop();
         }
-        let has_units = rows.len() > 2
+        // `-` is the unit of a column that has none.
+        let has_dashes = || rows[0].1.iter().all(|cell| ["", "-"].contains(&cell.trim()));
+        let has_units = rows.len() > 1
             && !rows[0].1.iter().any(is_value)
-            && sample.is_unlike_rows(first + 1)
+            && (has_dashes() || rows.len() > 2 && sample.is_unlike_rows(first + 1))
             && names.len() > 1;
         Ok(Self {
             stored,
