@@ -21,17 +21,19 @@ def in_library_of(like: Any, array: Any) -> Any:
     return array
 
 
+def _is_array(value: Any) -> bool:
+    """torch 2.4 cannot compile `hasattr` of a tensor."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor) or hasattr(value, "shape")
+
+
 def arrays_of(pairs: Any) -> tuple[Any, ...]:
     """A padded table, or offsets and indices."""
-    if hasattr(pairs, "tocsr"):
+    sparse = sys.modules.get("scipy.sparse")
+    if sparse is not None and isinstance(pairs, (sparse.spmatrix, getattr(sparse, "sparray", sparse.spmatrix))):
         pairs = pairs.tocsr()
         return pairs.indptr, pairs.indices
-    is_two = (
-        isinstance(pairs, (tuple, list))
-        and len(pairs) == 2
-        and (isinstance(pairs, tuple) or hasattr(pairs[0], "shape"))
-    )
-    return tuple(own if hasattr(own, "shape") else np.asarray(own) for own in (pairs if is_two else [pairs]))
+    is_two = isinstance(pairs, (tuple, list)) and len(pairs) == 2 and (isinstance(pairs, tuple) or _is_array(pairs[0]))
+    return tuple(own if _is_array(own) else np.asarray(own) for own in (pairs if is_two else [pairs]))
 
 
 class Pairs(NamedTuple):

@@ -25,9 +25,11 @@ Kernel = Callable[[str, Sequence[Tensor], list[float]], Sequence[Tensor]]
 _library = torch.library.Library("keopsc", "DEF")
 _Key = torch._C.DispatchKey
 _active_keys = torch._C._dispatch_tls_local_include_set
+# torch 2.4 cannot compare sets of keys, and has no numbers for them.
+_number = getattr(torch._C.DispatchKeySet, "raw_repr", repr)
 # What a thread has with no tracer, transform or mode; and in inference mode.
 _PLAIN_KEYS = [
-    torch._C.DispatchKeySet(_Key.BackendSelect).add(key) for key in (_Key.ADInplaceOrView, _Key.BackendSelect)
+    _number(torch._C.DispatchKeySet(_Key.BackendSelect).add(key)) for key in (_Key.ADInplaceOrView, _Key.BackendSelect)
 ]
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -40,7 +42,7 @@ def is_traced() -> bool:
 
 def is_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether the dispatcher would only pass a call on to autograd. Going round it saves a third of a small call."""
-    if is_dynamo_compiling() or _active_keys() not in _PLAIN_KEYS:
+    if is_dynamo_compiling() or _number(_active_keys()) not in _PLAIN_KEYS:
         return False
     try:
         for tensor in tensors:
