@@ -1,15 +1,12 @@
 //! Lists of pairs keep to the plan's memory, and work on several GPUs and ranks.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use keopsc::ndarray::{Array1, Array2, Array3};
 use keopsc::{Args, Device, Engine, Operand, Output, PairList, Pruning, Reduce, Reduction};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::books::{LIVE, heap_peak, take_turn};
-use crate::driver::{counter, reset_peaks};
-use crate::jobs::{destinations, gpus, on, spoiled};
+use crate::books::take_turn;
+use crate::jobs::{gpus, on, run_within_plan, spoiled};
 use crate::sharing::on_three_ranks;
 
 struct Graph {
@@ -64,27 +61,7 @@ fn a_job_over_listed_pairs_keeps_to_its_plan_under_any_budget() {
             (graph.args().pairs(&graph.list), on(device.clone()).threads(1).memory(budget).build().unwrap());
         let expected = Engine::new(Device::Interpreter).unwrap().run_all(&reduction, &args).unwrap();
         let mut outputs = spoiled(expected.clone());
-        let mut destinations = destinations(&mut outputs);
-        // Loading the kernels is the engine's cost, and not the plan's.
-        drop(engine.plan(&reduction, &args).unwrap());
-        reset_peaks();
-        let before = LIVE.load(Relaxed);
-        let mut plan = engine.plan(&reduction, &args).unwrap();
-        let held = LIVE.load(Relaxed).saturating_sub(before);
-        let (heap, ()) =
-            heap_peak(|| (0..2).for_each(|_| plan.run_into_all(&args, &mut destinations).unwrap()));
-        for usage in plan.usage() {
-            let measured = match usage.gpu() {
-                None => held + heap + counter("peak_pinned_bytes").unwrap_or(0) as usize,
-                Some(gpu) => counter(&format!("peak_bytes:{gpu}")).unwrap_or(0) as usize,
-            };
-            let planned = usage.planned_bytes();
-            assert!(
-                measured <= planned && planned <= budget,
-                "{device:?} within {budget}: measured {measured}, {usage:?}"
-            );
-        }
-        drop(destinations);
+        run_within_plan(&engine, (&reduction, &args), &mut outputs, budget, &device);
         assert_close(&outputs, &expected);
     }
 }

@@ -1,6 +1,8 @@
 //! Jobs that between them use every kind of pass, on seeded arrays.
 
+use std::fmt::Debug;
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
 
 use keopsc::ndarray::{ArrayD, IxDyn, ShapeBuilder};
 use keopsc::{Args, Destination, Device, Engine, EngineBuilder, Output, Plan, Reduce, Reduction, Result};
@@ -8,7 +10,8 @@ use miette::Diagnostic;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::driver::{set_memory, stand_in, take_memory};
+use crate::books::{LIVE, heap_peak};
+use crate::driver::{counter, reset_peaks, set_memory, stand_in, take_memory};
 
 pub const KINDS: usize = 9;
 pub const SUM: usize = 0;
@@ -204,4 +207,34 @@ impl Drop for Devices {
             set_memory(device, 1 << 32);
         }
     }
+}
+
+/// Runs a job twice, and checks that each device keeps to the plan, and the plan to the budget.
+pub fn run_within_plan(
+    engine: &Engine,
+    (reduction, args): (&Reduction, &Args<'_, f64>),
+    outputs: &mut [Output<f64>],
+    budget: usize,
+    context: &dyn Debug,
+) -> Plan<f64> {
+    let mut destinations = destinations(outputs);
+    // Loading the kernels is the engine's cost, and not the plan's.
+    drop(engine.plan(reduction, args).unwrap());
+    reset_peaks();
+    let before = LIVE.load(Relaxed);
+    let mut plan = engine.plan(reduction, args).unwrap();
+    let held = LIVE.load(Relaxed).saturating_sub(before);
+    let (heap, ()) = heap_peak(|| (0..2).for_each(|_| plan.run_into_all(args, &mut destinations).unwrap()));
+    for usage in plan.usage() {
+        let measured = match usage.gpu() {
+            None => held + heap + counter("peak_pinned_bytes").unwrap_or(0) as usize,
+            Some(gpu) => counter(&format!("peak_bytes:{gpu}")).unwrap_or(0) as usize,
+        };
+        let (peak, planned) = (measured.max(usage.peak_bytes()), usage.planned_bytes());
+        assert!(
+            peak <= planned && planned <= budget,
+            "{context:?} within {budget}: measured {measured}, {usage:?}"
+        );
+    }
+    plan
 }

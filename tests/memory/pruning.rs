@@ -1,15 +1,12 @@
 //! Pruning keeps to the plan's memory, and works on several GPUs and ranks.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use keopsc::ndarray::Array3;
 use keopsc::{Args, Device, Engine, Pruning, Reduce, Reduction};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::books::{LIVE, heap_peak, is_full, take_turn};
-use crate::driver::{counter, reset_peaks};
-use crate::jobs::{Devices, destinations, gpus, on, spoiled};
+use crate::books::{is_full, take_turn};
+use crate::jobs::{Devices, gpus, on, run_within_plan, spoiled};
 use crate::sharing::on_three_ranks;
 
 fn neighbours(pruning: Pruning) -> Reduction {
@@ -43,24 +40,7 @@ fn a_pruned_job_keeps_to_its_plan_under_any_budget() {
         let engine = on(device.clone()).threads(1).memory(budget).build().unwrap();
         let expected = Engine::new(Device::Cpu).unwrap().run_all(&reduction, &args).unwrap();
         let (reduction, mut outputs) = (reduction.clone().pruning(pruning), spoiled(expected.clone()));
-        let mut destinations = destinations(&mut outputs);
-        // Loading the kernels is the engine's cost, and not the plan's.
-        drop(engine.plan(&reduction, &args).unwrap());
-        reset_peaks();
-        let before = LIVE.load(Relaxed);
-        let mut plan = engine.plan(&reduction, &args).unwrap();
-        let held = LIVE.load(Relaxed).saturating_sub(before);
-        let (heap, ()) =
-            heap_peak(|| (0..2).for_each(|_| plan.run_into_all(&args, &mut destinations).unwrap()));
-        for usage in plan.usage() {
-            let measured = match usage.gpu() {
-                None => held + heap + counter("peak_pinned_bytes").unwrap_or(0) as usize,
-                Some(gpu) => counter(&format!("peak_bytes:{gpu}")).unwrap_or(0) as usize,
-            };
-            let (peak, planned) = (measured.max(usage.peak_bytes()), usage.planned_bytes());
-            assert!(peak <= planned && planned <= budget, "{context:?}: measured {measured}, {usage:?}");
-        }
-        drop(destinations);
+        let plan = run_within_plan(&engine, (&reduction, &args), &mut outputs, budget, &context);
         assert!(outputs == expected, "{context:?}");
         pruned += usize::from(plan.report().share_visited() < 1.0);
     }
