@@ -71,6 +71,7 @@ fn every_format_gives_the_same_points_and_names_its_damage() {
         (zip(&[("points.csv", TABLE.as_bytes())]), ":X,y,4"),
         (parquet(), ":x,y,z"),
         (ply("ascii", b"1 2 3 9\n4 5 6.5 9\n"), ""),
+        ([b"\xef\xbb\xbf", &ply("ascii", b"1 2 3 9\n4 5 6.5 9\n")[..]].concat(), ""),
         (ply("binary_little_endian", &vertices(f32::to_le_bytes)), ""),
         (ply("binary_big_endian", &vertices(f32::to_be_bytes)), ""),
         (b"1\n1 2 3 -800 0 0 0\n1\n4 5 6.5 -900 0 0 0\n".into(), ""),
@@ -100,7 +101,8 @@ fn the_same_names_in_another_order_are_matched() {
     sandbox.write("a.csv", "lon,lat\n10,50\n");
     sandbox.write("b.csv", "town,LAT,lon\nUlm,50,10\n");
     sandbox.write("c.csv", "lat,lon\n50,10\n");
-    for y in ["b.csv:lat,lon", "c.csv"] {
+    sandbox.write("d.csv", "Lat,Lon_\n50,10\n");
+    for y in ["b.csv:lat,lon", "c.csv", "d.csv"] {
         let outcome = sandbox.run(&format!("SqDist(x,y) --i x=a.csv --j y={y}"));
         assert_eq!(outcome.stdout, "0.0\n");
         assert_mentions(&outcome.stderr, &["matched by name"]);
@@ -109,6 +111,21 @@ fn the_same_names_in_another_order_are_matched() {
     sandbox.run("x --i x=a.csv:lon -o a.csv").fails(2, &["overwrite"]);
     sandbox.run("x --i x=a.csv -o out.tsv").prints("");
     assert_eq!(sandbox.read("out.tsv"), "10.0\t50.0\n");
+}
+
+#[test]
+fn a_column_for_each_gene_is_matched_by_name() {
+    let sandbox = Sandbox::new();
+    let table = |name: &str, genes: Vec<usize>| {
+        let line =
+            |prefix: &str| genes.iter().map(|gene| format!("{prefix}{gene}")).collect::<Vec<_>>().join(",");
+        format!("{}\n{}\n", line(name), line("0."))
+    };
+    sandbox.write("a.csv", table("gene_", (0..60_000).collect()));
+    sandbox.write("b.csv", table("Gene ", (0..60_000).rev().collect()));
+    let outcome = sandbox.run("Sum(Abs(x-y)) --i x=a.csv --j y=b.csv");
+    assert_eq!(outcome.stdout, "0.0\n");
+    assert!(outcome.stderr.contains("matched by name") && outcome.stderr.len() < 2000);
 }
 
 #[test]

@@ -1,19 +1,31 @@
 //! What the names of an array's columns say: their order, and which are no data.
 
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::rc::Rc;
 
 use crate::array::Array;
 use crate::failure::{Result, bad_input};
-use crate::read::frame::{is_identifier, position};
+use crate::read::frame::{Names, is_identifier, listed};
 
-/// Where the array has each of these names, if it has them all.
+/// Where the array has each of these names.
+fn positions(array: &Array, names: &[String]) -> Vec<Option<usize>> {
+    let own: Names = array.names.iter().cloned().collect();
+    names.iter().map(|name| own.position(name)).collect()
+}
+
+/// The same, if it has them all, each in a column of its own.
 fn places(array: &Array, names: &[String]) -> Option<Vec<usize>> {
     if array.names == names {
         return Some((0..names.len()).collect());
     }
-    let found: Vec<usize> = names.iter().map(|name| position(&array.names, name)).collect::<Option<_>>()?;
-    found.iter().enumerate().all(|(own, place)| !found[..own].contains(place)).then_some(found)
+    let found: Vec<usize> = positions(array, names).into_iter().collect::<Option<_>>()?;
+    (HashSet::<_>::from_iter(&found).len() == found.len()).then_some(found)
+}
+
+/// Whether both have the same names, in any order.
+pub fn have_same_names(array: &Array, other: &Array) -> bool {
+    array.names.len() == other.names.len() && places(array, &other.names).is_some()
 }
 
 /// The array in the column order of `first`, if it has the same names. An order that the user chose for both stays.
@@ -23,7 +35,7 @@ pub fn ordered_like(array: Rc<Array>, first: &Array, name: &dyn Display) -> Rc<A
     else {
         return array;
     };
-    let (own, other) = (array.names.join(","), first.names.join(","));
+    let (own, other) = (listed(&array.names), listed(&first.names));
     if array.is_chosen && first.is_chosen {
         tracing::warn!("{name} has the columns {own}, as chosen, and another array has {other}");
         return array;
@@ -40,12 +52,12 @@ pub fn as_fitted(array: Rc<Array>, fitted: &[String]) -> Result<Rc<Array>> {
         let is_same = order.len() == array.names.len() && order.is_sorted();
         return Ok(if is_same { array } else { Rc::new(array.with_columns(&order)) });
     }
-    let found: Vec<_> = fitted.iter().map(|name| position(&array.names, name)).collect();
+    let found = positions(&array, fitted);
     let missing = found.iter().position(Option::is_none).unwrap_or(0);
     let name = &fitted[missing];
     if found.iter().enumerate().any(|(own, place)| place.is_some_and(|place| place != own)) {
         return Err(bad_input!("there is no column `{name}`, and others are not where the model had them")
-            .fix(format!("give the columns {}", fitted.join(", "))));
+            .fix(format!("give the columns {}", listed(fitted))));
     } else if array.names.len() == fitted.len() {
         tracing::warn!("there is no column `{name}`, so `{}` is taken for it", array.names[missing]);
     }

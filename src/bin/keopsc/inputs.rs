@@ -1,6 +1,6 @@
 //! Loads the arrays that the options name.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -109,10 +109,11 @@ impl Inputs {
         // An order that the user chose leads.
         let mut leading: Vec<Rc<Array>> = variables.iter().map(|variable| variable.array.clone()).collect();
         leading.sort_by_key(|array| !array.is_chosen);
-        let names =
-            |array: &Array| array.names.iter().map(|name| name.to_lowercase()).collect::<BTreeSet<_>>();
         for Variable { name, array, .. } in &mut variables {
-            let first = leading.iter().find(|first| names(first) == names(array)).expect("it is among them");
+            let first = leading
+                .iter()
+                .find(|first| columns::have_same_names(array, first))
+                .expect("it is among them");
             *array = columns::ordered_like(array.clone(), first, &format!("`{name}`"));
         }
         let cotangent = options.cotangent.as_deref().map(|source| files.load(source)).transpose()?;

@@ -15,7 +15,7 @@ use crate::failure::{Result, bad_input};
 use crate::inputs::Files;
 use crate::options::{FitOptions, FloatType, Loss, ModelKind};
 use crate::precision::default_precision;
-use crate::read::frame::position;
+use crate::read::frame::Names;
 use crate::read::labels::Labels;
 use crate::source;
 
@@ -94,8 +94,9 @@ impl Data {
 
     /// The same name alone proves nothing: `x` and `y` of one cloud may be mapped to those of another.
     fn check_target_is_no_feature(&self) -> Result<()> {
+        let features: Names = self.x.names.iter().cloned().collect();
         for (target, name) in self.target_names.iter().enumerate() {
-            let Some(feature) = position(&self.x.names, name) else { continue };
+            let Some(feature) = features.position(name) else { continue };
             let is_same = match &self.targets {
                 Targets::Values(y) => self
                     .x

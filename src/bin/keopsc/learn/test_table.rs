@@ -13,7 +13,7 @@ use super::targets::{self, Known};
 use super::training_table::{chosen, name_of};
 use crate::array::Array;
 use crate::failure::{Failure, Result, bad_input};
-use crate::read::frame::{self, Frame, position, profiles};
+use crate::read::frame::{Frame, Names, profiles};
 use crate::source;
 use crate::write::labels::cell;
 
@@ -30,7 +30,7 @@ pub struct TestTable {
 fn column_of(frame: &dyn Frame, name: &str) -> Result<usize> {
     let number = name.parse::<usize>().ok().and_then(|number| number.checked_sub(1));
     let unnamed = number.filter(|&column| frame.names().get(column).is_some_and(String::is_empty));
-    unnamed.map_or_else(|| frame::find(frame.names(), name), Ok)
+    unnamed.map_or_else(|| frame.names().find(name), Ok)
 }
 
 impl TestTable {
@@ -92,9 +92,10 @@ impl TestTable {
     ) -> io::Result<()> {
         let mut line =
             |cells: Vec<String>| writeln!(out, "{}", cells.join(separator.encode_utf8(&mut [0; 4])));
+        let outputs: Names = names.iter().cloned().collect();
         let header = self.kept.iter().map(|&column| match &*self.frame.names()[column] {
             "" => format!("column_{}", column + 1),
-            name if position(names, name).is_some() => format!("{name}_true"),
+            name if outputs.position(name).is_some() => format!("{name}_true"),
             name => name.to_owned(),
         });
         line(header.chain(names.iter().cloned()).map(|name| cell(&name).into()).collect())?;

@@ -7,7 +7,7 @@ use super::targets::{self, Known};
 use crate::array::Array;
 use crate::failure::{Failure, Result, bad_input, counted};
 use crate::options::FitOptions;
-use crate::read::frame::{self, Frame, Row, position, profiles};
+use crate::read::frame::{self, Frame, Names, Row, profiles};
 use crate::read::table::shown;
 use crate::source;
 
@@ -40,7 +40,7 @@ pub fn name_of(frame: &dyn Frame, column: usize) -> Result<String> {
             Err(bad_input!("the name {} has a letter that is not in UTF-8", shown(name))
                 .fix("save the file as UTF-8"))
         }
-        name => frame::find(frame.names(), name).map(|_| name.to_owned()),
+        name => frame.names().find(name).map(|_| name.to_owned()),
     }
 }
 
@@ -66,8 +66,9 @@ impl TrainingTable {
         let (target, named, dropped, categorical, weights) =
             (target?, named?, dropped?, categorical?, weights?);
         let target_names = target.iter().map(|&column| name_of(frame, column)).collect::<Result<Vec<_>>>()?;
+        let target_index: Names = target_names.iter().cloned().collect();
         let is_target = |column: usize| {
-            target.contains(&column) || position(&target_names, &frame.names()[column]).is_some()
+            target.contains(&column) || target_index.position(&frame.names()[column]).is_some()
         };
         if let Some(&column) = named.iter().find(|&&column| is_target(column)) {
             return Err(bad_input!("{} is the target, and among the features", frame.describe(column))

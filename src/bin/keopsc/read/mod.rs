@@ -15,7 +15,7 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind};
 
 use self::formats::Format;
-use self::frame::{Frame, counted, delimited, parquet, ply};
+use self::frame::{Frame, Names, counted, delimited, parquet, ply};
 use self::labels::Labels;
 use self::stored::Stored;
 use crate::array::{Array, shape_text};
@@ -42,10 +42,6 @@ impl<'a> Content<'a> {
             };
         }
         Err(Failure::input("the file is compressed more than twice").fix("unpack it"))
-    }
-
-    fn npy(&self) -> Result<npy::Npy> {
-        npy::read(self.stored.reader()?, self.stored.file())
     }
 
     pub fn into_text(self) -> Result<String> {
@@ -75,16 +71,16 @@ impl<'a> Content<'a> {
     pub fn into_array(self, name: &dyn Display) -> Result<Array> {
         let is_chosen = self.selection.is_some();
         let array = match (&self.format, self.selection) {
-            (Format::Npy, None) => self.npy()?.into_array()?,
+            (Format::Npy, None) => npy::read(&self.stored)?.into_array()?,
             (Format::Npy, Some(selection)) => {
-                let array = self.npy()?.into_array()?;
+                let array = npy::read(&self.stored)?.into_array()?;
                 let [_, width] = array.shape[..] else {
                     return Err(bad_input!(
                         "an array of shape {} has no columns to choose",
                         shape_text(&array.shape)
                     ));
                 };
-                array.with_columns(&frame::select(&vec![String::new(); width], selection)?)
+                array.with_columns(&frame::select(&Names::from_iter(vec![String::new(); width]), selection)?)
             }
             (Format::Text, None) => table::read(text::reader(&self.stored)?, self.header, name)?,
             _ => self.into_frame().and_then(|(frame, columns)| frame::array(&*frame, &columns))?,
@@ -94,7 +90,7 @@ impl<'a> Content<'a> {
 
     pub fn into_labels(self, points: usize, name: &dyn Display) -> Result<Labels> {
         match (&self.format, self.selection) {
-            (Format::Npy, None) => self.npy()?.into_labels(points),
+            (Format::Npy, None) => npy::read(&self.stored)?.into_labels(points),
             (Format::Npy, _) => Labels::of_numbers(&self.into_array(name)?, points),
             (Format::Text, None) => Labels::of_text(&text::read(&self.stored)?, points, name),
             _ => {

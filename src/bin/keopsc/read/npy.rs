@@ -1,12 +1,12 @@
 //! Reads NumPy's `.npy` format. No size in a header is trusted before the bytes are there.
 
-use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek};
+use std::io::{ErrorKind, Read, Seek};
 
 use keopsc_runtime::files;
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar, TypeStr};
 
 use super::labels::{self, Labels};
+use super::stored::Stored;
 use super::unreadable;
 use crate::array::{Array, Bytes, Origin, shape_text};
 use crate::encoding::Encoding;
@@ -15,8 +15,6 @@ use crate::failure::{Failure, Result, bad_input};
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 /// The most that version 1 allows, and far more than an array of plain numbers needs.
 const LONGEST_HEADER: usize = u16::MAX as usize;
-/// The values of a pipe go to a temporary file if they take more.
-const MOST_ON_HEAP: usize = 8 << 20;
 
 /// A file of any type of item.
 pub struct Npy {
@@ -78,18 +76,17 @@ fn not_numbers(kind: &TypeStr) -> Failure {
         .fix("save a.astype(float), or for class labels a.astype(str)")
 }
 
-/// Reads the header from `stream`, magic included. The values are mapped if `file`, its source, allows that.
-pub fn read(mut stream: impl Read, file: Option<&File>) -> Result<Npy> {
-    let header = read_header(&mut stream)?;
+pub fn read(stored: &Stored) -> Result<Npy> {
+    let mut reader = stored.reader()?;
+    let header = read_header(&mut reader)?;
+    let start = reader.stream_position().map_err(unreadable)? as usize;
     let DType::Plain(kind) = header.dtype() else { return Err(has_fields()) };
     let item_bytes = kind.num_bytes().ok_or_else(|| not_numbers(&kind))?;
     let shape: Vec<usize> = header.shape().iter().map(|&length| length as usize).collect();
     let needed = shape.iter().product::<usize>().saturating_mul(item_bytes);
-    let bytes = match file.and_then(map_rest) {
-        Some(mapped) => mapped,
-        // One byte more shows whether the stream goes on.
-        None => read_rest(stream.take((needed as u64).saturating_add(1)))?,
-    };
+    // Some file systems cannot map a file, but a copy of it can be.
+    let bytes =
+        bytes_from(stored, start).or_else(|_| bytes_from(&Stored::of_stream(stored.reader()?)?, start))?;
     let (found, shown) = (bytes.as_slice().len(), shape_text(&shape));
     if found < needed {
         return Err(damaged(format!(
@@ -102,25 +99,17 @@ pub fn read(mut stream: impl Read, file: Option<&File>) -> Result<Npy> {
     Ok(Npy { kind, shape, fortran: header.order() == Order::Fortran, bytes })
 }
 
-/// Maps what is left of a file. Pipes and some file systems do not allow it.
-fn map_rest(mut file: &File) -> Option<Bytes> {
-    let start = file.stream_position().ok()? as usize;
-    files::map(file).ok().filter(|mapped| start <= mapped.len()).map(|mapped| Bytes::Mapped(mapped, start))
-}
-
-fn read_rest(mut stream: impl Read) -> Result<Bytes> {
-    let mut start = Vec::new();
-    if stream.by_ref().take(MOST_ON_HEAP as u64).read_to_end(&mut start).map_err(unreadable)? < MOST_ON_HEAP {
-        return Ok(Bytes::Read(start));
+fn bytes_from(stored: &Stored, start: usize) -> Result<Bytes> {
+    match stored {
+        Stored::Memory(bytes) => Ok(Bytes::Read(bytes[start..].into())),
+        Stored::File(file) => match files::map(file) {
+            Ok(mapped) if start <= mapped.len() => Ok(Bytes::Mapped(mapped, start)),
+            Ok(_) => Err(cut_in_header()),
+            Err(error) => {
+                Err(Failure::job(format!("cannot map the array, or a copy of it in TMPDIR: {error}")))
+            }
+        },
     }
-    let mapped = tempfile::tempfile().and_then(|mut copy| {
-        io::copy(&mut start.as_slice().chain(stream), &mut copy)?;
-        files::map(&copy)
-    });
-    mapped.map(|mapped| Bytes::Mapped(mapped, 0)).map_err(|error| {
-        Failure::job(format!("cannot copy the array to a temporary file, and map it: {error}"))
-            .fix("give it as a file, or set TMPDIR to a folder with more room")
-    })
 }
 
 pub fn cut_in_header() -> Failure {
@@ -208,15 +197,15 @@ mod tests {
         format!("{{'descr': '{descr}', 'fortran_order': {order}, 'shape': {shape}, }}")
     }
 
-    fn read(stream: impl Read, file: Option<&File>) -> Result<Array> {
-        super::read(stream, file)?.into_array()
+    fn piped(bytes: &[u8]) -> Result<Array> {
+        read(&Stored::of_stream(bytes)?)?.into_array()
     }
 
     /// The outcome through a pipe, and from a file.
     fn both_ways(bytes: &[u8]) -> [Result<Array>; 2] {
         let mut file = tempfile::tempfile().unwrap();
-        io::Write::write_all(&mut file, bytes).and_then(|()| file.rewind()).unwrap();
-        [read(bytes, None), read(&file, Some(&file))]
+        std::io::Write::write_all(&mut file, bytes).unwrap();
+        [piped(bytes), read(&Stored::File(file.into())).and_then(Npy::into_array)]
     }
 
     fn values(bytes: &[u8]) -> ArrayD<f64> {
@@ -253,7 +242,7 @@ mod tests {
             for (version, order, data) in [(1, '<', little), (2, '>', &big), (3, '<', little)] {
                 let bytes = file(version, &header(&format!("{order}{kind}"), "False", "(1,)"), data);
                 assert_eq!(values(&bytes), array![expected].into_dyn(), "{order}{kind}");
-                assert_eq!(read(bytes.as_slice(), None).unwrap().encoding.is_float(), kind.starts_with('f'));
+                assert_eq!(piped(&bytes).unwrap().encoding.is_float(), kind.starts_with('f'));
             }
         }
     }
@@ -272,7 +261,7 @@ mod tests {
     #[test]
     fn a_long_stream_is_whole_and_not_on_the_heap() {
         let data: Vec<u8> = (0..1_100_000_u64).flat_map(u64::to_be_bytes).collect();
-        let array = read(&file(1, &header(">u8", "False", "(1100000,)"), &data)[..], None).unwrap();
+        let array = piped(&file(1, &header(">u8", "False", "(1100000,)"), &data)).unwrap();
         assert!(matches!(array.bytes, Bytes::Mapped(..)) && array.values().eq((0..1_100_000).map(f64::from)));
     }
 
@@ -317,7 +306,7 @@ mod tests {
         fn a_damaged_header_never_gives_more_than_the_file_holds(at in 6..70_usize, byte: u8) {
             let mut bytes = file(1, &header("<f8", "False", "(2, 3)"), &[0; 48]);
             bytes[at] = byte;
-            if let Ok(array) = read(bytes.as_slice(), None) {
+            if let Ok(array) = piped(&bytes) {
                 prop_assert_eq!(array.to_f64().len(), 6);
             }
         }

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 
 use csv::StringRecord;
 
-use super::{Frame, Place, Row, Visit, coordinates};
+use super::{Frame, Names, Place, Row, Visit, coordinates};
 use crate::failure::{Result, bad_input, counted};
 use crate::read::stored::Stored;
 use crate::read::table::is_number;
@@ -51,7 +51,7 @@ impl Kind {
 pub struct Counted {
     stored: Stored,
     kind: Kind,
-    names: Vec<String>,
+    names: Names,
 }
 
 impl Counted {
@@ -68,7 +68,7 @@ impl Counted {
 }
 
 impl Frame for Counted {
-    fn names(&self) -> &[String] {
+    fn names(&self) -> &Names {
         &self.names
     }
 

@@ -5,7 +5,7 @@ use std::io::Read;
 use csv::{ReaderBuilder, StringRecord};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Frame, Place, Row, Visit, bare, dates};
+use super::{Frame, Names, Place, Row, Visit, bare, dates};
 use crate::failure::{Failure, Result, bad_input, counted};
 use crate::read::stored::Stored;
 use crate::read::table::{Separator, boolean, heads_smaller_values, is_absent, shown, with_decimal_mark};
@@ -19,7 +19,7 @@ const SAMPLE: [usize; 2] = [100, 4 << 20];
 pub struct Delimited {
     stored: Stored,
     separator: u8,
-    names: Vec<String>,
+    names: Names,
     /// The records of titles, names and units.
     skipped: usize,
     header: Option<StringRecord>,
@@ -207,7 +207,13 @@ impl Delimited {
             if names.len() != sample.width {
                 names = vec![String::new(); sample.width];
             }
-            return Ok(Self { stored, separator, names, skipped: first, header: None });
+            return Ok(Self {
+                stored,
+                separator,
+                names: Names::from_iter(names),
+                skipped: first,
+                header: None,
+            });
         }
         let mut names: Vec<String> = top.iter().map(|name| bare(name).to_owned()).collect();
         if let Some(name) = names[0].strip_prefix("# ") {
@@ -242,7 +248,7 @@ impl Delimited {
         Ok(Self {
             stored,
             separator,
-            names,
+            names: Names::from_iter(names),
             skipped: first + 1 + usize::from(has_units),
             header: Some(top.clone()),
         })
@@ -273,7 +279,7 @@ impl Delimited {
 }
 
 impl Frame for Delimited {
-    fn names(&self) -> &[String] {
+    fn names(&self) -> &Names {
         &self.names
     }
 

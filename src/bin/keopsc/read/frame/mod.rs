@@ -12,7 +12,7 @@ mod profile;
 
 use csv::StringRecord;
 
-pub use self::names::{find, is_identifier, listed, position, select};
+pub use self::names::{Names, is_identifier, listed, select};
 pub use self::profile::{Profile, Reading, profiles};
 use super::labels::{Labels, Numbering, unguarded};
 use super::table::{diagnose, is_missing};
@@ -25,7 +25,7 @@ pub type Visit<'a> = dyn FnMut(Row<'_>) -> Result<()> + 'a;
 
 pub trait Frame {
     /// Empty for a column that has none.
-    fn names(&self) -> &[String];
+    fn names(&self) -> &Names;
 
     /// Gives each row's cells in these columns, as text.
     fn scan(&self, columns: &[usize], visit: &mut Visit<'_>) -> Result<()>;
@@ -80,8 +80,8 @@ fn bare(cell: &str) -> &str {
 }
 
 /// The coordinates, if the frame has such names.
-fn coordinates(names: &[String]) -> Vec<usize> {
-    let found: Vec<usize> = ["x", "y", "z"].into_iter().filter_map(|axis| position(names, axis)).collect();
+fn coordinates(names: &Names) -> Vec<usize> {
+    let found: Vec<usize> = ["x", "y", "z"].into_iter().filter_map(|axis| names.position(axis)).collect();
     if found.is_empty() { (0..names.len()).collect() } else { found }
 }
 

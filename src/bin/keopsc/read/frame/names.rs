@@ -1,5 +1,8 @@
 //! Finds columns by name, by number or by range.
 
+use std::collections::HashMap;
+use std::ops::Deref;
+
 use crate::failure::{Failure, Result, bad_input};
 use crate::read::labels::folded;
 use crate::read::table::shown;
@@ -12,29 +15,53 @@ fn key(name: &str) -> String {
     folded(name).replace(|c: char| c.is_whitespace() || c == '_', "")
 }
 
-/// The columns of exactly this name, or else those whose names differ in letter case and spacing.
-fn matches(names: &[String], name: &str) -> Vec<usize> {
-    let all = |is_match: &dyn Fn(&str) -> bool| -> Vec<usize> {
-        (0..names.len()).filter(|&column| !name.is_empty() && is_match(&names[column])).collect()
-    };
-    let (exact, wanted) = (all(&|own| own == name), key(name));
-    if exact.is_empty() { all(&|own| key(own) == wanted) } else { exact }
+/// The names of a table's columns. A table may have a column for each gene, so they are indexed.
+pub struct Names {
+    all: Vec<String>,
+    by_key: HashMap<String, Vec<usize>>,
 }
 
-/// The one column of this name.
-pub fn position(names: &[String], name: &str) -> Option<usize> {
-    if let [column] = matches(names, name)[..] { Some(column) } else { None }
-}
-
-/// The same, or why there is none.
-pub fn find(names: &[String], name: &str) -> Result<usize> {
-    match matches(names, name)[..] {
-        [column] => Ok(column),
-        [first, second, ..] => {
-            Err(bad_input!("columns {} and {} are both named {}", first + 1, second + 1, shown(name))
-                .fix("rename one of them"))
+impl FromIterator<String> for Names {
+    fn from_iter<I: IntoIterator<Item = String>>(names: I) -> Self {
+        let (all, mut by_key) = (Vec::from_iter(names), HashMap::<_, Vec<_>>::new());
+        for (column, name) in all.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
+            by_key.entry(key(name)).or_default().push(column);
         }
-        [] => Err(absent(names, name)),
+        Self { all, by_key }
+    }
+}
+
+impl Deref for Names {
+    type Target = [String];
+
+    fn deref(&self) -> &[String] {
+        &self.all
+    }
+}
+
+impl Names {
+    /// The columns of exactly this name, or else those whose names differ in letter case and spacing.
+    fn matches(&self, name: &str) -> Vec<usize> {
+        let alike = self.by_key.get(&key(name)).filter(|_| !name.is_empty()).cloned().unwrap_or_default();
+        let exact: Vec<usize> = alike.iter().copied().filter(|&column| self[column] == name).collect();
+        if exact.is_empty() { alike } else { exact }
+    }
+
+    /// The one column of this name.
+    pub fn position(&self, name: &str) -> Option<usize> {
+        if let [column] = self.matches(name)[..] { Some(column) } else { None }
+    }
+
+    /// The same, or why there is none.
+    pub fn find(&self, name: &str) -> Result<usize> {
+        match self.matches(name)[..] {
+            [column] => Ok(column),
+            [first, second, ..] => {
+                Err(bad_input!("columns {} and {} are both named {}", first + 1, second + 1, shown(name))
+                    .fix("rename one of them"))
+            }
+            [] => Err(absent(self, name)),
+        }
     }
 }
 
@@ -50,10 +77,10 @@ fn absent(names: &[String], name: &str) -> Failure {
 }
 
 /// Names, numbers from 1, and ranges of either, with commas between them: `lon,lat`, `2-5` or `jan..dec`.
-pub fn select(names: &[String], selection: &str) -> Result<Vec<usize>> {
+pub fn select(names: &Names, selection: &str) -> Result<Vec<usize>> {
     let one = |text: &str| {
         let number = text.trim().parse().ok().filter(|number| (1..=names.len()).contains(number));
-        find(names, text.trim()).or_else(|failure| number.map(|number: usize| number - 1).ok_or(failure))
+        names.find(text.trim()).or_else(|failure| number.map(|number: usize| number - 1).ok_or(failure))
     };
     let range = |text: &str| {
         let marks = ["..", ":", "-"].into_iter().flat_map(|mark| text.match_indices(mark));
@@ -61,7 +88,7 @@ pub fn select(names: &[String], selection: &str) -> Result<Vec<usize>> {
             marks.filter_map(|(at, mark)| one(&text[..at]).ok().zip(one(&text[at + mark.len()..]).ok()));
         ends.find(|(first, last)| first <= last).map(|(first, last)| first..=last)
     };
-    if let Some(column) = position(names, selection) {
+    if let Some(column) = names.position(selection) {
         return Ok(vec![column]);
     }
     let mut columns = Vec::new();

@@ -12,7 +12,7 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::schema::types::{Type, TypePtr};
 
-use super::{Frame, Place, Row, Visit};
+use super::{Frame, Names, Place, Row, Visit};
 use crate::failure::{Failure, Result, bad_input};
 use crate::read::stored::{Stored, check_expansion};
 use crate::read::unreadable;
@@ -21,7 +21,7 @@ pub struct Parquet {
     reader: SerializedFileReader<std::fs::File>,
     bytes: u64,
     fields: Vec<TypePtr>,
-    names: Vec<String>,
+    names: Names,
 }
 
 /// The crate panics on some damage, and on types that it lacks.
@@ -87,7 +87,7 @@ fn write(field: &Field, is_nanoseconds: bool, text: &mut String) -> std::fmt::Re
 }
 
 impl Frame for Parquet {
-    fn names(&self) -> &[String] {
+    fn names(&self) -> &Names {
         &self.names
     }
 

@@ -3,19 +3,20 @@
 use std::io::{BufRead, BufReader};
 
 use csv::StringRecord;
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use ply_rs_bw::parser::{Parser, Reader};
 use ply_rs_bw::ply::{
     ElementDef, Encoding, Header, Property, PropertyAccess, PropertyAccessResult, PropertyType,
 };
 
-use super::{Frame, Place, Row, Visit, coordinates};
+use super::{Frame, Names, Place, Row, Visit, coordinates};
 use crate::failure::{Failure, Result, bad_input};
 use crate::read::stored::Stored;
 
 pub struct Ply {
     stored: Stored,
     header: Header,
-    names: Vec<String>,
+    names: Names,
 }
 
 /// The scalars of one element.
@@ -47,15 +48,21 @@ fn damaged(error: impl std::fmt::Display) -> Failure {
     bad_input!("the PLY file is damaged or cut short: {}", reason.lines().next().unwrap_or_default())
 }
 
+/// The header, and a reader of what follows it.
+fn read_header(stored: &Stored) -> Result<(Header, Reader<impl BufRead>)> {
+    // An editor may have added a byte-order mark. With none, the bytes pass through as they are.
+    let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(stored.reader()?);
+    let mut reader = Reader::new(BufReader::new(decoded));
+    Ok((Parser::<Cells>::new().read_header(&mut reader).map_err(damaged)?, reader))
+}
+
 impl Ply {
     pub fn open(stored: Stored) -> Result<Self> {
-        let header = Parser::<Cells>::new()
-            .read_header(&mut Reader::new(BufReader::new(stored.reader()?)))
-            .map_err(damaged)?;
+        let header = read_header(&stored)?.0;
         let properties =
             header.elements.get("vertex").into_iter().flat_map(|vertex| vertex.properties.values());
         let scalars = properties.filter(|own| matches!(own.data_type, PropertyType::Scalar(_)));
-        let names: Vec<String> = scalars.map(|own| own.name.clone()).collect();
+        let names: Names = scalars.map(|own| own.name.clone()).collect();
         if names.is_empty() {
             return Err(Failure::input("the PLY file has no vertices"));
         }
@@ -84,7 +91,7 @@ impl Ply {
 }
 
 impl Frame for Ply {
-    fn names(&self) -> &[String] {
+    fn names(&self) -> &Names {
         &self.names
     }
 
@@ -93,8 +100,7 @@ impl Frame for Ply {
     }
 
     fn scan(&self, columns: &[usize], visit: &mut Visit<'_>) -> Result<()> {
-        let mut reader = Reader::new(BufReader::new(self.stored.reader()?));
-        Parser::<Cells>::new().read_header(&mut reader).map_err(damaged)?;
+        let mut reader = read_header(&self.stored)?.1;
         // An element with no properties takes no bytes, so nothing would bound its count.
         for kind in self.header.elements.values().filter(|kind| !kind.properties.is_empty()) {
             for number in 1..=kind.count as u64 {
