@@ -1,6 +1,6 @@
 //! One table in, one table out.
 
-use crate::support::{Sandbox, assert_mentions};
+use crate::support::{Sandbox, assert_close, assert_mentions};
 
 const HEADER: [&str; 9] = ["bird_id", "kind", "island", "length", "mass", "seen", "ringed", "note", "year"];
 
@@ -76,6 +76,17 @@ fn a_table_gives_a_model_that_says_what_it_did_and_a_table_of_predictions() {
     assert!(out.starts_with("note\tmass_true\tmass\n'=note0\t3045.5\t"), "{out}");
     assert_eq!(out.lines().count(), 61);
     sandbox.keopsc("predict model birds.csv -o birds.csv").fails(2, &["overwrite"]);
+}
+
+#[test]
+fn a_stored_model_reads_tables_as_it_did() {
+    let sandbox = Sandbox::new();
+    sandbox.write("model", include_bytes!("../data/model_v2_table.keopsc"));
+    sandbox.write("new.csv", "seen,length,kind\n2021-03-04,NA,Small\n2021-03-10,50,large\n");
+    let outcome = sandbox.keopsc("predict model new.csv --device interpreter");
+    let found: Vec<f64> = outcome.stdout.lines().skip(1).map(|line| line.parse().unwrap()).collect();
+    assert_close(&found, &[4109.005604671369, 5265.334448205193], 1e-9);
+    assert_mentions(sandbox.keopsc("show model").succeeds(), &["kind (3)", "id (an identifier)"]);
 }
 
 #[test]
