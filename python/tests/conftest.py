@@ -12,6 +12,11 @@ import keopsc
 keopsc.configure("interpreter")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and "KEOPSC_TEST_FULL" not in os.environ:
+        pytest.skip("it needs --full")
+
+
 @pytest.fixture
 def random():
     rng = np.random.default_rng(0)

@@ -36,6 +36,7 @@ def test_defaults_on_standardised_diabetes():
     assert cross_val_score(FalkonRegressor(), scale(x), y, cv=FOLDS).mean() > 0.48
 
 
+@pytest.mark.slow
 def test_the_digits_in_single_precision():
     x, test, y, truth = train_test_split(*datasets.load_digits(return_X_y=True), train_size=1000, random_state=0)
     classifier = FalkonClassifier(random_state=0).fit(x.astype(np.float32), y)

@@ -171,6 +171,7 @@ def test_opcheck(function, monkeypatch):
         torch.library.opcheck(getattr(torch.ops.keopsc, name).default, (text, tensors, numbers))
 
 
+@pytest.mark.slow
 def test_inductor_compiles_a_step_once_for_any_size():
     step = compiled(lambda x, y, b: lazy(x * 2, y, b).sin(), backend="inductor", dynamic=True)
     for seed, stance in enumerate([False, True]):

@@ -24,12 +24,14 @@ fn it_says_how_to_get_what_is_missing() {
     assert_mentions(sandbox.keopsc("doctor").succeeds(), &["no assembler", "engines     interpreter\n"]);
 }
 
-/// It takes the stand-in minutes, so it runs only under `--full`.
+/// It takes minutes, so it runs only under `--full`.
 #[test]
-fn every_check_passes_on_a_gpu() {
+fn every_check_passes() {
     if std::env::var_os("KEOPSC_TEST_FULL").is_some() {
         let outcome = Sandbox::with_gpu().keopsc("doctor --verify --device cuda");
         assert_mentions(outcome.succeeds(), &["cuda:0 f64", "Sinkhorn", "\nAll "]);
+        let outcome = Sandbox::new().keopsc("doctor --verify");
+        assert_mentions(outcome.succeeds(), &["native f64", "gradients", "Sinkhorn", "\nAll "]);
     }
 }
 
@@ -39,7 +41,7 @@ fn verify_passes_on_every_engine() {
     assert_mentions(outcome.succeeds(), &["cuda:0 f32", "native f64", "interpreter f32", "\nAll "]);
     assert_mentions(&outcome.stdout, &["cuda:0 ran 2 pairs_tall and 2 pairs_short kernels"]);
     assert_mentions(
-        Sandbox::new().keopsc("doctor --verify").succeeds(),
+        Sandbox::new().keopsc("doctor --verify --device interpreter").succeeds(),
         &["gradients", "Sinkhorn", "\nAll "],
     );
 }

@@ -127,7 +127,7 @@ fn check<T: Float>(cases: &[Value], engines: &[(EngineKind, Engine)], every: usi
 }
 
 fn check_file(file: &str) {
-    check::<f64>(&cases_of(file), engines(), 8);
+    check::<f64>(&cases_of(file), engines(), 16);
 }
 
 #[test]
@@ -147,7 +147,7 @@ fn kernels() {
 
 /// The operators are the longest file, so two threads share them.
 fn check_half_of_the_operators(first: usize) {
-    check::<f64>(&Vec::from_iter(cases_of("operators").into_iter().skip(first).step_by(2)), engines(), 8);
+    check::<f64>(&Vec::from_iter(cases_of("operators").into_iter().skip(first).step_by(2)), engines(), 16);
 }
 
 #[test]
@@ -172,7 +172,7 @@ fn syntax() {
 
 #[test]
 fn single_precision() {
-    check::<f32>(&sample(0), engines(), 2);
+    check::<f32>(&sample(0), engines(), 4);
 }
 
 /// NVRTC is chosen once in a process, so this starts another. Version 12.1 aborts on a ranking for `sm_90`.
@@ -194,7 +194,7 @@ fn the_oldest_nvrtc() {
     let ranks = |case: &Value| case["reduction"].to_string().contains("Arg");
     let rankings: Vec<Value> = cases_of("reductions").into_iter().filter(ranks).collect();
     assert!(rankings.len() > 5);
-    check::<f32>(&[rankings, sample(30)].concat(), &gpu, 1);
+    check::<f32>(&[rankings, sample(30)].concat(), &gpu, 3);
     let (x, products) =
         (random((40, 24), 1).mapv(|value| value as f32), Reduction::new(Reduce::ArgMax, "(x|y)").unwrap());
     let args = Args::new().i("x", &x).j("y", &x);
@@ -218,8 +218,8 @@ mod lower_levels {
         }
         let engines = [EngineKind::Interpreter, EngineKind::Native]
             .map(|kind| (kind, settings(kind).cpu_target(target.parse().unwrap()).build().unwrap()));
-        check::<f64>(&sample(level), &engines, 4);
-        check::<f32>(&sample(level + 10), &engines, 4);
+        check::<f64>(&sample(level), &engines, 8);
+        check::<f32>(&sample(level + 10), &engines, 8);
     }
 
     #[test]

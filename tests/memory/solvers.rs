@@ -13,7 +13,7 @@ use keopsc::{Device, Engine, ErrorKind};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::books::{ALLOCATIONS, LIVE, SLACK, device_resources, heap_peak, take_turn};
+use crate::books::{ALLOCATIONS, LIVE, SLACK, device_resources, heap_peak, is_full, take_turn};
 use crate::driver::{counter, reset_peaks};
 use crate::jobs::{Devices, on};
 use crate::sharing::on_three_ranks;
@@ -88,7 +88,7 @@ fn every_solver_keeps_to_its_plan_and_its_plan_to_the_budget() {
         [iterative.costs(), predicted.unwrap(), factor.costs(), operator.costs(), transport.costs()]
     };
     for device in [Device::Cpu, Device::Cuda(0)] {
-        for budget in [400_000, 40_000_000] {
+        for budget in [400_000].into_iter().chain(is_full().then_some(40_000_000)) {
             for costs in solve_all(&on(device.clone()).memory(budget).build().unwrap()) {
                 let bytes = [1, costs.peak_bytes(), costs.planned_bytes(), budget];
                 assert!(bytes.is_sorted(), "{costs:?} within {budget} bytes");
@@ -108,7 +108,7 @@ fn estimators_and_processes_keep_to_their_plans_and_their_plans_to_the_budget() 
         Estimator::new("gaussian".parse().unwrap()),
         GaussianProcess::new("matern".parse().unwrap()).max_iterations(1),
     );
-    for budget in [3_000_000, 400_000_000] {
+    for budget in [3_000_000].into_iter().chain(is_full().then_some(400_000_000)) {
         let engine = &on(Device::Cpu).threads(1).memory(budget).build().unwrap();
         let check = |name: &str, job: &dyn Fn() -> keopsc::solve::Costs| {
             job();

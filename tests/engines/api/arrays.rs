@@ -5,7 +5,7 @@ use keopsc::{Args, Destination, Float, Operand, Reduce};
 
 use crate::support::arrays::{flat, gaussian, random};
 use crate::support::reductions::{gradient, reduce, sum};
-use crate::support::{KINDS, assert_close, assert_gives, plan};
+use crate::support::{KINDS, assert_close, assert_gives, is_full, plan, with_slow};
 
 /// Views of one shape: row-major, column-major, with gaps, reversed, and with a stride of 0 on each axis.
 fn layouts(store: &Array2<f64>, rows: usize, columns: usize) -> [ArrayView2<'_, f64>; 7] {
@@ -51,7 +51,7 @@ fn arrays_of_pairs_and_of_wide_points_are_read_and_written_in_every_order_of_the
     fn check<T: Float>(dim: usize, tolerance: f64) {
         let (w, y) = (random((19, 67, dim), 1), random((1, 67, dim), 2));
         let (products, reduction) = (&w * &y, sum("w*y").and(reduce(Reduce::None, "w*y")).unwrap());
-        for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+        for order in with_slow([[0, 1, 2], [1, 2, 0], [2, 0, 1]], [[0, 2, 1], [1, 0, 2], [2, 1, 0]]) {
             let (same, doubles, y) =
                 (stored::<T>(&w, order), stored::<f64>(&w, order), stored::<T>(&y, order));
             for (kind, converts) in KINDS.into_iter().zip([order[0] == 0, order[0] == 1, false]) {
@@ -72,8 +72,10 @@ fn arrays_of_pairs_and_of_wide_points_are_read_and_written_in_every_order_of_the
             }
         }
     }
-    [1, 3, 5, 66].into_iter().for_each(|dim| check::<f32>(dim, 1e-6));
-    check::<f64>(66, 1e-14);
+    with_slow([1, 3, 66], [5]).into_iter().for_each(|dim| check::<f32>(dim, 1e-6));
+    if is_full() {
+        check::<f64>(66, 1e-14);
+    }
 }
 
 #[test]

@@ -5,12 +5,12 @@ use keopsc::{Args, Reduce};
 
 use crate::support::arrays::random;
 use crate::support::reductions::{gradient, reduce};
-use crate::support::{KINDS, assert_close, plan, run_all, widened};
+use crate::support::{KINDS, assert_close, plan, run_all, widened, with_slow};
 
 /// The slopes by b are each row's shares, which add up to 1 only if both halves round a large exponent alike.
 #[test]
 fn it_is_the_whole_gradient_in_fewer_pairs_however_steep_the_terms_are() {
-    for (formula, dim) in [("b-SqDist(x,y)*s", 3), ("b-SqDist(x,y)*s", 40), ("b+(x|y)*s", 40)] {
+    for (formula, dim) in with_slow([("b-SqDist(x,y)*s", 3), ("b+(x|y)*s", 40)], [("b-SqDist(x,y)*s", 40)]) {
         let [x, y, b] = [(21, dim), (70, dim), (70, 1)]
             .map(|shape| random(shape, shape.0 as u64).mapv(|value| value as f32));
         let (whole, e) = (reduce(Reduce::LogSumExp, formula), Array2::ones((21, 1)));

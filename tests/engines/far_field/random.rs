@@ -89,7 +89,7 @@ fn run_either(seed: u64, len: usize) -> f64 {
 #[test]
 fn no_run_is_outside_its_accuracy() {
     HARD.into_iter().for_each(|(seed, len)| _ = run_either(seed, len));
-    let (seeds, len) = if is_full() { (0..900, 8000) } else { (0..54, 5000) };
+    let (seeds, len) = if is_full() { (0..900, 8000) } else { (0..27, 5000) };
     let shares: Vec<f64> = seeds.map(|seed| run_either(seed, len)).collect();
     let shortened = shares.iter().filter(|&&share| share < 0.5).count();
     assert!(

@@ -11,10 +11,10 @@ use super::formulas::Generator;
 use super::reference::{Clause, Job};
 use crate::support;
 
-fn seeds(first: u64, count: u64) -> Range<u64> {
+fn seeds(first: u64, [quick, full]: [u64; 2]) -> Range<u64> {
     let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     let first = setting("KEOPSC_TEST_SEED").unwrap_or(first);
-    first..first + setting("KEOPSC_TEST_CASES").unwrap_or(if support::is_full() { 8 * count } else { count })
+    first..first + setting("KEOPSC_TEST_CASES").unwrap_or(if support::is_full() { full } else { quick })
 }
 
 fn clause(generator: &mut Generator, over: Axis, depth: usize, needs_values: bool) -> Clause {
@@ -158,30 +158,30 @@ const ORDERS: [usize; 8] = [1, 2, 1, 1, 2, 1, 2, 3];
 
 #[test]
 fn random_values_on_the_interpreter() {
-    check(seeds(0, 500), &[0], EngineKind::Interpreter);
+    check(seeds(0, [500, 4000]), &[0], EngineKind::Interpreter);
 }
 
 #[test]
 fn random_values_on_native() {
-    check(seeds(300_000, 30), &[0], EngineKind::Native);
+    check(seeds(300_000, [16, 240]), &[0], EngineKind::Native);
 }
 
 #[test]
 fn random_values_on_cuda() {
-    check(seeds(20_050, 24), &[0], EngineKind::Cuda);
+    check(seeds(20_050, [12, 192]), &[0], EngineKind::Cuda);
 }
 
 #[test]
 fn random_derivatives_on_the_interpreter() {
-    check(seeds(30_000, 200), &ORDERS, EngineKind::Interpreter);
+    check(seeds(30_000, [200, 1600]), &ORDERS, EngineKind::Interpreter);
 }
 
 #[test]
 fn random_derivatives_on_native() {
-    check(seeds(40_000, 8), &ORDERS, EngineKind::Native);
+    check(seeds(40_000, [8, 64]), &ORDERS, EngineKind::Native);
 }
 
 #[test]
 fn random_derivatives_on_cuda() {
-    check(seeds(50_000, 8), &ORDERS, EngineKind::Cuda);
+    check(seeds(50_000, [8, 64]), &ORDERS, EngineKind::Cuda);
 }

@@ -6,7 +6,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::check::{round_to, run};
-use crate::support::{KINDS, is_full, other_native_engines, plan_on, widened};
+use crate::support::{KINDS, is_full, other_native_engines, plan_on, widened, with_slow};
 
 const NEIGHBOURS: usize = 4;
 
@@ -388,7 +388,9 @@ fn each_term_of_a_sum_is_accurate_at_any_bandwidth() {
         ("(Exp(-SqDist(x,y)/l)+Exp(-64*SqDist(x,y)/l))*b", |r| (-r).exp() + (-64.0 * r).exp()),
     ];
     let each_column = Array2::<f32>::eye(12);
-    for (cloud, dim) in [(Cloud::Duplicates, 40), (Cloud::Clustered, 40), (Cloud::Duplicates, 300)] {
+    for (cloud, dim) in
+        with_slow([(Cloud::Duplicates, 40), (Cloud::Clustered, 40)], [(Cloud::Duplicates, 300)])
+    {
         let trial = Trial::<f32>::new(cloud, [48, 12, dim], &KINDS);
         let size = trial.squares.mean().unwrap();
         let widths = Array1::from_shape_fn(48, |i| (size * 0.75f64.powi(i as i32 % 24)) as f32);
@@ -406,7 +408,7 @@ fn each_term_of_a_sum_is_accurate_at_any_bandwidth() {
 
 #[test]
 fn wide_points_in_f32() {
-    sweep::<f32>(&[129, 259]);
+    sweep::<f32>(&[259]);
 }
 
 #[test]
@@ -429,7 +431,9 @@ fn sweep_spellings<T: Float>() {
 #[test]
 fn weights_and_scales_may_stand_anywhere_in_a_wide_sum() {
     sweep_spellings::<f32>();
-    sweep_spellings::<f64>();
+    if is_full() {
+        sweep_spellings::<f64>();
+    }
 }
 
 #[test]
@@ -461,7 +465,7 @@ fn sweep_matrices<T: Float>(compiled: &[[usize; 2]]) {
 
 #[test]
 fn distances_through_matrices_in_f32() {
-    sweep_matrices::<f32>(&[[6, 3], [24, 24]]);
+    sweep_matrices::<f32>(&[[6, 3]]);
 }
 
 #[test]

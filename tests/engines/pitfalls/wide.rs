@@ -5,7 +5,7 @@ use keopsc::{Args, Dtype, Emit, Reduce, Reduction};
 
 use crate::support::arrays::{flat, random, squared_distances};
 use crate::support::reductions::{gradient, joined, reduce, sum};
-use crate::support::{assert_gives, is_full};
+use crate::support::{assert_gives, is_full, with_slow};
 
 #[test]
 fn a_wide_parameter() {
@@ -79,7 +79,7 @@ fn wide_sums_take_in_every_piece_of_their_intervals() {
         |i, j| blocks.iter().any(|&[i0, i1, j0, j1]| (i0..i1).contains(&i) && (j0..j1).contains(&j));
     let softmax = Reduction::weighted(Reduce::SumSoftMaxWeight, "(x|y)+a", "v").unwrap();
     let widths = [(3, 70), (24, 33), (24, 110), (3, 170), (80, 40)];
-    for (dim, width) in widths.into_iter().take(if is_full() { 5 } else { 3 }) {
+    for (dim, width) in widths.into_iter().take(if is_full() { 5 } else { 2 }) {
         let single = |array: Array2<f64>| array.mapv(|value| value as f32);
         let [x, y, v] = [((21, dim), 1), ((1200, dim), 2), ((1200, width), 3)]
             .map(|(shape, seed)| single(random(shape, seed) / 2.0));
@@ -132,7 +132,7 @@ fn a_point_is_at_no_distance_from_itself_wherever_that_shows() {
 /// The least values alone need not be exact, so their terms come from products, even one within another.
 #[test]
 fn products_may_feed_a_ranking_and_each_other() {
-    for dim in [24, 70] {
+    for dim in with_slow([24], [70]) {
         let (x, mut y) =
             (random((21, dim), 1).mapv(|value| (value * 3.0).round()), random((90, dim), 2).round());
         y.slice_mut(s![50..71, ..]).assign(&x);

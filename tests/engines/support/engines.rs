@@ -15,6 +15,11 @@ pub fn is_full() -> bool {
     std::env::var_os("KEOPSC_TEST_FULL").is_some()
 }
 
+/// The quick cases, and in a full run the slow ones too.
+pub fn with_slow<T>(quick: impl IntoIterator<Item = T>, slow: impl IntoIterator<Item = T>) -> Vec<T> {
+    quick.into_iter().chain(slow.into_iter().filter(|_| is_full())).collect()
+}
+
 pub const KINDS: [EngineKind; 3] = [EngineKind::Interpreter, EngineKind::Native, EngineKind::Cuda];
 
 /// The settings that select an engine.
