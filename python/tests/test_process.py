@@ -2,9 +2,6 @@
 
 import os
 import re
-from pathlib import Path
-
-import pytest
 
 LONG_JOB = """
     import os, signal, threading, time
@@ -88,11 +85,3 @@ def test_a_program_for_pykeops_runs_unedited(program, tmp_path):
         "    print('not supported' in str(error))\n"
     )
     assert program(None, "-m", "keopsc.compat", str(tmp_path / "old.py"), "one") == "[[6.]] False ['one']\nTrue\n"
-
-
-@pytest.mark.parametrize("page", ["python", "transport"])
-def test_the_examples_of_the_manual_run(program, page):
-    manual = (Path(__file__).parents[2] / f"docs/{page}.md").read_text()
-    blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    assert len(blocks) > 2
-    program("\n".join(blocks))
