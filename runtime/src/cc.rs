@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -125,7 +125,7 @@ impl CCompiler {
 /// The process group and the folder of each compiler that has not been reaped.
 fn running() -> MutexGuard<'static, Vec<(u32, PathBuf)>> {
     static RUNNING: Mutex<Vec<(u32, PathBuf)>> = Mutex::new(Vec::new());
-    RUNNING.lock().unwrap_or_else(PoisonError::into_inner)
+    crate::lock(&RUNNING)
 }
 
 /// Kills every compiler and removes its files, for a process that is about to end. They have groups of their own, so

@@ -42,7 +42,7 @@ impl Duplicate {
         if own.len().checked_mul(self.size) != Some(all.len()) {
             return Err(io::Error::other("the buffer does not hold one part for each rank"));
         }
-        let communicator = self.communicator.lock().unwrap_or_else(PoisonError::into_inner);
+        let communicator = crate::lock(&self.communicator);
         let _turn = take_turn()?;
         // MPI counts in 32 bits.
         let most = i32::MAX as usize / self.size;

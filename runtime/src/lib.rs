@@ -19,3 +19,8 @@ pub mod strided;
 
 pub use error::Error;
 pub use os::{available_memory, signals};
+
+/// No invariant in keopsc spans a panic, so a poisoned lock is as good as any.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

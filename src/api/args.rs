@@ -75,9 +75,8 @@ impl<'a, T: Float> Operand<'a, T> {
         matches!(self.storage, Storage::Integers(_) | Storage::Borrowed(Data::Foreign(Foreign::Integers(..))))
     }
 
-    /// A row-major copy on the host, which borrows nothing. It is not part of the stable API.
-    #[doc(hidden)]
-    pub fn copied(&self) -> Result<Operand<'static, T>> {
+    /// A row-major copy on the host, which borrows nothing.
+    pub(crate) fn copied(&self) -> Result<Operand<'static, T>> {
         if let Some(on_host) = self.downloaded()? {
             return on_host.copied();
         }

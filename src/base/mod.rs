@@ -17,8 +17,5 @@ pub use interval::{Interval, Lanes, WIDTH, greater, lesser};
 pub use timeline::live_bytes;
 pub(crate) use timeline::span;
 
-/// No invariant here spans a panic, so a poisoned lock is as good as any.
-pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+pub use keopsc_runtime::lock;
 pub use precision::Precision;

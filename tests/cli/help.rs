@@ -5,8 +5,20 @@ use crate::support::{Sandbox, assert_mentions};
 #[test]
 fn every_command() {
     let sandbox = Sandbox::new();
-    let commands =
-        ["", "run", "fit", "predict", "compile", "explain", "cache", "cache prune", "doctor", "completions"];
+    let commands = [
+        "",
+        "run",
+        "fit",
+        "predict",
+        "compile",
+        "explain",
+        "cache",
+        "cache prune",
+        "doctor",
+        "completions",
+        "show",
+        "transport",
+    ];
     let help =
         |command| format!("$ keopsc {command} -h\n{}", sandbox.keopsc(&format!("{command} -h")).succeeds());
     insta::assert_snapshot!(commands.map(help).join("\n"));

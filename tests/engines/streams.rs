@@ -190,5 +190,8 @@ fn a_captured_call_is_replayed_on_new_values() {
         driver("cuGraphLaunch", [executable, stream, 0]);
         driver("cuStreamSynchronize", [stream, 0, 0]);
         assert_is_gaussian(&sums, &x, &y);
+        let mut back = vec![0.0; x.len()];
+        on_gpu.copy_to(&mut back).unwrap();
+        assert_eq!(back, x.as_slice().unwrap());
     }
 }

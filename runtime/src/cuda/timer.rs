@@ -1,6 +1,6 @@
 //! Times kernels on the device.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use super::{Event, Gpu};
@@ -21,18 +21,13 @@ impl KernelTimer {
     /// It takes over from any other timer of this GPU.
     pub fn start(gpu: &Gpu) -> Self {
         let intervals = Arc::default();
-        *gpu.timing.0.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(&intervals);
+        *crate::lock(&gpu.timing.0) = Arc::downgrade(&intervals);
         Self(intervals)
     }
 
     /// Waits for the kernels launched so far, and adds up their times.
     pub fn elapsed(&self) -> Result<Duration, Error> {
-        self.0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .iter()
-            .map(|[start, end]| end.since(start))
-            .sum()
+        crate::lock(&self.0).iter().map(|[start, end]| end.since(start)).sum()
     }
 }
 
@@ -42,13 +37,13 @@ impl Timing {
         gpu: &Arc<Gpu>,
         launch: impl FnOnce() -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let intervals = self.0.lock().unwrap_or_else(PoisonError::into_inner).upgrade();
+        let intervals = crate::lock(&self.0).upgrade();
         let Some(intervals) = intervals else { return launch() };
         let [start, end] = [Event::timed(gpu)?, Event::timed(gpu)?];
         start.record()?;
         launch()?;
         end.record()?;
-        intervals.lock().unwrap_or_else(PoisonError::into_inner).push([start, end]);
+        crate::lock(&intervals).push([start, end]);
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ mod program;
 mod search;
 
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use cudarc::nvrtc::result::NvrtcError;
 use libloading::Library;
@@ -54,7 +54,7 @@ impl Nvrtc {
     /// CUDA toolkits, the system's library path, and conda and Python environments, in that order.
     pub fn find(driver_version: Option<u32>) -> Result<&'static Self, Error> {
         static LOADED: Mutex<Option<&'static Nvrtc>> = Mutex::new(None);
-        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut loaded = crate::lock(&LOADED);
         let nvrtc = match *loaded {
             Some(nvrtc) => nvrtc,
             None => *loaded.insert(Box::leak(Box::new(Self::search(driver_version)?))),

@@ -1,9 +1,10 @@
 //! K·v or Kᵀ·v as one reduction, which never writes an entry of K to memory.
 
+use super::resident::bind;
 use super::tiles::Tiles;
-use crate::api::{Args, Destination, Float, Operand};
+use crate::api::{Destination, Float, Operand};
 use crate::base::Result;
-use crate::solve::kernel::{Checked, VECTOR};
+use crate::solve::kernel::Checked;
 use crate::solve::planner::{Metered, Planner};
 use crate::solve::points::Points;
 
@@ -30,7 +31,7 @@ impl<'a, T: Float> Fused<'a, T> {
         let plan = planner.plan(
             planner.engine,
             &kernel.product(columns, transposed)?,
-            &bind(kernel, arrays, transposed),
+            &bind(kernel.args(), arrays, transposed),
         )?;
         Ok(Self { kernel: kernel.clone(), points: points.map(Points::clone), copy, transposed, plan })
     }
@@ -45,15 +46,6 @@ impl<'a, T: Float> Fused<'a, T> {
             Some(copy) => Operand::of_buffer(copy.gather(0, y, 0..y.len())?),
             None => y.array(),
         };
-        self.plan.evaluate(&bind(&self.kernel, [x.array(), y, v.array()], self.transposed), out)
+        self.plan.evaluate(&bind(self.kernel.args(), [x.array(), y, v.array()], self.transposed), out)
     }
-}
-
-fn bind<'a, T: Float>(
-    kernel: &'a Checked<T>,
-    [x, y, v]: [Operand<'a, T>; 3],
-    transposed: bool,
-) -> Args<'a, T> {
-    let args = kernel.args().i("x", x).j("y", y);
-    if transposed { args.i(VECTOR, v) } else { args.j(VECTOR, v) }
 }

@@ -61,7 +61,12 @@ pub struct Resident<'a, T> {
     transposed: Option<Transposed<T>>,
 }
 
-fn bind<'a, T: Float>(args: Args<'a, T>, [x, y, v]: [Operand<'a, T>; 3], transposed: bool) -> Args<'a, T> {
+/// The arguments of a product, after the kernel's own.
+pub fn bind<'a, T: Float>(
+    args: Args<'a, T>,
+    [x, y, v]: [Operand<'a, T>; 3],
+    transposed: bool,
+) -> Args<'a, T> {
     let args = args.i("x", x).j("y", y);
     if transposed { args.i(VECTOR, v) } else { args.j(VECTOR, v) }
 }

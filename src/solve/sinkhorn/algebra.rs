@@ -3,6 +3,7 @@
 use crate::base::Result;
 use crate::exec::cuda::blas::{Blas, Entrywise, View};
 use crate::exec::{Allocator, Buffer, Memory, zeroed};
+use crate::linalg::dot;
 
 pub type Vector = Buffer<f64>;
 
@@ -95,13 +96,4 @@ impl Algebra {
         let mut most = [0.0];
         blas.largest(&mut most, View::of(x)).map(|()| most[0])
     }
-}
-
-pub fn dot(x: &[f64], y: &[f64]) -> f64 {
-    let mut sums = [0.0; 8];
-    let ((x, x_rest), (y, y_rest)) = (x.as_chunks::<8>(), y.as_chunks::<8>());
-    for (x, y) in x.iter().zip(y) {
-        (0..8).for_each(|lane| sums[lane] += x[lane] * y[lane]);
-    }
-    sums.into_iter().chain(x_rest.iter().zip(y_rest).map(|(x, y)| x * y)).sum()
 }

@@ -3,9 +3,9 @@
 use ndarray::{Array1, Array2, ArrayView1, Axis};
 
 use super::Cloud;
-use super::algebra::dot;
 use crate::api::{Engine, Float, Operand};
 use crate::base::{Result, bad_input};
+use crate::linalg::dot;
 use crate::solve::points::{Points, zeros};
 use crate::solve::status::Watch;
 

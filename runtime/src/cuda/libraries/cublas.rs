@@ -79,8 +79,7 @@ impl Cublas {
     }
 
     fn call(&self, name: &'static str, call: impl FnOnce(&Api, Handle) -> u32) -> Result<(), Error> {
-        let (_current, handle) =
-            (self.gpu.enter()?, self.handle.lock().unwrap_or_else(PoisonError::into_inner));
+        let (_current, handle) = (self.gpu.enter()?, crate::lock(&self.handle));
         // SAFETY: both handles are live.
         check("cublasSetStream", unsafe { self.api.cublasSetStream_v2(*handle, self.gpu.stream().cast()) })?;
         check(name, call(&self.api, *handle))

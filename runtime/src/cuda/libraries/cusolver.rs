@@ -71,8 +71,7 @@ impl Cusolver {
 
     /// The bytes that a factor of this many rows takes, on the GPU and on the host.
     pub fn potrf_bytes(&self, size: usize, is_single: bool) -> Result<[usize; 2], Error> {
-        let (_current, handles) =
-            (self.gpu.enter()?, self.handles.lock().unwrap_or_else(PoisonError::into_inner));
+        let (_current, handles) = (self.gpu.enter()?, crate::lock(&self.handles));
         let (n, kind, mut on_gpu, mut on_host) = (size as i64, type_of(is_single), 0, 0);
         // SAFETY: the handles are live, the matrix is not read, and the pointers are to locals.
         check("cusolverDnXpotrf_bufferSize", unsafe {
@@ -101,8 +100,7 @@ impl Cusolver {
         if !has_room || size != columns || square.strides != [1, size as isize] {
             return Err(Error::InvalidArgument(format!("cannot factor {square:?} in this workspace")));
         }
-        let (_current, handles) =
-            (self.gpu.enter()?, self.handles.lock().unwrap_or_else(PoisonError::into_inner));
+        let (_current, handles) = (self.gpu.enter()?, crate::lock(&self.handles));
         let (n, info, (handle, params)) = (size as i64, on_gpu.address(), *handles);
         // SAFETY: the handles are live, the matrix is the caller's promise, and the workspaces outlive the wait below.
         let queued = unsafe {
