@@ -14,6 +14,8 @@ pub struct Overrides {
     pub exact_allocations: bool,
     /// Compiles a long formula even for a job that is too small to pay for it.
     pub always_compiles: bool,
+    /// Stops NVRTC at PTX, which spares two fifths of a compile where the driver runs PTX itself.
+    pub makes_ptx: bool,
 }
 
 /// What one variant of one kernel did in a run.

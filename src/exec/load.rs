@@ -218,7 +218,7 @@ impl Builder<'_> {
                     kernels: kernels.into(),
                     overrides,
                 };
-                Ok(self.load_on(gpu, program, may_compile)?.map(loaded))
+                Ok(self.load_on(gpu, program, may_compile, overrides.makes_ptx)?.map(loaded))
             };
             gpus.iter().map(load_on).collect()
         };
@@ -247,8 +247,10 @@ impl Builder<'_> {
         gpu: &Arc<Gpu>,
         program: &Program,
         may_compile: bool,
+        makes_ptx: bool,
     ) -> Result<Option<Vec<cuda::KernelCode>>> {
         let load = |target: String, tool: Option<&Tool>| {
+            let target = if makes_ptx && tool.is_some() { target.replace("sm_", "compute_") } else { target };
             let units: Vec<Unit> =
                 program.kernels.iter().map(|kernel| Unit::cuda(kernel, target.clone())).collect();
             self.obtain(&units, tool, |number, image| {

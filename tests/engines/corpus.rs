@@ -3,6 +3,7 @@
 use std::env;
 use std::process::Command;
 
+use keopsc::diagnostics::Overrides;
 use keopsc::ndarray::ArrayD;
 use keopsc::{Args, Axis, Dtype, Engine, EngineKind, Float, Output, Reduce, Reduction, Result};
 use keopsc_runtime::nvrtc::Nvrtc;
@@ -190,7 +191,9 @@ fn the_oldest_nvrtc() {
     assert_eq!(Nvrtc::find(None).unwrap().version(), (12, 1));
     // The cache's key leaves the compiler out.
     let cache = tempfile::tempdir().unwrap();
-    let gpu = [(EngineKind::Cuda, settings(EngineKind::Cuda).cache_dir(cache.path()).build().unwrap())];
+    let to_machine_code = Overrides { always_compiles: true, ..Overrides::default() };
+    let engine = settings(EngineKind::Cuda).overrides(to_machine_code).cache_dir(cache.path());
+    let gpu = [(EngineKind::Cuda, engine.build().unwrap())];
     let ranks = |case: &Value| case["reduction"].to_string().contains("Arg");
     let rankings: Vec<Value> = cases_of("reductions").into_iter().filter(ranks).collect();
     assert!(rankings.len() > 5);

@@ -76,7 +76,10 @@ fn sweep_sizes(
 ) {
     let mut tally = Tally::default();
     for (dtype, kinds) in precisions(turn) {
-        for (number, ([n, m], variant)) in sizes().into_iter().enumerate() {
+        // In a quick run, the two precisions share the sizes out.
+        let has_turn =
+            |number: usize| is_full() || (number + dtype as usize + clauses.len()).is_multiple_of(2);
+        for (number, ([n, m], variant)) in sizes().into_iter().enumerate().filter(|own| has_turn(own.0)) {
             let mut case = Case::new(Job::new(clauses.to_vec(), n, m), dtype, number as u64, &mut entry);
             // A tall row tile does not fit in the least memory.
             let squeeze = if number % 13 == 0 && variant == Variant::Short { 100 } else { 1 };
@@ -167,7 +170,7 @@ fn any_k_with_ties_and_specials() {
         let f = squared_distance(1) + Expr::variable("h", Role::Pair, dim);
         let clauses = [Reduce::KMinArgKMin(k), Reduce::KMaxArgKMax(k)].map(|reduce| clause(reduce, &f, None));
         for (dtype, mut kinds) in precisions(turn) {
-            if ![10, 64, 1000].contains(&k) && !is_full() {
+            if ![10, 1000].contains(&k) && !is_full() {
                 kinds.truncate(1);
             }
             for (number, m) in [0, k - 1, k, k + 1, 2 * k + 3, 2100].into_iter().enumerate() {

@@ -413,7 +413,7 @@ fn wide_points_in_f32() {
 
 #[test]
 fn wide_points_in_f64() {
-    sweep::<f64>(&[33]);
+    sweep::<f64>(&[]);
 }
 
 fn sweep_spellings<T: Float>() {
@@ -470,5 +470,5 @@ fn distances_through_matrices_in_f32() {
 
 #[test]
 fn distances_through_matrices_in_f64() {
-    sweep_matrices::<f64>(&[[21, 5]]);
+    sweep_matrices::<f64>(&[]);
 }

@@ -46,7 +46,7 @@ fn reductions_and_their_gradients_are_right_around_each_width_switch() {
     let widths = [16, 17, 64, 65, 128, 129];
     let pairs = match is_full() {
         true => widths.into_iter().flat_map(|dim| widths.map(|width| (dim, width))).collect(),
-        false => vec![(16, 129), (65, 17), (129, 16)],
+        false => vec![(16, 129), (65, 17)],
     };
     for (dim, width) in pairs {
         let (x, y, v) = (random((19, dim), 1), random((70, dim), 2), random((70, width), 3));

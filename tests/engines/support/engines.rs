@@ -29,8 +29,10 @@ pub fn settings(kind: EngineKind) -> EngineBuilder {
 
 /// The same, with the variant that a GPU must take. Only exact allocations let the stand-in see every overrun.
 pub fn settings_with(kind: EngineKind, variant: Option<Variant>) -> EngineBuilder {
-    let overrides =
-        Overrides { variant, splits: None, exact_allocations: stand_in().is_some(), always_compiles: true };
+    let exact_allocations = stand_in().is_some();
+    // The stand-in ignores machine code. The other suites and a full run show that NVRTC can make it.
+    let makes_ptx = stand_in().is_some() && !is_full();
+    let overrides = Overrides { variant, splits: None, exact_allocations, always_compiles: true, makes_ptx };
     Engine::builder().overrides(overrides).device(match kind {
         EngineKind::Interpreter => Device::Interpreter,
         EngineKind::Native => Device::Cpu,

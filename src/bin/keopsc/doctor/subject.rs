@@ -31,6 +31,7 @@ impl Subject {
                 splits: variant.map(|_| SPLITS),
                 exact_allocations: variant.is_some(),
                 always_compiles: true,
+                makes_ptx: false,
             };
             let settings = Engine::builder().device(device.clone()).overrides(overrides);
             Ok(Setup { variant, engine: settings.clone().build()?, settings })
