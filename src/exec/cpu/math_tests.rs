@@ -347,7 +347,7 @@ fn zeros_have_the_sign_that_c_gives_them() {
 }
 
 #[test]
-fn bounded_functions_never_kernel_one() {
+fn bounded_functions_never_exceed_one() {
     for_each_target(|dtype, level| {
         let near = dtype.pick(1e-3, 1e-7);
         let peaks = [(Sin, FRAC_PI_2, near), (Cos, 0.0, near), (Tanh, 0.0, 25.0), (Erf, 0.0, 7.0)];
